@@ -1,0 +1,26 @@
+"""Serve omni models on Ray. These are the types that a Python caller sends and receives."""
+
+from ray_omni.pipeline.errors import BadRequest, OmniError, Overloaded, TimedOut, Unavailable
+from ray_omni.pipeline.events import AudioDelta, CodesDelta, Done, Event, Reply, Started, TextDelta
+from ray_omni.pipeline.request import Audio, Image, Message, Request, Sampling, Video
+
+__all__ = [
+    "Audio",
+    "AudioDelta",
+    "BadRequest",
+    "CodesDelta",
+    "Done",
+    "Event",
+    "Image",
+    "Message",
+    "OmniError",
+    "Overloaded",
+    "Reply",
+    "Request",
+    "Sampling",
+    "Started",
+    "TextDelta",
+    "TimedOut",
+    "Unavailable",
+    "Video",
+]

@@ -1,0 +1,64 @@
+"""The interface through which the thinker stage drives either engine.
+
+An engine knows nothing of stop tokens or text. It samples until the stage removes the request, which the stage
+does between two steps, so no token is wasted.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+
+from ray_omni.pipeline.messages import Prompt
+from ray_omni.pipeline.request import Sampling
+
+#: The KV cache and hidden rows of every prompt position but the last, on the host, in the engine's own layout.
+Prefilled = dict[str, torch.Tensor]
+
+
+@dataclass(eq=False)
+class Generation:
+    key: str
+    prompt: Prompt
+    #: With no None left but `max_tokens`. Only the temperature, top-k, top-p, penalties and seed matter here.
+    sampling: Sampling
+    #: The answer's first tokens. They count as output, both for penalties and for the position of each draw.
+    forced: list[int] = field(default_factory=list)
+    #: Compute the prompt and hand it over as `Output.prefilled`, with no token and no rows.
+    prefill_only: bool = False
+    #: What a prefill pool computed. It may be read-only, and is loaded again after a preemption.
+    prefilled: Prefilled | None = None
+
+
+@dataclass(eq=False)
+class Output:
+    """What one step did for one request. Each token and row comes once and in order, preempted or not."""
+
+    key: str
+    token: int | None = None
+    #: On the host: the next hidden rows of `prompt.row_positions`, then, if `prompt.answer_rows`, of the answer's
+    #: positions. By the time a token comes, so have the rows of all positions before it.
+    rows: torch.Tensor | None = None
+    prefilled: Prefilled | None = None
+    #: The request failed, by itself.
+    error: Exception | None = None
+
+
+class Engine(Protocol):
+    #: The most positions that one request can take, the last sampled token included.
+    context: int
+
+    def add(self, generation: Generation) -> None: ...
+
+    def remove(self, key: str) -> None:
+        """Free all that the request holds."""
+
+    def step(self, runnable: Sequence[str]) -> list[Output]:
+        """Advance these requests as one batch. The others are stalled: they wait, and may lose their blocks."""
+
+    def stats(self) -> dict[str, int]:
+        """`kv_blocks_used` and `kv_blocks_total` now; `computed_tokens`, `cached_tokens` and `preemptions` so far."""
+
+    def close(self) -> None:
+        """End any process that the engine started."""

@@ -1,0 +1,1 @@
+"""An engine in plain torch: continuous batching over a paged KV cache."""

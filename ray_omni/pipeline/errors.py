@@ -1,0 +1,73 @@
+"""The ways a request can fail. Messages are safe to show to a client: no traces, paths or prompts."""
+
+
+class OmniError(Exception):
+    """A request failed. `param` names the field at fault, where there is one."""
+
+    code = "internal_error"
+    status = 500
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message, param)
+        self.message = message
+        self.param = param
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class BadRequest(OmniError):
+    code = "invalid_request"
+    status = 400
+
+
+class ContextOverflow(BadRequest):
+    code = "context_length_exceeded"
+
+
+class Overloaded(OmniError):
+    code = "overloaded"
+    status = 429
+
+
+class Unavailable(OmniError):
+    code = "unavailable"
+    status = 503
+
+
+class TimedOut(OmniError):
+    code = "timeout"
+    status = 504
+
+
+class OutOfMemory(OmniError):
+    code = "out_of_memory"
+
+
+class NumericalError(OmniError):
+    code = "numerical_error"
+
+
+class HandoffError(OmniError):
+    """What one stage sent to the next does not add up."""
+
+    code = "handoff_error"
+
+
+class StageLost(Unavailable):
+    """A stage's process, or an object that it owned, is gone. The request can be tried again."""
+
+    code = "stage_lost"
+
+
+class ConfigError(ValueError):
+    """The deployment cannot start as configured. The message names the key."""
+
+
+def error_from_code(code: str, message: str, param: str | None) -> OmniError:
+    kinds = [OmniError]
+    for kind in kinds:
+        if kind.code == code:
+            return kind(message, param)
+        kinds.extend(kind.__subclasses__())
+    return OmniError(message, param)
