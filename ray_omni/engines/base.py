@@ -12,9 +12,24 @@ import torch
 
 from ray_omni.pipeline.messages import Prompt
 from ray_omni.pipeline.request import Sampling
+from ray_omni.pipeline.settings import Pool, Thinker
 
 #: The KV cache and hidden rows of every prompt position but the last, on the host, in the engine's own layout.
 Prefilled = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    #: A folder or a hub id.
+    model: str
+    dtype: torch.dtype
+    device: torch.device
+    #: This replica's pool: `thinker` itself, or its prefill block. `gpus` is never None here.
+    pool: Pool
+    thinker: Thinker
+    #: The hidden state that the talker reads, as an index into transformers' `hidden_states`: -1 is the last,
+    #: normed one, and n is the input of layer n. None if the talker reads none.
+    tap: int | None
 
 
 @dataclass(eq=False)
