@@ -1,0 +1,26 @@
+"""The `limits:` config key. docs/limits.md explains each."""
+
+from pydantic import PositiveFloat, PositiveInt
+
+from ray_omni.pipeline.settings import Section
+
+
+class Limits(Section):
+    #: An HTTP request's body, or one WebSocket message.
+    max_body_bytes: PositiveInt = 64 * 2**20
+    #: Audio, image and video parts in one request.
+    max_items: PositiveInt = 32
+    max_audio_seconds: PositiveFloat = 1800
+    max_video_seconds: PositiveFloat = 600
+    #: One image or video frame, as it is stored.
+    max_pixels: PositiveInt = 64_000_000
+    #: The frames stored in one video.
+    max_video_frames: PositiveInt = 40_000
+    #: The frames kept of one video are scaled down to fit this many pixels together.
+    video_pixel_budget: PositiveInt = 50_000_000
+    #: All the media of one request, once decoded.
+    max_decoded_bytes: PositiveInt = 2**30
+    fetch_timeout_s: PositiveFloat = 20
+    #: All the URLs of one request together.
+    max_fetch_bytes: PositiveInt = 64 * 2**20
+    allow_private_urls: bool = False
