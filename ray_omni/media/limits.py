@@ -16,10 +16,12 @@ class Limits(Section):
     max_pixels: PositiveInt = 64_000_000
     #: The frames stored in one video.
     max_video_frames: PositiveInt = 40_000
+    #: Those frames together, which is what decoding costs. Ten minutes of 1080p at 30 a second fit.
+    max_video_pixels: PositiveInt = 40_000_000_000
     #: The frames kept of one video are scaled down to fit this many pixels together.
-    video_pixel_budget: PositiveInt = 50_000_000
+    video_pixel_budget: PositiveInt = 100_000_000
     #: All the media of one request, once decoded.
-    max_decoded_bytes: PositiveInt = 2**30
+    max_decoded_bytes: PositiveInt = 512 * 2**20
     fetch_timeout_s: PositiveFloat = 20
     #: All the URLs of one request together.
     max_fetch_bytes: PositiveInt = 64 * 2**20

@@ -1,0 +1,65 @@
+"""The application, and the routes that describe it."""
+
+import os
+import time
+
+from fastapi import FastAPI, Request
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse, Response
+
+from ray_omni.api import audio, chat
+from ray_omni.api.errors import describe
+from ray_omni.api.gate import Gate
+from ray_omni.api.wire import check_model
+from ray_omni.config import Config
+from ray_omni.pipeline.errors import BadRequest, Unavailable
+from ray_omni.pipeline.service import Service
+
+
+def create_app(service: Service, config: Config, *, echo_request_id: bool = True) -> FastAPI:
+    """Turn `echo_request_id` off behind Ray Serve's proxy, which adds that header itself."""
+    app = FastAPI(openapi_url=None)  # Its documentation pages load scripts from a CDN.
+    app.add_middleware(
+        Gate,
+        api_key=os.environ.get("RAY_OMNI_API_KEY", "").strip(),
+        max_body_bytes=config.limits.max_body_bytes,
+        echo_request_id=echo_request_id,
+    )
+    for module in (chat, audio):
+        app.include_router(module.routes(service, config))
+    created = int(time.time())
+
+    def card() -> dict[str, object]:
+        info = service.info
+        extras = {"inputs": ["text", *sorted(info.inputs)], "max_model_len": info.context}
+        return {"id": info.name, "object": "model", "created": created, "owned_by": "ray-omni", **extras}
+
+    @app.exception_handler(HTTPException)
+    async def no_such_route(http: Request, error: HTTPException) -> Response:
+        fault = BadRequest(f"{http.method} {http.url.path[:100]}: {error.detail}")
+        return JSONResponse(
+            {"error": describe(fault, http.state.request_id)}, error.status_code, error.headers
+        )
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [card()]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        check_model(name, service.info)
+        return JSONResponse(card())
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        if missing := await service.missing_stages():
+            message = f"No replica can serve: {', '.join(missing)}."
+            error = {"message": message, "type": "server_error", "param": None, "code": Unavailable.code}
+            return JSONResponse({"status": "unavailable", "missing": missing, "error": error}, 503)
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/v1/status")
+    async def status() -> Response:
+        return JSONResponse(await service.status())
+
+    return app

@@ -1,0 +1,112 @@
+"""What the routes share: reading JSON bodies, and writing streams."""
+
+import base64
+import json
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Annotated, Any, ClassVar, TypeVar
+
+import pydantic_core
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ray_omni.api.errors import UnknownModel, Unsupported, describe
+from ray_omni.pipeline.errors import BadRequest
+from ray_omni.pipeline.service import ModelInfo
+
+_OPENAI_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
+
+T = TypeVar("T")
+B = TypeVar("B", bound="Body")
+Items = Annotated[tuple[T, ...], Field(max_length=10_000, fail_fast=True)]
+Voice = Annotated[str, BeforeValidator(lambda v: v.get("id") if isinstance(v, dict) else v)]
+
+
+class Body(BaseModel):
+    """A JSON object. Null is the same as absent, and unknown fields are ignored."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    #: Fields that would change the answer, each with the values, besides empty ones, that would not.
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            raise ValueError("Input should be an object")
+        for name, harmless in cls.unsupported.items():
+            if value.get(name) not in (None, "", [], {}, *harmless):
+                raise pydantic_core.PydanticCustomError("unsupported", "is not supported", {"field": name})
+        return {k: v for k, v in value.items() if v is not None or k not in cls.model_fields}
+
+
+def load_json(data: bytes) -> Any:
+    """Unlike `json.loads`, this refuses NaN, half of a surrogate pair and very deep nesting."""
+    try:
+        return pydantic_core.from_json(data.decode(json.detect_encoding(data)), allow_inf_nan=False)
+    except UnicodeError:
+        raise BadRequest("The body is not valid UTF-8.") from None
+    except ValueError as error:
+        raise BadRequest(f"The body is not valid JSON: {error}.") from None
+
+
+def parse(kind: type[B], value: Any, root: str = "") -> B:
+    try:
+        return kind.model_validate(value)
+    except ValidationError as error:
+        fault = error.errors(include_input=False)[0]
+    path = root + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"])
+    if fault["type"] == "unsupported":
+        param = f"{path}.{fault['ctx']['field']}".lstrip(".")
+        raise Unsupported(f"{param} is not supported with this value. Leave it out.", param)
+    param = path.lstrip(".")
+    cause = fault["msg"].removeprefix("Value error, ").replace("tuple", "list").replace("Tuple", "List")
+    raise BadRequest(f"{param or 'The body'}: {cause}.", param or None)
+
+
+def check_model(name: str | None, info: ModelInfo) -> None:
+    if name and name != info.name:
+        raise UnknownModel(f"The model {name[:100]!r} is not served here. Use {info.name!r}.", "model")
+
+
+def pick_voice(name: str | None, info: ModelInfo) -> str | None:
+    """OpenAI's names mean the default voice, unless the model has one by that name."""
+    own = {voice.lower() for voice in info.voices}
+    return None if not name or name.lower() in set(_OPENAI_VOICES.split()) - own else name
+
+
+def b64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def sse(event: dict[str, Any]) -> bytes:
+    # ASCII only: some clients split lines at characters such as U+2028.
+    return f"data: {json.dumps(event, separators=(',', ':'))}\n\n".encode()
+
+
+class Streamed(Response):
+    """Sends its headers with the first piece, so that an earlier failure is a plain HTTP error.
+
+    The next piece is asked for only once the last was sent, and `pieces` is closed however this ends.
+    """
+
+    def __init__(self, pieces: AsyncGenerator[bytes, None], media_type: str = "text/event-stream") -> None:
+        self.pieces, self.media_type, self.background = pieces, media_type, None
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        ending = b""
+        async with aclosing(self.pieces):
+            piece: bytes | None = await anext(self.pieces, b"")
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            while piece is not None:
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+                try:
+                    piece = await anext(self.pieces, None)
+                except Exception as error:
+                    if self.media_type != "text/event-stream":
+                        raise  # Raw audio has no place for an error, so the connection is cut.
+                    piece, ending = None, sse({"error": describe(error, scope["state"]["request_id"])})
+        await send({"type": "http.response.body", "body": ending})
