@@ -1,0 +1,148 @@
+"""A vLLM KV connector: it loads prefilled prompts into the cache, and brings each step's hidden rows back.
+
+vLLM makes one instance beside its scheduler, which the driver talks to, and one in each worker. Outside the
+cache, keys and values are (layers, tokens, all KV heads, 2 x head size), whatever the block size and the
+number of workers. The functions at the end run in every worker, through `collective_rpc`.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+from vllm.v1.core.sched.output import SchedulerOutput
+
+
+def slots(blocks: list[int], size: int, positions: list[int] | range) -> torch.Tensor:
+    return torch.tensor([blocks[p // size] * size + p % size for p in positions], dtype=torch.long)
+
+
+@dataclass
+class Loads(KVConnectorMetadata):
+    #: Slots, and the keys and values for them.
+    items: list[tuple[torch.Tensor, torch.Tensor]]
+
+
+@dataclass
+class Rows(KVConnectorWorkerMetadata):
+    """One row for each token of a step, request after request."""
+
+    keys: list[str]
+    values: torch.Tensor
+
+    def aggregate(self, other: "Rows") -> "Rows":
+        return self
+
+
+class Connector(KVConnectorBase_V1):
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self.config = vllm_config
+        # Beside the scheduler: what the driver offers, and what it reads after each step.
+        self.offers: dict[str, torch.Tensor] = {}
+        self.loaded: dict[str, range] = {}
+        self.scheduled: SchedulerOutput | None = None
+        self.rows: Rows | None = None
+        self._loads: list[tuple[torch.Tensor, torch.Tensor]] = []
+        # In a worker.
+        self.caches: list[torch.Tensor] = []
+        self.tapped: torch.Tensor | None = None
+        self._batch: dict[str, Any] = {}
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
+        offer = self.offers.get(request.request_id)
+        return (0 if offer is None else max(offer.shape[1] - num_computed_tokens, 0)), False
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        if num_external_tokens:
+            offer = self.offers[request.request_id]
+            span = self.loaded[request.request_id] = range(offer.shape[1])[-num_external_tokens:]
+            places = slots(blocks.get_block_ids()[0], self.config.cache_config.block_size, span)
+            self._loads.append((places, offer[:, span.start :].contiguous()))
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Loads:
+        self.scheduled = scheduler_output
+        loads, self._loads = self._loads, []
+        return Loads(loads)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        self.rows = connector_output.kv_connector_worker_meta
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        """Each is (blocks, heads, block size, values), however its strides lay it out."""
+        self.caches = [kv_caches[name] for name in sorted(kv_caches)]
+
+    def start_load_kv(self, forward_context: Any, **batch: Any) -> None:
+        """vLLM calls this once a step: before the forward pass if there is anything to load."""
+        self._batch = batch
+        for places, values in self._get_connector_metadata().items:
+            blocks, offsets = self.locate(places)
+            first = (
+                get_tensor_model_parallel_rank() * values.shape[2] // self.config.parallel_config.world_size
+            )
+            for cache, layer in zip(self.caches, values, strict=True):
+                cache[blocks, :, offsets] = layer[:, first : first + cache.shape[1]].to(cache.device)
+
+    def build_connector_worker_meta(self) -> Rows | None:
+        batch, self._batch = self._batch, {}
+        if self.tapped is None or not batch:
+            return None
+        return Rows(list(batch["request_ids"]), self.tapped[: batch["num_tokens"]].to("cpu", copy=True))
+
+    def locate(self, places: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """A kernel's blocks may be smaller than the scheduler's. Slot numbers are the same in both."""
+        places, size = places.to(self.caches[0].device), self.caches[0].shape[2]
+        return places // size, places % size
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """Loads are done before the pass starts."""
+
+    def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
+        """The driver reads the cache between steps."""
+
+    def wait_for_save(self) -> None:
+        """The driver reads the cache between steps."""
+
+
+def attach_tap(worker: Any) -> None:
+    if get_tensor_model_parallel_rank() == 0:  # every worker has the same rows
+        get_kv_transfer_group().tapped = worker.get_model().tapped
+
+
+def record_eagerly(worker: Any, on: bool) -> list[torch.Tensor] | None:
+    model = worker.get_model()
+    recorded, model.recorded = model.recorded, [] if on else None
+    return recorded
+
+
+def is_portable(worker: Any) -> bool:
+    """Whether the cache holds every position's keys and values, in the layout that we send."""
+    described, parallel = worker.model_config, worker.parallel_config
+    expected = (described.get_num_kv_heads(parallel), 2 * described.get_head_size())
+    caches = get_kv_transfer_group().caches
+    return (
+        described.get_sliding_window() is None
+        and len(caches) == described.get_num_layers(parallel)
+        and all(cache.shape[1::2] == expected and cache.dtype == described.dtype for cache in caches)
+    )
+
+
+def read_kv(worker: Any, places: torch.Tensor) -> torch.Tensor:
+    connector = get_kv_transfer_group()
+    blocks, offsets = connector.locate(places)
+    # A layer at a time, because the device has little memory to spare.
+    return torch.stack([cache[blocks, :, offsets].cpu() for cache in connector.caches])
+
+
+@torch.inference_mode()
+def clear_kv(worker: Any, places: torch.Tensor) -> None:
+    connector = get_kv_transfer_group()
+    blocks, offsets = connector.locate(places)
+    for cache in connector.caches:
+        cache[blocks, :, offsets] = 0

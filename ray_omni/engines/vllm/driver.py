@@ -1,0 +1,261 @@
+"""Drives vLLM's engine core one step at a time, and keeps what vLLM does not: hidden rows and stalls.
+
+The rows of every computed position are kept on the host, by KV slot. They thus live exactly as long as the
+keys and values beside them, and whatever vLLM finds in its prefix cache has its rows too.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from vllm.multimodal.inputs import MultiModalFeatureSpec
+from vllm.v1.engine import EngineCoreOutput
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.request import Request, RequestStatus
+
+from ray_omni.engines.base import Generation, Output, Prefilled
+from ray_omni.engines.vllm import connector, media
+from ray_omni.engines.vllm.sampling import sampling_params
+from ray_omni.pipeline.errors import BadRequest, ContextOverflow, HandoffError, NumericalError, OmniError
+
+
+@dataclass(eq=False)
+class _Sequence:
+    generation: Generation
+    #: The prompt and the answer so far.
+    token_ids: list[int]
+    #: None until it is given to vLLM, and again whenever it is taken back.
+    request: Request | None = None
+    blocks: list[int] = field(default_factory=list)
+    computed: int = 0
+    #: The rows of the positions below this have been sent.
+    sent: int = 0
+
+
+class Driver:
+    def __init__(self, core: EngineCore, tapped: bool) -> None:
+        self._core = core
+        self._scheduler = core.scheduler
+        self._connector: connector.Connector = core.scheduler.get_kv_connector()
+        self._cache = core.scheduler.kv_cache_manager
+        self._model = core.vllm_config.model_config
+        self._size: int = core.vllm_config.cache_config.block_size
+        self._blocks: int = core.vllm_config.cache_config.num_gpu_blocks
+        self._rows: torch.Tensor | None = None
+        if tapped:
+            shape = (self._blocks * self._size, self._model.get_hidden_size())
+            self._rows = torch.empty(shape, dtype=self._model.dtype)
+        self._sequences: dict[str, _Sequence] = {}
+        #: Changes after a NaN, so that no media embedding from before it is used again.
+        self._salt = 0
+        self.context: int = self._model.max_model_len
+        self.counts: Counter[str] = Counter()
+
+    def add(self, generation: Generation) -> None:
+        self._sequences[generation.key] = _Sequence(
+            generation, [*generation.prompt.token_ids, *generation.forced]
+        )
+
+    def remove(self, key: str) -> None:
+        if sequence := self._sequences.pop(key, None):
+            self._withdraw(sequence)
+
+    def stats(self) -> dict[str, int]:
+        total = self._blocks - 1  # vLLM reserves one
+        counts = {name: self.counts[name] for name in ("computed_tokens", "cached_tokens", "preemptions")}
+        free = self._cache.block_pool.get_num_free_blocks()
+        return {"kv_blocks_used": total - free, "kv_blocks_total": total, **counts}
+
+    def close(self) -> None:
+        self._core.shutdown()
+
+    def step(self, runnable: Sequence[str]) -> list[Output]:
+        outputs = []
+        for key in runnable:
+            if (sequence := self._sequences.get(key)) and sequence.request is None:
+                try:
+                    self._submit(sequence)
+                except OmniError as error:
+                    outputs.append(Output(key, error=error))
+                    self.remove(key)
+        self._hold_stalled(set(runnable))
+        if not any(key in self._sequences for key in runnable):
+            return outputs
+        results, _ = self._core.step()
+        sampled = {output.request_id: output for result in results.values() for output in result.outputs}
+        keys = dict.fromkeys([*self._absorb(), *sampled])
+        return outputs + [output for key in keys if (output := self._report(key, sampled.get(key)))]
+
+    def _submit(self, sequence: _Sequence) -> None:
+        generation = sequence.generation
+        features = self._check(sequence)
+        if generation.prefilled is not None:
+            self._connector.offers[generation.key] = generation.prefilled["kv"]
+        sequence.request = Request(
+            generation.key,
+            sequence.token_ids,
+            sampling_params(generation.sampling, len(generation.prompt.token_ids), self.context),
+            pooling_params=None,
+            mm_features=features,
+            block_hasher=self._core.request_block_hasher,
+        )
+        self._core.add_request(sequence.request)
+
+    def _check(self, sequence: _Sequence) -> list[MultiModalFeatureSpec]:
+        """Refuse what would crash vLLM or never be scheduled. Returns the media in vLLM's form."""
+        prompt, prefilled = sequence.generation.prompt, sequence.generation.prefilled
+        count = len(prompt.token_ids)
+        if len(sequence.token_ids) >= self.context:
+            raise ContextOverflow(
+                f"The request needs more than the {self.context} tokens of context.", "messages"
+            )
+        if (
+            not count
+            or min(sequence.token_ids) < 0
+            or max(sequence.token_ids) >= self._model.get_vocab_size()
+        ):
+            raise BadRequest("The prompt is empty, or has a token that the model does not know.", "messages")
+        if prefilled is None:
+            media.check(prompt)
+        elif {name: (t.shape, t.dtype) for name, t in prefilled.items()} != self._handoff_layout(count - 1):
+            raise HandoffError("The prefilled prompt does not fit this request or this model.")
+        if not prompt.media:
+            return []
+        if not self._model.uses_mrope:
+            raise BadRequest("This model takes only text.", "messages")
+        positions, limit = prompt.positions, self._model.hf_text_config.max_position_embeddings
+        if positions is not None and positions.shape != (3, count):
+            raise BadRequest("The prompt's positions do not match its tokens.", "messages")
+        if positions is not None and not 0 <= positions.min() <= positions.max() < limit:
+            raise ContextOverflow("The media last longer than the model's positions reach.", "messages")
+        features = media.features(prompt, self._salt)
+        most = min(
+            self._scheduler.max_num_encoder_input_tokens, self._scheduler.encoder_cache_manager.cache_size
+        )
+        if prefilled is None and any(feature.mm_position.get_num_embeds() > most for feature in features):
+            raise ContextOverflow(f"One clip, image or video can take at most {most} tokens.", "messages")
+        return features
+
+    def _handoff_layout(self, count: int) -> dict[str, tuple]:
+        model = self._model
+        layers = model.get_total_num_hidden_layers()
+        layout = {
+            "kv": ((layers, count, model.get_total_num_kv_heads(), 2 * model.get_head_size()), model.dtype)
+        }
+        return (
+            layout if self._rows is None else {**layout, "rows": ((count, self._rows.shape[1]), model.dtype)}
+        )
+
+    def _withdraw(self, sequence: _Sequence) -> None:
+        """Free its blocks, which stay in the prefix cache. It is submitted again when it next runs."""
+        if sequence.request is not None:
+            self._core.abort_requests([sequence.generation.key])
+        self._connector.offers.pop(sequence.generation.key, None)
+        sequence.request, sequence.blocks, sequence.computed = None, [], 0
+
+    def _hold_stalled(self, runnable: set[str]) -> None:
+        """A stalled request keeps its place in vLLM only while no other request could want it."""
+        held = [s for s in self._sequences.values() if s.request is not None]
+        stalled = [s for s in held if s.generation.key not in runnable]
+        if not stalled:
+            return
+        moving = [s for s in held if s.generation.key in runnable]
+        wanted = sum(-(-len(s.token_ids) // self._size) - len(s.blocks) for s in moving)
+        places = self._scheduler.max_num_running_reqs - len(moving)
+        for index, sequence in reversed(list(enumerate(stalled))):
+            request = sequence.request
+            assert request is not None
+            # One that is still in its prompt may hold room in the encoder cache as well.
+            decoding = request.status == RequestStatus.RUNNING and not request.is_prefill_chunk
+            crowded = bool(moving) and (
+                index >= places or wanted > self._cache.block_pool.get_num_free_blocks()
+            )
+            if decoding and not crowded:
+                request.next_decode_eligible_step = self._scheduler.current_step + 2  # not the coming step
+            else:
+                self.counts["preemptions"] += bool(sequence.blocks)
+                self._withdraw(sequence)
+
+    def _absorb(self) -> list[str]:
+        """Follow what the step did to each request, and store its rows. Returns the requests that moved."""
+        link, scheduled = self._connector, self._connector.scheduled
+        assert scheduled is not None
+        for key in scheduled.preempted_req_ids or ():
+            self.counts["preemptions"] += 1
+            self._sequences[key].blocks = []
+        for new in scheduled.scheduled_new_reqs:  # new, or back after a preemption
+            sequence, loaded = self._sequences[new.req_id], link.loaded.pop(new.req_id, range(0))
+            sequence.blocks, sequence.computed = list(new.block_ids[0]), new.num_computed_tokens
+            self.counts["cached_tokens"] += new.num_computed_tokens - len(loaded)
+            if loaded and self._rows is not None and (prefilled := sequence.generation.prefilled):
+                self._rows[self._slots(sequence, loaded)] = prefilled["rows"][loaded.start :]
+        running = scheduled.scheduled_cached_reqs
+        for key, blocks in zip(running.req_ids, running.new_block_ids, strict=True):
+            self._sequences[key].blocks += blocks[0] if blocks else []
+        places = {}
+        for key, count in scheduled.num_scheduled_tokens.items():
+            sequence = self._sequences[key]
+            if self._rows is not None:
+                places[key] = self._slots(sequence, range(sequence.computed, sequence.computed + count))
+            sequence.computed += count
+            self.counts["computed_tokens"] += count
+        # Rows are stored before any is read: a request can hit blocks that another fills in the same step.
+        if self._rows is not None and places:
+            rows, link.rows = link.rows, None
+            assert rows is not None
+            self._rows[torch.cat([places[key] for key in rows.keys])] = rows.values
+        return list(scheduled.num_scheduled_tokens)
+
+    def _report(self, key: str, result: EngineCoreOutput | None) -> Output | None:
+        sequence = self._sequences[key]
+        prefill_only = sequence.generation.prefill_only
+        if result is None:
+            rows = None if prefill_only else self._new_rows(sequence)
+            return None if rows is None else Output(key, rows=rows)
+        if result.num_nans_in_logits:
+            self._scrub(sequence)
+            output = Output(key, error=NumericalError("The thinker's scores are not finite."))
+        elif not result.new_token_ids:
+            output = Output(key, error=OmniError("vLLM refused the request."))
+        elif prefill_only:
+            output = Output(key, prefilled=self._export(sequence))
+        else:
+            output = Output(key, result.new_token_ids[0], self._new_rows(sequence))
+            sequence.token_ids += result.new_token_ids
+            if result.finished:  # the context is full
+                self._withdraw(sequence)
+            return output
+        self.remove(key)
+        return output
+
+    def _slots(self, sequence: _Sequence, positions: list[int] | range) -> torch.Tensor:
+        return connector.slots(sequence.blocks, self._size, positions)
+
+    def _new_rows(self, sequence: _Sequence) -> torch.Tensor | None:
+        prompt, start, end = sequence.generation.prompt, sequence.sent, sequence.computed
+        if self._rows is None or end <= start:
+            return None
+        sequence.sent = end
+        wanted = prompt.row_positions
+        positions = wanted[bisect_left(wanted, start) : bisect_left(wanted, end)]
+        if prompt.answer_rows:
+            positions += range(max(start, len(prompt.token_ids)), end)
+        return self._rows[self._slots(sequence, positions)] if positions else None
+
+    def _export(self, sequence: _Sequence) -> Prefilled:
+        places = self._slots(sequence, range(len(sequence.generation.prompt.token_ids) - 1))
+        shards = self._core.collective_rpc(connector.read_kv, args=(places,))
+        # With more workers than KV heads, neighbours hold the same head.
+        shards = shards[:: max(len(shards) // self._model.get_total_num_kv_heads(), 1)]
+        prefilled = {"kv": shards[0] if len(shards) == 1 else torch.cat(shards, 2)}
+        return prefilled if self._rows is None else {**prefilled, "rows": self._rows[places]}
+
+    def _scrub(self, sequence: _Sequence) -> None:
+        """NaNs could reach later requests by a cache hit, or in a kernel that masks unused slots."""
+        self._salt += 1
+        self._cache.evict_blocks(set(sequence.blocks) - {0})
+        own = [block for block in sequence.blocks if self._cache.block_pool.blocks[block].ref_cnt <= 1]
+        places = connector.slots(own, self._size, range(len(own) * self._size))
+        self._core.collective_rpc(connector.clear_kv, args=(places,))

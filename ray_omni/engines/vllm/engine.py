@@ -1,0 +1,92 @@
+"""The engine as the stage sees it: a handle on a child process that runs vLLM.
+
+vLLM keeps its process groups and its KV connector in globals, and changes torch and the environment as it
+loads. In a process of its own, it can do so beside other engines and stages.
+"""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from ray_omni.engines.base import EngineSpec, Generation, Output
+from ray_omni.engines.vllm.channel import Channel
+from ray_omni.engines.vllm.support import check_cpu_worker, check_supported
+
+_ENVIRONMENT = {
+    "VLLM_COMPUTE_NANS_IN_LOGITS": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    # A replica's workers share one node. Without an address, vLLM looks for a route to the internet.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+_CPU_ENVIRONMENT = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "TRITON_INTERPRET": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+}
+
+
+class VllmEngine:
+    def __init__(self, spec: EngineSpec) -> None:
+        check_supported(spec.thinker)
+        environment = {**os.environ, **_ENVIRONMENT, "PYTHONPATH": os.pathsep.join(sys.path)}
+        if spec.device.type == "cpu":
+            check_cpu_worker(spec.thinker, "stages.thinker")
+            environment |= _CPU_ENVIRONMENT
+        if spec.pool.threads:
+            environment["OMP_NUM_THREADS"] = str(spec.pool.threads)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "ray_omni.engines.vllm.process", str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env=environment,
+            )
+        self.pid = self._process.pid
+        self._channel = Channel(ours)
+        self._stats: dict[str, int] = {}
+        try:
+            self.context: int = self._call(spec)
+        except BaseException:
+            self.close()
+            raise
+
+    def add(self, generation: Generation) -> None:
+        with contextlib.suppress(ConnectionError):  # the next step reports it
+            self._call(("add", generation))
+
+    def remove(self, key: str) -> None:
+        with contextlib.suppress(ConnectionError):
+            self._call(("remove", key))
+
+    def step(self, runnable: Sequence[str]) -> list[Output]:
+        return self._call(("step", list(runnable)))
+
+    def stats(self) -> dict[str, int]:
+        return dict(self._stats)
+
+    def close(self) -> None:
+        self._channel.close()
+        try:
+            self._process.communicate(timeout=30)  # closes its standard input, which tells it to end
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+    def _call(self, message: Any) -> Any:
+        try:
+            self._channel.send(message)
+            result, self._stats = self._channel.receive()
+        except OSError as error:
+            raise ConnectionError(f"vLLM's process {self.pid} has ended. Its log says why.") from error
+        if isinstance(result, Exception):
+            raise result
+        return result

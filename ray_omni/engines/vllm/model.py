@@ -1,0 +1,96 @@
+"""A subclass of whichever class vLLM runs the checkpoint with. It is made inside each of vLLM's workers."""
+
+import dataclasses
+import functools
+import logging
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.forward_context import get_forward_context, override_forward_context
+from vllm.model_executor.models.interfaces import get_eagle_decoder
+
+from ray_omni.engines.vllm import media
+
+#: The key of `EngineSpec.tap` in vLLM's `additional_config`.
+TAP = "ray_omni_tap"
+_PREFIX = "Tapped."
+
+logger = logging.getLogger(__name__)
+
+
+def subclass_path(stock: type) -> str:
+    """A name by which any process can import the subclass of `stock`."""
+    return f"{__name__}:{_PREFIX}{stock.__module__}.{stock.__name__}"
+
+
+def __getattr__(name: str) -> type:
+    if not name.startswith(_PREFIX):
+        raise AttributeError(name)
+    return subclass(pkgutil.resolve_name(name.removeprefix(_PREFIX)))
+
+
+@functools.cache
+def subclass(stock: Any) -> type:
+    class Tapped(stock):
+        def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+            super().__init__(vllm_config=vllm_config, prefix=prefix)
+            self.tap = vllm_config.additional_config[TAP]
+            self.width = vllm_config.model_config.get_hidden_size()
+            #: The last batch's rows. A CUDA graph runs no Python, but does replay a copy to a fixed address.
+            self.tapped = torch.zeros(vllm_config.scheduler_config.max_num_batched_tokens, self.width)
+            #: While this is a list, passes run eagerly and append their rows to it.
+            self.recorded: list[torch.Tensor] | None = None
+            if self.tap not in (None, -1):
+                self.set_aux_hidden_state_layers((self.tap,))
+
+        def forward(self, input_ids: torch.Tensor | None, positions: torch.Tensor, **inputs: Any) -> Any:
+            run = functools.partial(super().forward, input_ids, positions, **inputs)
+            result = run() if self.recorded is None else _run_eagerly(self, run)
+            last, (rows,) = result if isinstance(result, tuple) else (result, (result,))
+            if self.tap is not None:
+                self.tapped[: len(rows)] = rows
+            return last
+
+        def get_mrope_input_positions(self, input_tokens: list[int], mm_features: list) -> Any:
+            return media.rotary_positions(len(input_tokens), mm_features)
+
+        def embed_multimodal(self, **batch: Any) -> Any:
+            if media.VALUES not in batch:  # vLLM's own inputs, for measuring memory
+                return super().embed_multimodal(**batch)
+            embeddings = []
+            for item in media.unbatch(batch):
+                try:
+                    embeddings.append(media.embed(super().embed_multimodal, item))
+                except Exception:
+                    # Raising would end every request. NaNs end only the one that they reach.
+                    logger.exception("A media item could not be encoded")
+                    embeddings.append(self.tapped.new_full((media.length(item), self.width), torch.nan))
+            return embeddings
+
+    Tapped.__name__ = stock.__name__  # vLLM tells some models apart by it
+    return Tapped
+
+
+def _run_eagerly(model: Any, run: Callable[[], Any]) -> Any:
+    """Run with no compiled code or graph, and record the rows by a hook, independently of the tap."""
+
+    def before_layer(_: Any, inputs: tuple) -> None:
+        _positions, hidden, residual = inputs
+        model.recorded.append((hidden.clone() if residual is None else hidden + residual).cpu())
+
+    def after_norm(_: Any, inputs: tuple, outputs: tuple) -> None:
+        model.recorded.append(outputs[0].clone().cpu())
+
+    decoder = get_eagle_decoder(model)
+    context = dataclasses.replace(
+        get_forward_context(), skip_compiled=True, cudagraph_runtime_mode=CUDAGraphMode.NONE
+    )
+    if model.tap == -1:
+        hook = decoder.norm.register_forward_hook(after_norm)
+    else:
+        hook = decoder.layers[model.tap].register_forward_pre_hook(before_layer)
+    with hook, override_forward_context(context):
+        return run()

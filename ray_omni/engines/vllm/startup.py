@@ -1,0 +1,134 @@
+"""Turns an EngineSpec into a running vLLM that has passed its checks."""
+
+import dataclasses
+
+import torch
+from vllm import EngineArgs, ModelRegistry
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.transformers_utils.config import get_config, uses_mrope
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor import Executor
+
+from ray_omni.engines.base import EngineSpec, Generation
+from ray_omni.engines.vllm import connector, model
+from ray_omni.engines.vllm.driver import Driver
+from ray_omni.engines.vllm.sampling import SeededSampler
+from ray_omni.pipeline.errors import ConfigError
+from ray_omni.pipeline.messages import Prompt
+from ray_omni.pipeline.request import Sampling
+
+_BLOCK_SIZE = 16
+#: The probe's prompt and answer, in tokens.
+_PROBE = 5
+
+
+def start(spec: EngineSpec) -> Driver:
+    config = _configure(spec)
+    core = EngineCore(config, Executor.get_class(config), collect_stats=False)
+    driver = Driver(core, spec.tap is not None)
+    if spec.thinker.prefill and not all(core.collective_rpc(connector.is_portable)):
+        raise ConfigError(
+            "stages.thinker.prefill: on vLLM, only models with plain full attention can be split"
+        )
+    if spec.tap is not None:
+        core.collective_rpc(connector.attach_tap)
+        _check_rows(driver, core, spec.dtype)
+    else:
+        _generate(driver, list(range(_PROBE)), 2)  # warms up
+    core.reset_prefix_cache()
+    driver.counts.clear()
+    return driver
+
+
+def _configure(spec: EngineSpec) -> VllmConfig:
+    pool, extra = spec.pool, spec.thinker.vllm_args
+    if unknown := sorted(extra.keys() - {field.name for field in dataclasses.fields(EngineArgs)}):
+        raise ConfigError(f"stages.thinker.vllm_args.{unknown[0]}: vLLM has no such argument")
+    gpus = pool.gpus or 1
+    arguments = {
+        "model": spec.model,
+        "dtype": str(spec.dtype).removeprefix("torch."),
+        "tensor_parallel_size": max(int(gpus), 1),
+        "distributed_executor_backend": "mp" if gpus > 1 else "uni",
+        "gpu_memory_utilization": min(gpus, 1) * pool.memory_fraction,
+        "max_model_len": -1,  # the model's own limit, or what the cache can hold
+        "max_num_seqs": min(pool.max_requests, pool.max_batch_tokens),
+        "max_num_batched_tokens": pool.max_batch_tokens,
+        "enable_chunked_prefill": True,
+        "enable_prefix_caching": pool.prefix_caching,
+        "enforce_eager": not pool.cuda_graphs or spec.device.type == "cpu",
+        # The stage must see each token before the next step is planned.
+        "async_scheduling": False,
+        # The connector holds on to the cache's tensors, so they must not grow.
+        "enable_extensible_kv_cache": False,
+        # The ingress has processed the media already.
+        "mm_device_do_normalize": False,
+        "mm_processor_cache_gb": 0,
+        "logits_processors": [SeededSampler],
+        "kv_transfer_config": KVTransferConfig(
+            kv_connector="Connector", kv_connector_module_path=connector.__name__, kv_role="kv_both"
+        ),
+        **extra,
+        # This is part of the compile cache's key, so a graph that was compiled for another tap is not reused.
+        "additional_config": {**extra.get("additional_config", {}), model.TAP: spec.tap},
+    }
+    if pool.kv_cache_tokens:
+        size = arguments.setdefault("block_size", _BLOCK_SIZE)
+        arguments["num_gpu_blocks_override"] = pool.kv_cache_tokens // size + 1  # vLLM reserves one
+    engine_args = EngineArgs(**arguments)
+    # The subclass must be registered first: vLLM remembers the class that it finds while it makes its config.
+    described = get_config(spec.model, engine_args.trust_remote_code, engine_args.revision)
+    if spec.tap is None and not uses_mrope(described):
+        return engine_args.create_engine_config()
+    architecture = described.architectures[0]
+    stock = ModelRegistry.models[architecture].load_model_cls()
+    ModelRegistry.register_model(architecture, model.subclass(stock))
+    config = engine_args.create_engine_config()
+    if gpus > 1:  # each worker process has a registry of its own
+        config.model_config.model_class_overrides = {architecture: model.subclass_path(stock)}
+    return config
+
+
+def _generate(driver: Driver, token_ids: list[int], count: int) -> tuple[list[int], list[torch.Tensor]]:
+    """Sample tokens that are all but random, so that no two positions have like rows."""
+    prompt = Prompt(token_ids, row_positions=list(range(len(token_ids))), answer_rows=True)
+    driver.add(Generation("probe", prompt, Sampling(temperature=100, seed=0)))
+    tokens: list[int] = []
+    rows: list[torch.Tensor] = []
+    while len(tokens) < count:
+        for output in driver.step(["probe"]):
+            if output.error:
+                raise output.error
+            tokens += [] if output.token is None else [output.token]
+            rows += [] if output.rows is None else [output.rows]
+    driver.remove("probe")
+    return tokens, rows
+
+
+def _check_rows(driver: Driver, core: EngineCore, dtype: torch.dtype) -> None:
+    """Compare the rows of a prefill and of some decode steps, as served, with those of an eager pass."""
+    config = core.vllm_config
+    prompt = list(range(_PROBE))
+    answer, rows = _generate(driver, prompt, _PROBE + 1)
+    served = torch.cat(rows).float()
+    core.reset_prefix_cache()
+
+    # Where it can be, the eager batch is larger than any graph, so that vLLM itself has none to replay.
+    largest_graph = config.compilation_config.max_cudagraph_capture_size or 0
+    length = min(largest_graph + 1, config.scheduler_config.max_num_batched_tokens, driver.context - 1)
+    token_ids = prompt + answer
+    core.collective_rpc(connector.record_eagerly, args=(True,))
+    _generate(driver, token_ids + [0] * (length - len(token_ids)), 1)
+    recorded = core.collective_rpc(connector.record_eagerly, args=(False,))[0]
+    if not recorded:
+        raise ConfigError("stages.thinker.cuda_graphs: vLLM ran no eager pass to check its hidden rows by")
+    eager = torch.cat(recorded)[: len(served)].float()
+
+    # In half precision a near-tie between experts can move one row a long way, hence the median.
+    errors = (served - eager).norm(dim=-1) / eager.norm(dim=-1)
+    worst = errors.view(2, _PROBE).median(-1).values.max().item()
+    if not worst < (0.01 if dtype == torch.float32 else 0.1):
+        raise ConfigError(
+            f"stages.thinker.cuda_graphs: vLLM's hidden rows are {worst:.0%} away from an eager pass, so the "
+            "speech would be wrong. Set `cuda_graphs: false` or `engine: torch`."
+        )
