@@ -2,12 +2,13 @@
 
 import os
 import time
+from importlib.resources import files
 
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse, Response
+from starlette.responses import HTMLResponse, JSONResponse, Response
 
-from ray_omni.api import audio, chat
+from ray_omni.api import audio, chat, realtime
 from ray_omni.api.errors import describe
 from ray_omni.api.gate import Gate
 from ray_omni.api.wire import check_model
@@ -25,9 +26,10 @@ def create_app(service: Service, config: Config, *, echo_request_id: bool = True
         max_body_bytes=config.limits.max_body_bytes,
         echo_request_id=echo_request_id,
     )
-    for module in (chat, audio):
+    for module in (chat, audio, realtime):
         app.include_router(module.routes(service, config))
     created = int(time.time())
+    page = files("ray_omni.api").joinpath("playground.html").read_bytes()
 
     def card() -> dict[str, object]:
         info = service.info
@@ -40,6 +42,10 @@ def create_app(service: Service, config: Config, *, echo_request_id: bool = True
         return JSONResponse(
             {"error": describe(fault, http.state.request_id)}, error.status_code, error.headers
         )
+
+    @app.get("/")
+    async def playground() -> Response:
+        return HTMLResponse(page)
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -39,7 +39,8 @@ class Body(BaseModel):
         for name, harmless in cls.unsupported.items():
             if value.get(name) not in (None, "", [], {}, *harmless):
                 raise pydantic_core.PydanticCustomError("unsupported", "is not supported", {"field": name})
-        return {k: v for k, v in value.items() if v is not None or k not in cls.model_fields}
+        kept = {k: v for k, v in value.items() if k not in cls.unsupported}
+        return {k: v for k, v in kept.items() if v is not None or k not in cls.model_fields}
 
 
 def load_json(data: bytes) -> Any:

@@ -1,0 +1,155 @@
+"""The settings and events that a realtime client sends."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from ray_omni.api.wire import Body, Items, Voice
+from ray_omni.media.turns import TurnRules
+
+Milliseconds = Annotated[int, Field(ge=0, le=10_000)]
+Identifier = Annotated[str, Field(min_length=1, max_length=128)]
+
+
+class Format(Body):
+    type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
+    rate: Literal[24_000] = 24_000
+
+    @property
+    def name(self) -> str:
+        return self.type.removeprefix("audio/")
+
+
+class TurnDetection(Body):
+    unsupported: ClassVar = {"idle_timeout_ms": ()}
+
+    #: Both end a turn at a silence.
+    type: Literal["server_vad", "semantic_vad"] = "server_vad"
+    threshold: Annotated[float, Field(ge=0, le=1)] = 0.5
+    prefix_padding_ms: Milliseconds = 300
+    silence_duration_ms: Milliseconds = 500
+    create_response: bool = True
+    interrupt_response: bool = True
+
+    @property
+    def rules(self) -> TurnRules:
+        return TurnRules(self.threshold, self.prefix_padding_ms / 1000, self.silence_duration_ms / 1000)
+
+
+class Transcription(Body):
+    model: str | None = None
+    language: str | None = None
+
+
+class Input(Body):
+    format: Format = Format()
+    transcription: Transcription | None = None
+    turn_detection: TurnDetection | None = None
+
+
+class Output(Body):
+    format: Format = Format()
+    voice: Voice | None = None
+    speed: Annotated[float, Field(ge=0.25, le=4)] = 1
+
+
+class AudioSettings(Body):
+    input: Input = Input()
+    output: Output = Output()
+
+
+class Settings(Body):
+    """A session's settings."""
+
+    # A client of the beta protocol should learn that its settings have moved.
+    model_config = ConfigDict(extra="forbid")
+    unsupported: ClassVar = {
+        "tools": (),
+        "tool_choice": ("auto", "none"),
+        "prompt": (),
+        "reasoning": (),
+        "include": (),
+    }
+
+    type: Literal["realtime"] = "realtime"
+    object: str = "realtime.session"
+    id: str | None = None
+    model: str | None = None
+    instructions: str = ""
+    output_modalities: Annotated[Items[Literal["text", "audio"]], Field(min_length=1)] = ("audio",)
+    audio: AudioSettings = AudioSettings()
+    #: None is the protocol's "inf".
+    max_output_tokens: Annotated[
+        Annotated[int, Field(ge=1, le=2**31)] | None, BeforeValidator(lambda v: None if v == "inf" else v)
+    ] = None
+    truncation: Annotated[
+        Literal["auto", "disabled"], BeforeValidator(lambda v: "auto" if isinstance(v, dict) else v)
+    ] = "auto"
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    tracing: Any = Field(None, exclude=True)
+    parallel_tool_calls: bool | None = None
+
+    def changed_by(self, changes: dict[str, Any]) -> dict[str, Any]:
+        return _merge(self.model_dump(), changes)
+
+
+def _merge(old: Any, new: Any) -> Any:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | {key: _merge(old.get(key), value) for key, value in new.items()}
+    return new
+
+
+class Content(Body):
+    type: Literal["input_text", "output_text", "input_audio", "output_audio", "input_image"]
+    text: str | None = None
+    transcript: str | None = None
+    audio: str | None = None
+    image_url: str | None = None
+
+
+class NewItem(Body):
+    type: Literal["message"] = "message"
+    id: Identifier | None = None
+    role: Literal["system", "user", "assistant"]
+    content: Items[Content]
+
+
+class CreateItem(Body):
+    item: NewItem
+    previous_item_id: Identifier | None = None
+
+
+class ItemReference(Body):
+    item_id: Identifier
+
+
+class Truncate(ItemReference):
+    content_index: Literal[0] = 0
+    audio_end_ms: Annotated[int, Field(ge=0, le=2**31)]
+
+
+class Append(Body):
+    audio: str
+
+
+class UpdateSession(Body):
+    session: dict[str, Any]
+
+
+class ResponseOptions(Body):
+    """Any other field overrides the session's setting, for one response."""
+
+    model_config = ConfigDict(extra="allow")
+
+    conversation: Literal["auto", "none"] = "auto"
+    input: Items[dict[str, Any]] | None = None
+    metadata: dict[str, str] | None = None
+
+
+class CreateResponse(Body):
+    response: ResponseOptions = ResponseOptions.model_validate({})
+
+
+class Cancel(Body):
+    response_id: Identifier | None = None
