@@ -66,6 +66,8 @@ class Job:
     sampling: Sampling
     #: The first `Credit`.
     limits: dict[str, int] = field(default_factory=dict)
+    #: Send `Progress` each time this many more input items are used.
+    report_every: int = 1
     voice: str = ""
     #: Output that is settled already: the stage repeats it, and ends there if `forced_finish` is set.
     forced: list[Any] = field(default_factory=list)
@@ -87,6 +89,12 @@ class Chunk:
     total: int | None = None
     #: How much of each logged stream this chunk rests on. A stream's end counts as one more item.
     basis: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def tensor_bytes(self) -> int:
+        if isinstance(self.items, torch.Tensor):
+            return self.items.nbytes
+        return sum(t.nbytes for item in self.items if isinstance(item, dict) for t in item.values())
 
 
 @dataclass
@@ -116,7 +124,6 @@ class Progress:
 class Finished:
     key: str
     pool: str
-    finish: str
     #: Wall-clock marks, and totals of seconds and bytes.
     timings: dict[str, float]
 

@@ -26,12 +26,7 @@ def _check_number(value: Any, param: str, low: float, high: float, *, whole: boo
 
 
 def _is_array(value: object, rank: int, kind: type) -> bool:
-    return (
-        isinstance(value, np.ndarray)
-        and value.ndim == rank
-        and value.size > 0
-        and np.issubdtype(value.dtype, kind)
-    )
+    return isinstance(value, np.ndarray) and value.ndim == rank and value.size > 0 and np.issubdtype(value.dtype, kind)
 
 
 def _is_text(value: object) -> bool:
@@ -54,6 +49,11 @@ class Audio:
     @property
     def seconds(self) -> float:
         return len(self.samples) / self.sample_rate
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether it stays within 60 dB of nothing. Speech models make words up for such audio."""
+        return bool(np.ptp(self.samples) < 2e-3)
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,6 +134,9 @@ class Sampling:
         _require(isinstance(self.stop_token_ids, Sequence), "stop_token_ids", "a list of token ids")
         for token in self.stop_token_ids:
             _check_number(token, "stop_token_ids", 0, 2**31, whole=True)
+        object.__setattr__(self, "stop", tuple(self.stop))
+        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
+        _require(isinstance(self.ignore_eos, bool), "ignore_eos", "true or false")
 
     def over(self, defaults: "Sampling") -> "Sampling":
         """These settings, with `defaults` wherever one is None."""

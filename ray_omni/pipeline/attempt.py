@@ -1,0 +1,176 @@
+"""One try at taking a request through its stages."""
+
+import asyncio
+import sys
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any, Protocol
+
+from ray_omni.pipeline.errors import StageLost, TimedOut, Unavailable, error_from_code
+from ray_omni.pipeline.host import Grant
+from ray_omni.pipeline.journal import Journal
+from ray_omni.pipeline.messages import ANSWER, AUDIO, Abort, Chunk, Credit, Failed, Finished, Job, Note, Progress
+from ray_omni.pipeline.routing import INGRESS, Edge
+
+#: Leases outlive their attempt by a moment, and the event loop holds tasks only weakly.
+_holders: set[asyncio.Task[None]] = set()
+
+
+class Replicas(Protocol):
+    """The ingress's view of the stages' replicas."""
+
+    def lease(self, pool: str, key: str, ingress: str, alone: bool, affinity: str) -> AsyncGenerator[Grant, None]:
+        """`Host.lease` on one replica, for choice the last that was given this `affinity`. May raise `StageLost`."""
+
+    async def reports(self, pool: str) -> list[dict[str, Any]]:
+        """`Host.report` of each replica that can serve."""
+
+
+class Attempt:
+    def __init__(
+        self,
+        key: str,
+        edges: list[Edge],
+        journal: Journal,
+        windows: dict[str, int],
+        address: str,
+        send: Callable[[str, Note], None],
+    ) -> None:
+        self.key = key
+        self.pools = list(dict.fromkeys(edge.source for edge in edges))
+        self.grants: dict[str, Grant] = {}
+        self.mailbox: asyncio.Queue[Note] = asyncio.Queue()
+        #: The pool whose replica died under this attempt, if one did.
+        self.crashed: str | None = None
+        self._edges = edges
+        self._journal = journal
+        self._windows = windows
+        self._address = address
+        self._send = send
+        self._held: dict[str, asyncio.Task[None]] = {}
+        self._started = False
+        self._finished: set[str] = set()
+        self._satisfied: set[str] = set()
+        self._used: Counter[str] = Counter()
+        # The ingress logs codes as they come, so only the vocoder paces them.
+        self._limits = {
+            edge: windows[edge.stream]
+            for edge in edges
+            if edge.stream in windows and (edge.target != INGRESS or edge.stream in (ANSWER, AUDIO))
+        }
+
+    async def take_leases(self, replicas: Replicas, alone: Iterable[str], affinity: str, timeout_s: float) -> None:
+        """One order for all requests rules out deadlock. Last stage first keeps the thinker free for text."""
+        for pool in reversed(self.pools):
+            granted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+            lease = replicas.lease(pool, self.key, self._address, pool in alone, affinity)
+            holder = self._held[pool] = asyncio.create_task(self._hold(pool, lease, granted))
+            _holders.add(holder)
+            holder.add_done_callback(_holders.discard)
+            done, _ = await asyncio.wait([granted, holder], timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+            if not done:
+                raise Unavailable(f"No {pool} replica had room for {timeout_s:g} s.")
+            if holder.done() or self.crashed:
+                raise StageLost(f"The {pool} was lost.")
+
+    def address_job(self, job: Job, pool: str) -> Job:
+        """The job with its key, its routes and its first credit."""
+        routes: dict[str, list[str]] = {}
+        for edge in self._edges:
+            if edge.source == pool:
+                target = self._address if edge.target == INGRESS else self.grants[edge.target].address
+                routes.setdefault(edge.stream, []).append(target)
+        if pool == "talker":
+            routes[AUDIO] = [self._address]
+        inputs = [edge.stream for edge in self._edges if edge.target == pool]
+        for edge in self._limits:
+            self._limits[edge] = self._allowance(edge)
+        return replace(
+            job,
+            key=self.key,
+            ingress=self._address,
+            routes=routes,
+            inputs=inputs,
+            limits={edge.stream: limit for edge, limit in self._limits.items() if edge.source == pool},
+            report_every=min((self._quantum(name) for name in inputs if name in self._windows), default=1),
+        )
+
+    async def follow(self, stall_timeout_s: float) -> None:
+        """Log what the stages send, until all have finished."""
+        self._started = True
+        self.give_credit()
+        while self._held:
+            try:
+                async with asyncio.timeout(stall_timeout_s):
+                    note = await self.mailbox.get()
+            except TimeoutError:
+                raise TimedOut(f"The request made no progress for {stall_timeout_s:g} s.") from None
+            self._read(note)
+            if self._finished:
+                for pool in [pool for pool in self._held if self._is_spent(pool)]:
+                    self._release(pool)
+
+    def give_credit(self) -> None:
+        for edge, limit in self._limits.items():
+            allowance = self._allowance(edge)
+            if self._started and edge.source in self._held and allowance - limit >= self._quantum(edge.stream):
+                self._limits[edge] = allowance
+                self._send(self.grants[edge.source].address, Credit(self.key, {edge.stream: allowance}))
+
+    def close(self) -> None:
+        for pool in list(self._held):
+            self._release(pool)
+
+    def _read(self, note: Note) -> None:
+        if isinstance(note, Chunk):
+            self._journal.accept(note)
+        elif isinstance(note, Failed):
+            raise error_from_code(note.code, note.message, note.param)
+        elif isinstance(note, Progress):
+            self._used[note.pool] = max(self._used[note.pool], note.used)
+            if note.has_all_input:
+                self._satisfied.add(note.pool)
+            self.give_credit()
+        elif isinstance(note, Finished):
+            self._finished.add(note.pool)
+            self._satisfied.add(note.pool)
+            self._journal.record_stage(note.pool, note.timings)
+            self.give_credit()
+
+    def _quantum(self, stream: str) -> int:
+        return max(1, self._windows[stream] // 4)
+
+    def _allowance(self, edge: Edge) -> int:
+        if edge.target in self._finished:
+            return sys.maxsize
+        read = self._journal.taken[edge.stream] if edge.target == INGRESS else self._used[edge.target]
+        return read + self._windows[edge.stream]
+
+    def _is_spent(self, pool: str) -> bool:
+        """A stage's objects die with it, so its lease lasts until all its output has been read."""
+        return pool in self._finished and all(
+            self._journal.streams[edge.stream].complete if edge.target == INGRESS else edge.target in self._satisfied
+            for edge in self._edges
+            if edge.source == pool
+        )
+
+    def _release(self, pool: str) -> None:
+        holder = self._held.pop(pool)
+        if grant := self.grants.get(pool):
+            self._send(grant.address, Abort(self.key))
+        else:
+            holder.cancel()
+
+    async def _hold(self, pool: str, lease: AsyncGenerator[Grant, None], granted: asyncio.Future[None]) -> None:
+        try:
+            async with aclosing(lease):
+                async for grant in lease:
+                    self.grants[pool] = grant
+                    granted.set_result(None)
+        except StageLost:
+            pass
+        if pool in self._held and pool in self.grants:
+            self.crashed = self.crashed or pool
+            self.mailbox.put_nowait(Failed(self.key, pool, StageLost.code, f"The {pool} was lost."))

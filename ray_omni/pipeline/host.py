@@ -1,0 +1,159 @@
+"""Runs a stage: takes its mail, steps it on a thread of its own, and sends what comes out."""
+
+import asyncio
+import logging
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ray_omni.pipeline.faults import isolate, public_error
+from ray_omni.pipeline.link import Link
+from ray_omni.pipeline.messages import Abort, Chunk, Credit, Failed, Job, Note, Outbox
+from ray_omni.pipeline.stage import Stage
+
+logger = logging.getLogger("ray_omni")
+
+#: How often a stage looks again at requests that could not move, since time alone can make one urgent.
+_TICK_S = 0.05
+
+
+@dataclass(frozen=True)
+class Grant:
+    """A place for one attempt in one replica."""
+
+    address: str
+    context: int | None
+
+
+@dataclass
+class _Place:
+    ingress: str
+    release: Callable[[], object]
+    #: Notes that overtook the job. None once it has come.
+    early: list[Note] | None = field(default_factory=list)
+
+
+class Host:
+    def __init__(self, stage: Stage, link: Link) -> None:
+        self.stage = stage
+        self.link = link
+        #: What broke the stage, if anything has.
+        self.fault: BaseException | None = None
+        self._places: dict[str, _Place] = {}
+        self._inbox: deque[Note] = deque()
+        self._wake = threading.Event()
+        self._turn_began: float | None = None
+        self._thread: threading.Thread | None = None
+        self._stopping = False
+        self._quarantine = asyncio.Lock()
+        link.deliver = self._deliver
+        stage.send_now = self._send
+
+    async def lease(self, key: str, ingress: str, alone: bool = False) -> AsyncGenerator[Grant, None]:
+        """Hold a place until an `Abort` comes or the call is cancelled. Only one `alone` lease is held at a time."""
+        loop, released = asyncio.get_running_loop(), asyncio.Event()
+        async with self._quarantine if alone else nullcontext():
+            self._places[key] = _Place(ingress, lambda: loop.call_soon_threadsafe(released.set))
+            try:
+                yield Grant(self.link.address, self.stage.context)
+                await released.wait()
+            finally:
+                self._deliver([Abort(key)])
+
+    def ingresses(self) -> set[str]:
+        return {place.ingress for place in list(self._places.values())}
+
+    def evict(self, ingress: str | None = None) -> None:
+        """End the leases of one ingress, or all of them."""
+        self._deliver([Abort(key) for key, place in list(self._places.items()) if ingress in (None, place.ingress)])
+
+    def seconds_in_turn(self) -> float:
+        began = self._turn_began
+        return 0 if began is None else time.monotonic() - began
+
+    def report(self) -> dict[str, Any]:
+        return {"pid": os.getpid(), "leases": len(self._places), **self.stage.stats(), "link": dict(self.link.counters)}
+
+    def start(self, prepare_thread: Callable[[], object] = lambda: None) -> None:
+        self._thread = threading.Thread(target=self._run, args=(prepare_thread,), name=self.stage.pool, daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.evict()
+        if self._thread:
+            self._thread.join(5)
+        self.stage.close()
+        self.link.close()
+
+    @torch.inference_mode()
+    def turn(self) -> bool:
+        """Read all the mail, step once and send. Returns whether any request could move."""
+        while self._inbox:
+            self._read(self._inbox.popleft())
+        self._send(self.stage.step())
+        return self.stage.runnable > 0
+
+    def _run(self, prepare_thread: Callable[[], object]) -> None:
+        try:
+            prepare_thread()
+            while not self._stopping:
+                self._wake.clear()
+                self._turn_began = time.monotonic()
+                moved = self.turn()
+                self._turn_began = None
+                if not moved:
+                    self._wake.wait(_TICK_S if self.stage.tasks else None)
+        except BaseException as error:
+            logger.exception("The %s is broken.", self.stage.pool)
+            self.fault = error
+            self.evict()
+
+    def _deliver(self, notes: list[Note]) -> None:
+        for note in notes:
+            if isinstance(note, Abort) and (place := self._places.pop(note.key, None)):
+                place.release()
+        self._inbox.extend(notes)
+        self._wake.set()
+
+    def _read(self, note: Note) -> None:
+        place = self._places.get(note.key)
+        if place is None:
+            self.stage.abort(note.key)
+        elif isinstance(note, Job):
+            if place.early is not None:
+                early, place.early = place.early, None
+                self.stage.add(note)
+                for held in early:
+                    self._read(held)
+        elif isinstance(note, Failed):
+            self._send({place.ingress: [note]})
+        elif place.early is not None:
+            place.early.append(note)
+        elif isinstance(note, Chunk):
+            self.stage.feed(note)
+        elif isinstance(note, Credit):
+            self.stage.grant(note)
+
+    def _send(self, outbox: Outbox) -> None:
+        for address, notes in outbox.items():
+            isolate(notes, lambda notes, to=address: self._post(to, list(notes)), self._undeliverable)  # type: ignore[misc]
+
+    def _post(self, address: str, notes: list[Note]) -> None:
+        seconds = self.link.send(address, notes)
+        for key in {note.key for note in notes}:
+            if task := self.stage.tasks.get(key):
+                task.timings["transfer_s"] += seconds
+
+    def _undeliverable(self, note: Note, error: Exception) -> None:
+        if place := self._places.get(note.key):
+            task = self.stage.tasks.get(note.key)
+            shown = public_error(error, "connector", task.job.request_id if task else note.key)
+            self.link.send(place.ingress, [Failed(note.key, self.stage.pool, shown.code, shown.message)])

@@ -1,0 +1,64 @@
+"""One process's end of the connections between the ingress and the stages."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from ray_omni.pipeline.connector import Connector, Parcel
+from ray_omni.pipeline.errors import StageLost
+from ray_omni.pipeline.messages import Chunk, Failed, Note
+
+logger = logging.getLogger("ray_omni")
+
+#: Carries a parcel, and the keys of the requests in it, to `Link.receive` at an address. It does not wait.
+Post = Callable[[str, list[str], Parcel], None]
+
+
+class Link:
+    def __init__(self, address: str, connector: Connector, post: Post) -> None:
+        self.address = address
+        #: Set by the owner. Called from any thread.
+        self.deliver: Callable[[list[Note]], None] = lambda notes: None
+        self.counters: Counter[str] = Counter()
+        self._connector = connector
+        self._post = post
+        self._fetchers = ThreadPoolExecutor(4, thread_name_prefix="ray_omni-fetch")
+
+    def send(self, address: str, notes: list[Note]) -> float:
+        """Send notes as one message, and return the seconds that took."""
+        started = time.perf_counter()
+        parcel = self._connector.pack(notes)
+        self._post(address, list({note.key for note in notes}), parcel)
+        seconds = time.perf_counter() - started
+        self.counters.update(
+            messages=1,
+            inline_bytes=len(parcel.body),
+            stored_bytes=parcel.referenced_bytes,
+            send_us=round(seconds * 1e6),
+        )
+        return seconds
+
+    def receive(self, keys: list[str], parcel: Parcel) -> None:
+        """Large tensors are fetched on the side, so that aborts and credits never wait behind them."""
+        if parcel.references:
+            self._fetchers.submit(self._open, keys, parcel)
+        else:
+            self._open(keys, parcel)
+
+    def close(self) -> None:
+        self._fetchers.shutdown(wait=False, cancel_futures=True)
+
+    def _open(self, keys: list[str], parcel: Parcel) -> None:
+        started = time.perf_counter()
+        try:
+            notes = self._connector.unpack(parcel)
+        except Exception as error:
+            logger.warning("A message for %d requests was lost: %s", len(keys), type(error).__name__)
+            notes = [Failed(key, "", StageLost.code, "A tensor was lost between two stages.") for key in keys]
+        self.counters["receive_us"] += round((time.perf_counter() - started) * 1e6)
+        for note in notes:
+            if isinstance(note, Chunk):
+                self.counters[f"received_{note.stream}"] += len(note.items)
+        self.deliver(notes)
