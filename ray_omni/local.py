@@ -1,0 +1,29 @@
+"""The whole pipeline in this process, without Ray: for scripts and tests."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import torch
+
+from ray_omni.models import open_family
+from ray_omni.pipeline.local import LocalPipeline
+from ray_omni.pipeline.routing import pool_names
+from ray_omni.pipeline.settings import Settings
+
+
+@asynccontextmanager
+async def open_pipeline(settings: Settings | str, device: str = "cpu") -> AsyncIterator[LocalPipeline]:
+    """Load one replica of each stage, given settings or just a model, and run each on a thread."""
+    settings = Settings(model=settings) if isinstance(settings, str) else settings
+    family = await asyncio.to_thread(open_family, settings)
+    stages = {
+        pool: await asyncio.to_thread(family.build_stage, pool, torch.device(device))
+        for pool in pool_names(family.stages, settings)
+    }
+    pipeline = LocalPipeline(family, settings, stages)
+    pipeline.start()
+    try:
+        yield pipeline
+    finally:
+        pipeline.stop()

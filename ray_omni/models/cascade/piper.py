@@ -1,0 +1,111 @@
+"""A Piper voice, with its ONNX graph cut in two: phonemes to latents, and latents to samples."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.pipeline.errors import ConfigError
+
+FRAME_SAMPLES = 256
+_HUB = "rhasspy/piper-voices"
+
+
+def load_onnxruntime() -> Any:
+    # It reports usage to its maker unless told not to before it loads.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    return onnxruntime
+
+
+class Voice:
+    def __init__(self, name_or_path: str) -> None:
+        self._source = name_or_path
+        self.name = Path(name_or_path).name.removesuffix(".onnx")
+        self.config = json.loads(self._file(".onnx.json").read_text(encoding="utf-8"))
+        self.sample_rate: int = self.config["audio"]["sample_rate"]
+
+    def talker_half(self, threads: int) -> "Half":
+        """Takes `input`, `input_lengths`, `scales`, `duration_noise` and `latent_noise`. Gives (1, channels, time)."""
+        model, latents = self._graph()
+        noises = _expose_noise(model.graph)
+        return Half(model, ["input", "input_lengths", "scales", *noises], latents, threads)
+
+    def vocoder_half(self, threads: int) -> "Half":
+        model, latents = self._graph()
+        return Half(model, [latents], "output", threads)
+
+    def _graph(self) -> tuple[Any, str]:
+        import onnx
+
+        model = onnx.load(self._file(".onnx"))
+        (first,) = (node for node in model.graph.node if "dec.conv_pre.weight" in node.input)
+        (weight,) = (tensor for tensor in model.graph.initializer if tensor.name == "dec.conv_pre.weight")
+        shape = ["batch_size", weight.dims[1], "frames"]
+        model.graph.value_info.append(onnx.helper.make_tensor_value_info(first.input[0], onnx.TensorProto.FLOAT, shape))
+        return model, first.input[0]
+
+    def _file(self, suffix: str) -> Path:
+        try:
+            if self._source.endswith(".onnx"):
+                return Path(self._source).expanduser().with_suffix(suffix).resolve(strict=True)
+            locale, speaker, quality = self.name.split("-")
+            return Checkpoint(_HUB).path(f"{locale.partition('_')[0]}/{locale}/{speaker}/{quality}/{self.name}{suffix}")
+        except (ValueError, OSError) as error:
+            raise ConfigError(
+                f"stages.talker.voices: {self._source} is neither a voice of {_HUB} nor an .onnx file with its .json"
+            ) from error
+
+
+class Half:
+    def __init__(self, model: Any, inputs: list[str], output: str, threads: int) -> None:
+        from onnx.utils import Extractor
+
+        runtime = load_onnxruntime()
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = threads
+        # The other stages need the cores between calls.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        has_speakers = any(given.name == "sid" for given in model.graph.input)
+        self._inputs = inputs
+        self._speaker = {"sid": np.zeros(1, np.int64)} if has_speakers else {}
+        part = Extractor(model).extract_model([*inputs, *self._speaker], [output])
+        self._session = runtime.InferenceSession(part.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        self.output_shape = self._session.get_outputs()[0].shape
+
+    def __call__(self, *inputs: np.ndarray) -> np.ndarray:
+        return self._session.run(None, dict(zip(self._inputs, inputs, strict=True)) | self._speaker)[0]
+
+
+def _expose_noise(graph: Any) -> list[str]:
+    """Make the graph's two random draws inputs, so that a seed can fix them.
+
+    How many frames there will be is not known beforehand, so an input of any length is repeated to fit.
+    """
+    from onnx import TensorProto, helper
+
+    names = ["duration_noise", "latent_noise"]
+    unnamed, nodes = iter(names), []
+    for node in graph.node:
+        if node.op_type != "RandomNormalLike":
+            nodes.append(node)
+            continue
+        name = next(unnamed)
+        graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, None, None]))
+        nodes += [
+            *(helper.make_node("Constant", [], [f"{name}/{n}"], value_int=n) for n in range(3)),
+            helper.make_node("Shape", [node.input[0]], [f"{name}/shape"]),
+            helper.make_node("Gather", [f"{name}/shape", f"{name}/2"], [f"{name}/wanted"]),
+            helper.make_node("Shape", [name], [f"{name}/given_shape"]),
+            helper.make_node("Gather", [f"{name}/given_shape", f"{name}/2"], [f"{name}/given"]),
+            helper.make_node("Range", [f"{name}/0", f"{name}/wanted", f"{name}/1"], [f"{name}/range"]),
+            helper.make_node("Mod", [f"{name}/range", f"{name}/given"], [f"{name}/columns"]),
+            helper.make_node("Gather", [name, f"{name}/columns"], list(node.output), axis=2),
+        ]
+    del graph.node[:]
+    graph.node.extend(nodes)
+    return names

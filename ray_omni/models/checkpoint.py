@@ -1,0 +1,104 @@
+"""Reads a model's files from a folder or the hub, fetching only those that are asked for."""
+
+import json
+import threading
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+from safetensors import safe_open
+from torch import nn
+
+from ray_omni.pipeline.errors import ConfigError
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class Checkpoint:
+    def __init__(self, name: str) -> None:
+        self.name = str(Path(name).expanduser()) if name.startswith("~") else name
+        self._files: dict[str, Any] = {}
+
+    def path(self, filename: str) -> Path:
+        if Path(self.name).is_dir():
+            if not (path := Path(self.name, filename)).is_file():
+                raise MissingFile(f"model: {self.name} has no {filename}")
+            return path
+        try:
+            return Path(hf_hub_download(self.name, filename))
+        except EntryNotFoundError as error:
+            raise MissingFile(f"model: could not get {filename} of {self.name} from the hub") from error
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"model: {self.name} is neither a folder nor a model that the hub gives us") from error
+
+    def json(self, filename: str, *, optional: bool = False) -> dict[str, Any]:
+        try:
+            return json.loads(self.path(filename).read_text(encoding="utf-8"))
+        except MissingFile:
+            if optional:
+                return {}
+            raise
+
+    def load(self, build: Callable[[], M], prefix: str, device: torch.device, dtype: torch.dtype) -> M:
+        """Build a module with no weights, then read each of its tensors straight to the device."""
+        module = _without_weights(build)
+        for owner_name, owner in module.named_modules():
+            for leaf, blank in list(owner.named_parameters(recurse=False)):
+                name = prefix + ".".join(filter(None, (owner_name, leaf)))
+                tensor = torch.empty(blank.shape, device=device, dtype=dtype)
+                for part_name, part in self._parts(name, tensor):
+                    self.read(part_name, part)
+                owner.register_parameter(leaf, nn.Parameter(tensor, requires_grad=False))
+        return module.to(device).eval()
+
+    def read(self, name: str, into: torch.Tensor) -> None:
+        if name not in self._shards:
+            raise ConfigError(f"model: {self.name} has no tensor {name}")
+        tensor = self._open(self._shards[name]).get_tensor(name)
+        if tensor.shape != into.shape:
+            raise ConfigError(f"model: tensor {name} is {list(tensor.shape)}, but the config needs {list(into.shape)}")
+        into.copy_(tensor)
+
+    def _parts(self, name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+        """Experts are stacked in memory and stored one by one."""
+        experts, _, leaf = name.rpartition(".")
+        if not experts.endswith(".experts") or name in self._shards:
+            yield name, tensor
+            return
+        stored = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
+        for number, expert in enumerate(tensor):
+            for part_name, part in zip(stored, expert.chunk(len(stored)), strict=True):
+                yield f"{experts}.{number}.{part_name}.weight", part
+
+    @cached_property
+    def _shards(self) -> dict[str, str]:
+        if index := self.json("model.safetensors.index.json", optional=True):
+            return index["weight_map"]
+        return dict.fromkeys(self._open("model.safetensors").keys(), "model.safetensors")
+
+    def _open(self, filename: str) -> Any:
+        if filename not in self._files:
+            # Mapped pages would count against the process for as long as the file is open.
+            self._files[filename] = safe_open(self.path(filename), "pt", backend="pread")
+        return self._files[filename]
+
+
+class MissingFile(ConfigError):
+    pass
+
+
+def _without_weights(build: Callable[[], M]) -> M:
+    """Parameters go to the meta device, while buffers, which checkpoints leave out, are computed as usual."""
+    builder = threading.get_ident()
+
+    def blank(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+        if parameter is None or threading.get_ident() != builder:
+            return None
+        return nn.Parameter(torch.empty_like(parameter, device="meta"), requires_grad=False)
+
+    with nn.modules.module.register_module_parameter_registration_hook(blank):
+        return build()

@@ -1,0 +1,121 @@
+"""What a model family supplies: a frontend for the ingress, and the stages."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from typing import ClassVar
+
+import soxr
+import torch
+
+from ray_omni.engines.base import Engine, EngineSpec
+from ray_omni.engines.thinker import ThinkerStage
+from ray_omni.engines.torch.graphs import Graphs
+from ray_omni.engines.torch.text_engine import TextModel, TorchEngine
+from ray_omni.models.chat import ChatFormat
+from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.pipeline.messages import Prompt
+from ray_omni.pipeline.request import Audio, Message, Sampling
+from ray_omni.pipeline.service import ModelInfo
+from ray_omni.pipeline.settings import Pool, Settings
+from ray_omni.pipeline.stage import Stage
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where one replica runs."""
+
+    name: str
+    pool: Pool
+    device: torch.device
+    dtype: torch.dtype
+
+    def graphs(self) -> Graphs:
+        # A prefill pool takes no single steps.
+        wanted = self.pool.cuda_graphs and not self.name.endswith("_prefill")
+        return Graphs.on(self.device, wanted, self.pool.max_requests)
+
+
+class Family(ABC):
+    """A `Frontend` that can also build stages. Making one reads configs and the tokenizer, but no weights."""
+
+    samples_codes: bool = True
+    #: The keys under `stages` that mean nothing to this family, and so are refused.
+    unused_keys: ClassVar[tuple[str, ...]]
+    #: The stages that gain from a GPU, with the share of one that each gets when all must use the same.
+    gpu_shares: ClassVar[dict[str, float]]
+    #: See `EngineSpec.tap`.
+    tap: int | None = None
+
+    info: ModelInfo
+    frame_seconds: float
+    defaults: dict[str, Sampling]
+    chat: ChatFormat
+
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        self.checkpoint = checkpoint
+        self.settings = settings
+        self.stages = self.stages_of(checkpoint)
+        self.generation_config = checkpoint.json("generation_config.json", optional=True)
+
+    @classmethod
+    @abstractmethod
+    def stages_of(cls, checkpoint: Checkpoint) -> tuple[str, ...]: ...
+
+    @abstractmethod
+    def prompt(self, messages: Sequence[Message], speak: bool) -> Prompt: ...
+
+    def clips(self, clips: Sequence[Audio]) -> Prompt:
+        raise NotImplementedError("This family has no listener.")
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.chat.tokenize(text)
+
+    def reading_messages(self, text: str) -> list[Message]:
+        return [Message("user", "Read the text aloud.")]
+
+    @abstractmethod
+    def text_model(self, site: Site) -> TextModel:
+        """The thinker, for the torch engine."""
+
+    @abstractmethod
+    def speech_stage(self, site: Site) -> Stage:
+        """Any stage but the thinker."""
+
+    @torch.inference_mode()
+    def build_stage(self, name: str, device: torch.device) -> Stage:
+        dtype = getattr(torch, self.settings.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
+        pool = self.settings.pool(name)
+        if pool.gpus is None:
+            pool = pool.model_copy(update={"gpus": float(device.type != "cpu")})
+        site = Site(name, pool, device, dtype)
+        if not name.startswith("thinker"):
+            return self.speech_stage(site)
+        listed = self.generation_config.get("eos_token_id")
+        eos = {self.chat.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
+        return ThinkerStage(name, self._engine(site), self.chat.decode, eos - {None})
+
+    def thinker_defaults(self) -> Sampling:
+        """The checkpoint's own choices, and mild sampling where it has none."""
+        mild = {"temperature": 0.7, "top_p": 1.0, "top_k": 50, "repetition_penalty": 1.0}
+        return Sampling(**{name: self.generation_config.get(name, value) for name, value in mild.items()})
+
+    def _engine(self, site: Site) -> Engine:
+        thinker = self.settings.stages.thinker
+        spec = EngineSpec(self.checkpoint.name, site.dtype, site.device, site.pool, thinker, self.tap)
+        if thinker_engine(self.settings, site.device.type == "cuda") == "vllm":
+            # By name, because models must import without vLLM.
+            with torch.inference_mode(False):
+                return import_module("ray_omni.engines.vllm.engine").VllmEngine(spec)
+        return TorchEngine(self.text_model(site), spec, site.graphs())
+
+
+def thinker_engine(settings: Settings, on_gpu: bool) -> str:
+    return settings.stages.thinker.engine or ("vllm" if on_gpu and find_spec("vllm") else "torch")
+
+
+def at_rate(audio: Audio, rate: int) -> torch.Tensor:
+    samples = audio.samples.astype("float32")
+    return torch.from_numpy(samples if audio.sample_rate == rate else soxr.resample(samples, audio.sample_rate, rate))

@@ -1,0 +1,158 @@
+"""Turns messages into a Qwen omni prompt: media features, their placeholder tokens and rotary positions."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+import torch
+
+from ray_omni.models.chat import ChatFormat
+from ray_omni.models.family import at_rate
+from ray_omni.pipeline.errors import BadRequest
+from ray_omni.pipeline.messages import MediaItem, Prompt
+from ray_omni.pipeline.request import Audio, Image, Message, Video
+
+#: Shorter clips are padded with silence, since the encoders need a few frames.
+_SHORTEST_CLIP_S = 0.05
+
+
+@dataclass(frozen=True)
+class MediaRules:
+    """Where the families differ."""
+
+    #: How many tokens a number of mel frames becomes.
+    audio_tokens: Callable[[int], int]
+    #: Silence after each clip, which changes its last frames. None pads every clip to the longest.
+    audio_padding: int | None
+    #: Positions per turn when a video and its sound take turns. None merges them position by position.
+    turn_length: int | None
+    #: Whether times are rounded down, and the two marks on each side of a video with sound share a position.
+    whole_positions: bool
+
+
+class PromptWriter:
+    def __init__(self, processor: Any, chat: ChatFormat, config: Any, rules: MediaRules) -> None:
+        self._processor, self._chat, self._rules = processor, chat, rules
+        self._per_second = config.position_id_per_seconds
+        self._merge = config.vision_config.spatial_merge_size
+        self._tokens = {"audio": config.audio_token_id, "image": config.image_token_id, "video": config.video_token_id}
+        tokenizer = chat.tokenizer
+        self._sound_marks = tokenizer.convert_tokens_to_ids([tokenizer.audio_bos_token, tokenizer.audio_eos_token])
+
+    def write(self, messages: Sequence[Message]) -> Prompt:
+        media = [
+            (f"messages[{m}].content[{p}]", part)
+            for m, message in enumerate(messages)
+            for p, part in enumerate(message.parts)
+            if not isinstance(part, str)
+        ]
+        template_ids = self._chat.prompt(messages)
+        if not media:
+            return Prompt(template_ids)
+        placeholders = [token for token in template_ids if token in self._tokens.values()]
+        if placeholders != [self._tokens[type(part).__name__.lower()] for _, part in media]:
+            raise BadRequest("The model's chat template has no place for some of this media.", "messages")
+        sounds = [part.sound if isinstance(part, Video) else part for _, part in media]
+        clips = iter(self._hear([sound for sound in sounds if isinstance(sound, Audio)]))
+        parts, layout = iter(media), _Layout()
+        for token in template_ids:
+            if token in self._tokens.values():
+                self._place(layout, *next(parts), clips)
+            else:
+                layout.add_text(token)
+        seen = any(item.kind != "audio" for item in layout.media)
+        return Prompt(layout.tokens, torch.tensor(layout.positions).T.contiguous() if seen else None, layout.media)
+
+    def _place(self, layout: "_Layout", param: str, part: Audio | Image | Video, clips: Iterator[MediaItem]) -> None:
+        cells: list[tuple[MediaItem, list[float]]] = []
+        if not isinstance(part, Audio):
+            try:
+                cells += self._see(part)
+            except ValueError as error:
+                raise BadRequest(f"The model cannot take this picture: {error}", param) from None
+        with_sound = isinstance(part, Video) and part.sound is not None
+        if with_sound or isinstance(part, Audio):
+            clip = next(clips)
+            cells += [(clip, [float(t)] * 3) for t in range(self._rules.audio_tokens(clip.values.shape[1]))]
+        if with_sound:
+            turn = self._rules.turn_length
+            cells.sort(key=lambda cell: cell[1][0] // turn if turn else cell[1][0])
+            layout.add_text(self._sound_marks[0], repeat_position=self._rules.whole_positions)
+        start = layout.next_position
+        layout.add_media([(self._tokens[item.kind], item, place) for item, place in cells])
+        if with_sound:
+            # transformers counts on from the last turn alone, even if an earlier one reached further.
+            last_item, last_place = cells[-1]
+            last_turn = [p for item, p in cells if item is last_item and turn and p[0] // turn == last_place[0] // turn]
+            tail = list(takewhile(lambda cell: cell[0] is last_item, reversed(cells)))
+            layout.next_position = start + max(map(max, last_turn or [place for _, place in tail])) + 1
+            layout.add_text(self._sound_marks[1])
+            layout.next_position -= self._rules.whole_positions
+
+    def _see(self, part: Image | Video) -> list[tuple[MediaItem, list[float]]]:
+        options = {"return_tensors": "pt", "input_data_format": "channels_last"}
+        if isinstance(part, Image):
+            made = self._processor.image_processor(images=[part.pixels.copy()], **options)
+            item, seconds = _item("image", made["pixel_values"], made["image_grid_thw"][0].tolist()), 1.0
+        else:
+            videos = self._processor.video_processor
+            made = videos(videos=[part.frames.copy()], size=self._processor.videos_kwargs["size"], **options)
+            seconds = videos.temporal_patch_size / part.fps
+            item = _item("video", made["pixel_values_videos"], made["video_grid_thw"][0].tolist(), seconds)
+        times = torch.arange(item.grid[0]) * torch.tensor(seconds) * self._per_second
+        times = times.floor() if self._rules.whole_positions else times
+        rows, columns = (torch.arange(patches // self._merge).float() for patches in item.grid[1:])
+        return [(item, place) for place in torch.cartesian_prod(times, rows, columns).tolist()]
+
+    def _hear(self, clips: Sequence[Audio]) -> list[MediaItem]:
+        extractor = self._processor.feature_extractor
+        waves = [at_rate(clip, extractor.sampling_rate) for clip in clips]
+        shortest = round(_SHORTEST_CLIP_S * extractor.sampling_rate)
+        waves = [torch.nn.functional.pad(wave, (0, max(shortest - len(wave), 0))) for wave in waves]
+        items = []
+        for wave in waves:
+            padding = self._rules.audio_padding
+            made = extractor(
+                wave.numpy(),
+                sampling_rate=extractor.sampling_rate,
+                padding="max_length",
+                max_length=max(map(len, waves)) if padding is None else len(wave) + padding,
+                truncation=False,
+                return_attention_mask=True,
+                return_tensors="pt",
+            )
+            items.append(_item("audio", made["input_features"][0, :, : int(made["attention_mask"].sum())], []))
+        return items
+
+
+class _Layout:
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.positions: list[list[float]] = []
+        self.media: list[MediaItem] = []
+        self.next_position = 0.0
+
+    def add_text(self, token: int, repeat_position: bool = False) -> None:
+        self.next_position -= repeat_position
+        self.tokens.append(token)
+        self.positions.append([self.next_position] * 3)
+        self.next_position += 1
+
+    def add_media(self, cells: list[tuple[int, MediaItem, list[float]]]) -> None:
+        start = self.next_position
+        for token, item, place in cells:
+            if not item.indices:
+                self.media.append(item)
+            item.indices.append(len(self.tokens))
+            self.tokens.append(token)
+            self.positions.append([start + axis for axis in place])
+        self.next_position = start + max(max(place) for _, _, place in cells) + 1
+
+
+def _item(kind: Any, values: torch.Tensor, grid: list[int], seconds: float = 0) -> MediaItem:
+    values = values.contiguous()
+    digest = hashlib.blake2b(repr((kind, values.shape, grid, seconds)).encode(), digest_size=16)
+    digest.update(values.numpy().data)
+    return MediaItem(kind, values, grid, [], digest.digest())

@@ -1,0 +1,93 @@
+"""Qwen2.5-Omni's vocoder, streamed in windows.
+
+The DiT looks a few blocks back and ahead, so a chunk is solved with some context and is close to, not equal to, a
+one-piece decode. The chunks and the noise depend only on position, so a request sounds the same on every run.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ray_omni.engines.noise import noise_by_position
+from ray_omni.engines.torch.graphs import Graphs, pad_rows
+from ray_omni.engines.vocoder import Cut
+from ray_omni.models.qwen2_5_omni.bigvgan import CONTEXT_FRAMES, BigVgan
+from ray_omni.models.qwen2_5_omni.dit import Dit
+from ray_omni.pipeline.settings import Vocoder
+from ray_omni.pipeline.stream import Stream
+
+#: Blocks in the first chunks. The last size repeats. Each chunk pays for its context, so they grow fast.
+_CHUNK_BLOCKS = (1, 2, 4, 8)
+
+
+class Token2Wav:
+    def __init__(
+        self, model: Any, speakers: dict[str, dict[str, Any]], settings: Vocoder, sample_rate: int, graphs: Graphs
+    ) -> None:
+        self.dit = dit = Dit(model.code2wav_dit_model)
+        self._bigvgan = BigVgan(model.code2wav_bigvgan_model)
+        self._voices = {name: dit.voice(voice["cond"], voice["ref_mel"]) for name, voice in speakers.items()}
+        self._block = dit.block_size // dit.repeats
+        self._back, self._ahead = settings.blocks_back * self._block, settings.blocks_ahead * self._block
+        self._hop = math.prod(model.config.bigvgan_config.upsample_rates)
+        self._graphs = graphs
+        self.sample_rate = sample_rate
+        self.batch_frames = 32 * self._block
+        starts = [sum(_CHUNK_BLOCKS[:n]) * self._block for n in range(len(_CHUNK_BLOCKS))]
+        starts.append(self._back + starts[-1])
+        windows = {(self._chunk(start), min(start, self._back) + self._chunk(start) + self._ahead) for start in starts}
+        shapes = [
+            (rows, codes) for rows in graphs.row_buckets for size, codes in windows if rows * size <= self.batch_frames
+        ]
+        self._solve = graphs.compile("DiT", dit.solve, shapes, self.example)
+
+    def next_cut(self, codes: Stream, start: int, hurry: bool) -> tuple[int, Hashable] | None:
+        end = start + self._chunk(start)
+        if codes.length < end + self._ahead and not codes.complete:
+            return None
+        end, last = min(end, codes.length), min(end + self._ahead, codes.length)
+        return end, (min(start, self._back), end - start, last - end)
+
+    def decode(self, cuts: Sequence[Cut]) -> list[tuple[torch.Tensor, Any]]:
+        dit, lead = self.dit, cuts[0]
+        back, size = min(lead.start, self._back), lead.end - lead.start
+        if all(cut.job.delivered >= cut.end * dit.repeats * self._hop for cut in cuts):
+            return [(torch.zeros(size * dit.repeats * self._hop), None)] * len(cuts)  # Heard already.
+        codes = torch.tensor([cut.codes.read(cut.start - back, cut.end + self._ahead) for cut in cuts])[..., 0]
+        frames = codes.shape[1] * dit.repeats
+        padded = back + self._chunk(lead.start) + self._ahead if self._graphs.row_buckets else codes.shape[1]
+        codes = F.pad(codes, (0, -(-padded // self._block) * self._block - codes.shape[1]))
+        noise = [
+            noise_by_position(
+                cut.job.sampling.seed, (cut.start - back) * dit.repeats, codes.shape[1] * dit.repeats, dit.mel_bins
+            )
+            for cut in cuts
+        ]
+        voices = torch.stack([self._voices[cut.job.voice] for cut in cuts])
+        inputs = (codes, torch.stack(noise), voices, torch.full((len(cuts),), frames))
+        (mel,) = self._solve(*(pad_rows(part.to(dit.device), self._graphs.rows(len(cuts))) for part in inputs))
+        first, last = back * dit.repeats, (back + size) * dit.repeats
+        before = min(first, CONTEXT_FRAMES)
+        samples = self._bigvgan(mel[: len(cuts), first - before : min(last + CONTEXT_FRAMES, frames)])
+        return [(row, None) for row in samples[:, before * self._hop : (before + last - first) * self._hop].cpu()]
+
+    def example(self, rows: int, codes: int) -> tuple[torch.Tensor, ...]:
+        dit, frames = self.dit, codes * self.dit.repeats
+        return (
+            torch.randint(1024, (rows, codes), device=dit.device),
+            torch.randn(rows, frames, dit.mel_bins, device=dit.device),
+            torch.randn(rows, *next(iter(self._voices.values())).shape, device=dit.device),
+            torch.randint(1, frames + 1, (rows,), device=dit.device),
+        )
+
+    def _chunk(self, start: int) -> int:
+        """How many codes the chunk that begins at `start` has, unless the speech ends first."""
+        done = start // self._block
+        for blocks in _CHUNK_BLOCKS:
+            if done < blocks:
+                break
+            done -= blocks
+        return blocks * self._block

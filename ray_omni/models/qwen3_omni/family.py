@@ -1,0 +1,70 @@
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
+
+from ray_omni.engines.torch.graphs import Graphs
+from ray_omni.engines.torch.talker import TalkerStage
+from ray_omni.engines.vocoder import VocoderStage
+from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.models.family import Site
+from ray_omni.models.qwen.family import SAMPLE_RATE, QwenFamily
+from ray_omni.models.qwen.prompts import MediaRules
+from ray_omni.models.qwen3_omni.code2wav import Code2Wav
+from ray_omni.models.qwen3_omni.talker import OPENING_LENGTH, Qwen3Talker, user_positions
+from ray_omni.pipeline.messages import Prompt
+from ray_omni.pipeline.request import Sampling
+from ray_omni.pipeline.settings import Settings
+from ray_omni.pipeline.stage import Stage
+
+
+class Qwen3Omni(QwenFamily):
+    thinker_classes = (
+        modeling.Qwen3OmniMoeThinkerTextModel,
+        modeling.Qwen3OmniMoeAudioEncoder,
+        modeling.Qwen3OmniMoeVisionEncoder,
+    )
+    unused_keys = ("listener", "talker.voices", "vocoder.blocks_back", "vocoder.blocks_ahead")
+    # The published thinker's weights are 63 GB, its talker's 7 GB.
+    gpu_shares: ClassVar = {"thinker": 0.8, "talker": 0.15, "vocoder": 0.05}
+
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        super().__init__(checkpoint, settings)
+        sound = self.config.code2wav_config
+        self.frame_seconds = math.prod([*sound.upsample_rates, *sound.upsampling_ratios]) / SAMPLE_RATE
+        self.tap = self.config.talker_config.accept_hidden_layer if "talker" in self.stages else None
+        self.defaults["talker"] = Sampling(temperature=0.9, top_k=50, repetition_penalty=1.05, max_tokens=4096)
+
+    def media_rules(self) -> MediaRules:
+        window = 2 * self.config.thinker_config.audio_config.n_window
+
+        def audio_tokens(frames: int) -> int:
+            # Three convolutions halve each window, rounding up.
+            return frames // window * math.ceil(window / 8) + math.ceil(frames % window / 8)
+
+        return MediaRules(audio_tokens, audio_padding=None, turn_length=None, whole_positions=False)
+
+    def voices(self) -> Sequence[str]:
+        return sorted(map(str.capitalize, self.config.talker_config.speaker_id), key=lambda name: name != "Ethan")
+
+    def plan_handoff(self, prompt: Prompt) -> None:
+        kept = user_positions(prompt.token_ids, self.config)
+        prompt.row_positions = sorted({index for item in prompt.media for index in item.indices}.intersection(kept))
+        prompt.talker_length = len(kept) + OPENING_LENGTH
+
+    def speech_stage(self, site: Site) -> Stage:
+        if site.name == "vocoder":
+            return VocoderStage(self._code2wav(site, site.graphs()))
+        graphs = site.graphs()
+        talker = Qwen3Talker(self.checkpoint, self.config, self.word_table(site), self.frame_seconds, site, graphs)
+        wants_short_cut = site.name == "talker" and self.settings.stages.talker.first_audio
+        short_cut = self._code2wav(site, Graphs()) if wants_short_cut else None
+        return TalkerStage(site.name, talker, site.pool, graphs, short_cut)
+
+    def _code2wav(self, site: Site, graphs: Graphs) -> Code2Wav:
+        config = self.config.code2wav_config
+        model = self.checkpoint.load(
+            lambda: modeling.Qwen3OmniMoeCode2Wav(config), "code2wav.", site.device, site.dtype
+        )
+        return Code2Wav(model, SAMPLE_RATE, graphs)

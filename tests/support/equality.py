@@ -1,0 +1,78 @@
+"""What "equal" means: the same in float32, except after a near-tie.
+
+A matrix product's last bits change with the batch size, so a near-tie can flip, and the rest of that request then
+differs. Two outputs that differ pass only if the reference, forced along each, scores every choice within `NEAR_TIE`
+of its best, sampling noise included.
+"""
+
+import numpy as np
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from ray_omni.engines.noise import noise_by_position
+from ray_omni.engines.torch.sampler import draw_id, gumbel, is_greedy
+from ray_omni.models.qwen3_omni.code_predictor import group_draws, predictor_sampling
+from tests.support.reference import reference_for
+
+NEAR_TIE = 1e-4
+WAVEFORM_TOLERANCE = 1e-4
+#: One entry for each output that passed only as a near-tie. The test summary prints the count.
+near_ties = []
+
+
+def assert_best_choices(folder, request, reply):
+    """Every token and code of the reply is the reference's best, or within a near-tie of it."""
+
+    def rescore(part, scores, position):
+        sampling = request.thinker if part == "thinker" else request.talker
+        if is_greedy(sampling):
+            return scores
+        if part == "predictor":
+            sampling = predictor_sampling(False, sampling.seed)
+            draws = group_draws(torch.tensor([draw_id(sampling.seed, position[0])]), position[1])
+        else:
+            draws = torch.tensor([draw_id(sampling.seed, position)])
+        scores = TemperatureLogitsWarper(float(sampling.temperature))(None, scores)
+        scores = TopPLogitsWarper(sampling.top_p)(None, TopKLogitsWarper(sampling.top_k)(None, scores))
+        return scores + gumbel(draws, torch.arange(scores.shape[-1]))
+
+    forced = reference_for(folder).answer(request, along=(reply.token_ids, reply.codes), rescore=rescore)
+    assert (forced.token_ids, forced.codes) == (reply.token_ids, reply.codes), "the reference ends elsewhere"
+    assert max(forced.shortfalls) <= NEAR_TIE, f"a choice is {max(forced.shortfalls):.2g} below the reference's best"
+
+
+def assert_equal(folder, request, reply, other):
+    """Two of our replies to one request."""
+    if (reply.token_ids, reply.codes) != (other.token_ids, other.codes):
+        assert_best_choices(folder, request, reply)
+        assert_best_choices(folder, request, other)
+        near_ties.append(request)
+        return
+    assert (reply.text, reply.finish_reason) == (other.text, other.finish_reason)
+    assert (reply.audio is None) == (other.audio is None)
+    if reply.audio:
+        np.testing.assert_allclose(reply.audio.samples, other.audio.samples, rtol=0, atol=WAVEFORM_TOLERANCE)
+
+
+def assert_matches_reference(folder, request, reply, *, listen=True):
+    """A greedy reply against transformers: tokens, codes and, with `listen`, the waveform."""
+    reference = reference_for(folder)
+    expected = reference.answer(request)
+    if (reply.token_ids, reply.codes) != (expected.token_ids, expected.codes):
+        assert_best_choices(folder, request, reply)
+        near_ties.append(request)
+    assert reply.text == reference.processor.tokenizer.decode(reply.token_ids, skip_special_tokens=True)
+    if not (listen and reply.codes):
+        return
+    noise = noise_by_position(request.vocoder.seed, 0, 2 * len(reply.codes), 80)
+    whole = reference.waveform(reply.codes, request.voice, noise)
+    assert whole.std() > 0.02, "a silent waveform would match anything"
+    assert len(reply.audio.samples) == len(whole)
+    if reference.is_qwen3:
+        np.testing.assert_allclose(reply.audio.samples, whole, rtol=0, atol=WAVEFORM_TOLERANCE)
+    else:
+        assert decibels(whole, reply.audio.samples) >= 40
+
+
+def decibels(signal, copy):
+    return 10 * np.log10(signal.var() / max(np.square(signal - copy).mean(), 1e-20))
