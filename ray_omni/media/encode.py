@@ -119,9 +119,7 @@ class _Tempo:
 
     def __init__(self, rate: int, speed: float) -> None:
         self._graph = av.filter.Graph()
-        source = self._graph.add_abuffer(
-            sample_rate=rate, format="flt", layout="mono", time_base=Fraction(1, rate)
-        )
+        source = self._graph.add_abuffer(sample_rate=rate, format="flt", layout="mono", time_base=Fraction(1, rate))
         # One atempo filter is clean only from half to double speed.
         factors = [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2
         filters = [self._graph.add("atempo", str(factor)) for factor in factors]

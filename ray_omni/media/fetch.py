@@ -32,10 +32,10 @@ def read_inline(source: str) -> bytes:
     """A data URL, or base64 in either alphabet, with or without line breaks and padding."""
     data = source.strip().encode()
     if data[:5].lower() == b"data:":
-        label, _, data = data.partition(b",")
-        data = unquote_to_bytes(data)
-        if not label.lower().rstrip().endswith(b"base64"):
-            return data
+        # A browser's label can hold a comma: video/webm;codecs=vp8,opus;base64,
+        if (start := data[:256].lower().find(b"base64,")) < 0:
+            return unquote_to_bytes(data.partition(b",")[2])
+        data = unquote_to_bytes(data[start + len(b"base64,") :])
     data = data.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
     try:
         return base64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
@@ -52,9 +52,7 @@ async def fetch(
     url: str, limits: Limits, resolve: Resolver = _resolve, transport: httpx.AsyncBaseTransport | None = None
 ) -> bytes:
     # A bare transport follows no redirects, reads no proxy settings and logs no URLs.
-    transport = transport or httpx.AsyncHTTPTransport(
-        _tls(), limits=httpx.Limits(max_keepalive_connections=0)
-    )
+    transport = transport or httpx.AsyncHTTPTransport(_tls(), limits=httpx.Limits(max_keepalive_connections=0))
     try:
         async with asyncio.timeout(limits.fetch_timeout_s), transport:
             target = httpx.URL(url.strip())
@@ -64,9 +62,7 @@ async def fetch(
                         return await _read(response, limits)
                     target = target.join(response.headers["location"])
     except TimeoutError:
-        raise BadRequest(
-            f"The URL took over {limits.fetch_timeout_s:g} s (limits.fetch_timeout_s)."
-        ) from None
+        raise BadRequest(f"The URL took over {limits.fetch_timeout_s:g} s (limits.fetch_timeout_s).") from None
     except (httpx.InvalidURL, ValueError):
         raise BadRequest("The URL is malformed.") from None
     except (httpx.HTTPError, OSError):

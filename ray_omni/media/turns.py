@@ -60,9 +60,7 @@ class InputBuffer:
         if self.format != "pcm" and data:
             data = _expand_g711(data, FORMATS[self.format].codec)
         if (len(self._pcm) + len(data)) // 2 > self._max_seconds * self._rate:
-            raise BadRequest(
-                f"The buffer would hold over {self._max_seconds:g} s (limits.max_audio_seconds)."
-            )
+            raise BadRequest(f"The buffer would hold over {self._max_seconds:g} s (limits.max_audio_seconds).")
         if rules is None:
             self._detector = None
         elif self._detector is None:
@@ -115,9 +113,7 @@ class _Detector:
         self._pending = np.concatenate([self._pending, self._resampler.resample_chunk(samples)])
         while len(self._pending) >= _CONTEXT + _WINDOW:
             window = self._pending[None, : _CONTEXT + _WINDOW]
-            score, self._state = _silero().run(
-                None, {"input": window, "state": self._state, "sr": np.array(_RATE)}
-            )
+            score, self._state = _silero().run(None, {"input": window, "state": self._state, "sr": np.array(_RATE)})
             self._pending = self._pending[_WINDOW:]
             self._now += _WINDOW / _RATE
             yield self._now, score.item()

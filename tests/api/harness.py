@@ -1,0 +1,215 @@
+"""A real HTTP server on loopback, and a service whose answers the test writes."""
+
+import asyncio
+import base64
+import json
+import socket
+from contextlib import asynccontextmanager, nullcontext
+
+import httpx
+import numpy as np
+import openai
+import uvicorn
+from openai.types.realtime import RealtimeServerEvent
+from pydantic import TypeAdapter
+
+from ray_omni.api import create_app
+from ray_omni.config import parse_config
+from ray_omni.pipeline.errors import BadRequest, ContextOverflow
+from ray_omni.pipeline.events import AudioDelta, CodesDelta, Done, Started, TextDelta
+from ray_omni.pipeline.request import Audio
+from ray_omni.pipeline.service import ModelInfo
+from tests.media.files import tone
+
+RATE = 22_050
+WORDS = ["One", " twö", "", " 三\u2028", " four."]
+TEXT = "".join(WORDS)
+SPEECH = tone(1, RATE)
+STAGES = {"thinker": {"start_s": 0, "first_output_s": 0.01, "end_s": 0.02}, "talker": {"end_s": 0.03}}
+_SERVER_EVENT = TypeAdapter(RealtimeServerEvent)
+
+
+class Scripted:
+    """Answers WORDS and SPEECH. A prompt has one token per word or media part."""
+
+    def __init__(self, context=1000, inputs=("audio", "image", "video")):
+        self.info = ModelInfo("scripted", ("Ethan", "Nova"), RATE, frozenset(inputs), context)
+        self.requests, self.transcribed, self.missing = [], [], []
+        self.running = self.steps = 0
+        self.repeats = 1
+        #: An exception to raise, or an asyncio.Event to wait for, before `Started` or after two words.
+        self.before = self.midway = None
+        self.has_listener = False
+
+    async def stream(self, request):
+        self.requests.append(request)
+        self.running += 1
+        try:
+            await self._meet(self.before)
+            parts = [part for message in request.messages for part in message.parts]
+            tokens = sum(len(part.split()) if isinstance(part, str) else 1 for part in parts)
+            if tokens >= self.info.context:
+                raise ContextOverflow("The prompt is too long.", "messages")
+            if request.voice and request.voice.title() not in self.info.voices:
+                raise BadRequest("voice must be Ethan or Nova.", "voice")
+            yield Started("id", tokens, ["heard" for p in parts if isinstance(p, Audio) and self.has_listener])
+            words = WORDS[: request.thinker.max_tokens] * self.repeats
+            for index, word in enumerate(words):
+                self.steps += 1
+                await self._meet(self.midway if index == 2 else None)
+                yield TextDelta(word, [index])
+                if request.speak:
+                    yield AudioDelta(np.split(SPEECH, 5)[index % 5], RATE)
+                if request.return_codes:
+                    yield CodesDelta([[index, 7]])
+            yield Done("length" if len(words) < len(WORDS) else "stop", tokens, len(words), {"stages": STAGES})
+        finally:
+            await asyncio.sleep(0.001)  # A real abort waits too, and must not be cut short.
+            self.running -= 1
+
+    async def _meet(self, obstacle):
+        if isinstance(obstacle, Exception):
+            raise obstacle
+        await (obstacle.wait() if obstacle else asyncio.sleep(0))
+
+    async def transcribe(self, audio, language=None):
+        self.transcribed.append((audio, language))
+        return "transcribed"
+
+    async def status(self):
+        return {"stages": {"thinker": {"replicas": [{"in_flight": self.running}]}}}
+
+    async def missing_stages(self):
+        return self.missing
+
+
+class Api:
+    """The SDK and a plain HTTP client, for one server."""
+
+    def __init__(self, url, model, key="unused"):
+        self.url, self.model = url, model
+        self.http = httpx.AsyncClient(base_url=url, timeout=120, verify=False)  # Loading roots is slow.
+        self.sdk = openai.AsyncOpenAI(
+            base_url=f"{url}/v1",
+            api_key=key,
+            max_retries=0,
+            http_client=openai.DefaultAsyncHttpxClient(verify=False),
+            _strict_response_validation=True,
+        )
+
+    async def aclose(self):
+        await self.http.aclose()
+        await self.sdk.close()
+
+    async def chat(self, content="Hi", **fields):
+        fields.setdefault("messages", [{"role": "user", "content": content}])
+        return await self.http.post("/v1/chat/completions", json=fields)
+
+    async def in_flight(self):
+        stages = (await self.http.get("/v1/status")).json()["stages"]
+        return sum(replica["in_flight"] for stage in stages.values() for replica in stage["replicas"])
+
+    async def until_idle(self):
+        async with asyncio.timeout(20):
+            while await self.in_flight():  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+
+    @asynccontextmanager
+    async def realtime(self, **session):
+        async with self.sdk.realtime.connect(model=self.model) as connection:
+            call = Call(connection)
+            await call.until("session.created")
+            await connection.session.update(session={"type": "realtime", **session})
+            await call.until("session.updated")
+            yield call
+
+
+class Call:
+    """A realtime connection. Every event is checked against the SDK's types, and kept."""
+
+    def __init__(self, connection):
+        self.sdk, self.events = connection, []
+
+    async def until(self, type):
+        async with asyncio.timeout(120):
+            while True:
+                event = _SERVER_EVENT.validate_json(await self.sdk.recv_bytes())
+                self.events.append(event)
+                if event.type == type:
+                    return event
+                assert event.type != "error", event.error
+
+    def seen(self, type):
+        return [event for event in self.events if event.type == type]
+
+    def sound(self, response_id):
+        deltas = self.seen("response.output_audio.delta")
+        return b"".join(base64.b64decode(event.delta) for event in deltas if event.response_id == response_id)
+
+    async def type(self, text, role="user"):
+        content = [{"type": "input_text", "text": text}]
+        await self.sdk.conversation.item.create(item={"type": "message", "role": role, "content": content})
+        return (await self.until("conversation.item.done")).item
+
+    async def say(self, data, size=4_801):
+        for start in range(0, len(data), size):  # An odd size splits samples between messages.
+            await self.sdk.input_audio_buffer.append(audio=b64(data[start : start + size]))
+
+    async def answer(self, **options):
+        await self.sdk.response.create(response=options)
+        return (await self.until("response.done")).response
+
+
+class _Server(uvicorn.Server):
+    def capture_signals(self):
+        return nullcontext()
+
+
+@asynccontextmanager
+async def serving(service, key="unused", **config):
+    app = create_app(service, parse_config({"model": service.info.name, **config}))
+    server = _Server(uvicorn.Config(app, log_config=None, lifespan="off"))
+    server.config.load()
+    server.lifespan = server.config.lifespan_class(server.config)
+    listener = socket.create_server(("127.0.0.1", 0))
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    await server.startup([listener])
+    api = Api(f"http://127.0.0.1:{listener.getsockname()[1]}", service.info.name, key)
+    try:
+        yield api
+    finally:
+        await api.aclose()
+        server.servers[0].close()
+        async with asyncio.timeout(20):  # No route may outlive its client.
+            await asyncio.gather(*server.server_state.tasks)
+
+
+async def eventually(holds):
+    async with asyncio.timeout(10):
+        while not holds():  # noqa: ASYNC110
+            await asyncio.sleep(0.002)
+
+
+def b64(data):
+    return base64.b64encode(data).decode()
+
+
+def audio_part(data):
+    return {"type": "input_audio", "input_audio": {"data": b64(data), "format": "wav"}}
+
+
+def url_part(kind, source):
+    url = source if isinstance(source, str) else f"data:application/octet-stream;base64,{b64(source)}"
+    return {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
+
+
+def events(response):
+    lines = [line.removeprefix("data: ") for line in response.text.splitlines() if line]
+    return [json.loads(line) for line in lines if line != "[DONE]"]
+
+
+def refusal(response, status=400):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return error

@@ -1,0 +1,200 @@
+"""The protocol, against a scripted service. Voice detection needs real speech: see test_cpu_default.py."""
+
+import asyncio
+import json
+
+import numpy as np
+import pytest
+
+from ray_omni.media.encode import encode
+from ray_omni.pipeline.errors import StageLost
+from tests.api.harness import RATE, SPEECH, TEXT, Scripted, b64, eventually, serving
+from tests.media.files import grey, image_file, pcm16, pitch
+
+PCM = encode(SPEECH, RATE, "pcm")
+MANUAL = {"input": {"turn_detection": None}}
+
+
+def prompt(service):
+    return [(message.role, *message.parts) for message in service.requests[-1].messages]
+
+
+async def test_a_turn_ended_by_the_client(api, service):
+    audio = {"input": {"turn_detection": None, "transcription": {"language": "en"}}, "output": {"voice": "ethan"}}
+    async with api.realtime(instructions="Be brief.", audio=audio) as call:
+        await call.say(b"\x01" * 100)
+        await call.sdk.input_audio_buffer.clear()
+        await call.say(PCM)
+        await call.sdk.input_audio_buffer.commit()
+        heard = await call.until("conversation.item.input_audio_transcription.completed")
+        call.events.clear()
+        response = await call.answer(metadata={"turn": "1"})
+    assert (heard.transcript, service.transcribed[0][1]) == ("transcribed", "en")
+    system, (_, sound) = prompt(service)
+    assert system == ("system", "Be brief.") and service.requests[0].voice == "ethan"
+    np.testing.assert_array_equal(sound.samples * 32768, np.frombuffer(PCM, "<i2"))
+    assert (response.status, response.usage.total_tokens, response.metadata) == ("completed", 8, {"turn": "1"})
+    assert call.sound(response.id) == PCM
+    deltas = call.seen("response.output_audio_transcript.delta")
+    assert "".join(event.delta for event in deltas) == response.output[0].content[0].transcript == TEXT
+    assert [event.type for event in call.events if "delta" not in event.type] == [
+        *("response.created", "response.output_item.added", "conversation.item.added"),
+        *("response.content_part.added", "response.output_audio.done", "response.output_audio_transcript.done"),
+        *("response.content_part.done", "response.output_item.done", "conversation.item.done", "response.done"),
+    ]
+
+
+@pytest.mark.parametrize("law", ["pcmu", "pcma"])
+async def test_telephone_audio_in_and_out(api, service, law):
+    format = {"format": {"type": f"audio/{law}"}}
+    async with api.realtime(audio={"input": {"turn_detection": None, **format}, "output": format}) as call:
+        await call.type("Hi")
+        sound = call.sound((await call.answer()).id)
+        await call.say(sound)
+        await call.sdk.input_audio_buffer.commit()
+        await call.answer()
+    echo = prompt(service)[-1][1]
+    assert (len(sound), echo.seconds, pitch(echo.samples, echo.sample_rate)) == (8_000, 1, 440)
+
+
+async def test_settings_of_one_response_do_not_outlast_it(api, service):
+    async with api.realtime() as call:
+        first = await call.type("Hi")
+        aside = {"conversation": "none", "input": [{"type": "item_reference", "id": first.id}]}
+        short = await call.answer(output_modalities=["text"], max_output_tokens=1, instructions="Sort.", **aside)
+        assert (short.status, short.output[0].content[0].text) == ("incomplete", "One")
+        assert prompt(service) == [("system", "Sort."), ("user", "Hi")] and not call.sound(short.id)
+        assert call.sound((await call.answer()).id) == PCM
+        assert prompt(service) == [("user", "Hi")]
+
+
+async def test_items_are_inserted_retrieved_and_deleted(api, service):
+    async with api.realtime() as call:
+        first, _ = await call.type("first"), await call.type("last")
+        image = {"type": "input_image", "image_url": f"data:image/png;base64,{b64(image_file(grey(7)))}"}
+        content = [image, {"type": "input_audio", "audio": b64(PCM)}]
+        item = {"id": "mine", "type": "message", "role": "user", "content": content}
+        await call.sdk.conversation.item.create(item=item, previous_item_id=first.id)
+        await call.sdk.conversation.item.delete(item_id=first.id)
+        await call.sdk.conversation.item.retrieve(item_id="mine")
+        assert (await call.until("conversation.item.retrieved")).item.content[0].type == "input_image"
+        await call.answer()
+    (_, picture, sound), last = prompt(service)
+    assert (picture.pixels.mean(), sound.seconds, last) == (7, 1, ("user", "last"))
+
+
+async def test_cancel_stops_the_service_and_keeps_what_was_said(api, service):
+    service.midway = asyncio.Event()
+    async with api.realtime() as call:
+        await call.type("Hi")
+        await call.sdk.response.create()
+        await eventually(lambda: service.steps == 3)
+        await call.sdk.response.create()
+        assert (await call.until("error")).error.code == "conversation_already_has_active_response"
+        await call.sdk.response.cancel()
+        details = (await call.until("response.done")).response.status_details
+        assert (details.type, details.reason, service.running) == ("cancelled", "client_cancelled", 0)
+        await call.sdk.response.create()
+        await eventually(lambda: service.running)
+        assert prompt(service)[-1] == ("assistant", "One twö")
+    await eventually(lambda: not service.running)  # Closing the socket stops the second answer.
+
+
+async def test_truncation_keeps_only_the_words_that_were_heard(api, service):
+    async with api.realtime() as call:
+        await call.type("Hi")
+        item = {"item_id": (await call.answer()).output[0].id, "content_index": 0}
+        await call.sdk.conversation.item.truncate(**item, audio_end_ms=1500)
+        assert (await call.until("error")).error.param == "audio_end_ms"
+        await call.sdk.conversation.item.truncate(**item, audio_end_ms=550)
+        await call.until("conversation.item.truncated")
+        await call.answer()
+    assert prompt(service)[-1] == ("assistant", "One twö")
+
+
+async def test_a_long_conversation_is_trimmed_and_leaves_room_to_answer():
+    async with serving(service := Scripted(context=40)) as api, api.realtime() as call:
+        await call.type("Be brief.", role="system")
+        for turn in range(12):
+            await call.type(f"question {turn}" + " more" * 20 * (turn == 9))
+            response = await call.answer()
+            assert response.status == "completed" and response.usage.input_tokens <= 30
+        history = prompt(service)
+        assert history[0] == ("system", "Be brief.")
+        assert history[1:] == [("user", "question 10"), ("assistant", TEXT), ("user", "question 11")]
+        assert len(call.seen("conversation.item.deleted")) == 20
+
+        huge = await call.type("word " * 50)
+        await call.sdk.response.create()
+        assert (await call.until("error")).error.code == "context_length_exceeded"
+        await call.sdk.conversation.item.delete(item_id=huge.id)
+        await call.until("conversation.item.deleted")
+        await call.answer()
+        assert prompt(service)[:4] == history  # The failed attempt cost no history.
+
+
+async def test_trimming_can_be_turned_off():
+    async with serving(Scripted(context=10)) as api, api.realtime(truncation="disabled") as call:
+        for _ in range(2):
+            await call.type("one two three four five")
+        await call.sdk.response.create()
+        assert (await call.until("error")).error.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize(("has_listener", "clips"), [(True, 1), (False, 2)])
+async def test_old_audio_becomes_its_transcript_or_is_dropped_at_the_limit(service, has_listener, clips):
+    service.has_listener = has_listener
+    async with serving(service, limits={"max_items": 2}) as api, api.realtime(audio=MANUAL) as call:
+        for _ in range(3):
+            await call.say(PCM)
+            await call.sdk.input_audio_buffer.commit()
+            await call.answer()
+    turns = [part for role, part in prompt(service) if role == "user"]
+    assert turns[:-clips] == ["heard", "heard"] * has_listener and turns[-clips].seconds == 1
+
+
+async def test_silence_and_noise_start_no_turn_and_never_fill_the_buffer(service):
+    noise = pcm16(np.random.default_rng(0).normal(0, 0.02, 72_000)).tobytes()
+    async with serving(service, limits={"max_audio_seconds": 2}) as api, api.realtime() as call:
+        await call.say(bytes(48_000) + noise)
+        await call.sdk.session.update(session={"type": "realtime", "audio": MANUAL})
+        await call.say(noise, size=len(noise))
+        assert "max_audio_seconds" in (await call.until("error")).error.message
+        assert call.events[-2].type == "session.updated" and not call.seen("input_audio_buffer.speech_started")
+
+
+async def test_a_failed_answer_ends_its_response_and_not_the_session(api, service):
+    async with api.realtime() as call:
+        await call.type("Hi")
+        service.midway = StageLost("The talker is gone.")
+        await call.sdk.response.create()
+        await call.until("error")
+        assert (await call.until("response.done")).response.status_details.error.code == "stage_lost"
+        service.midway = None
+        assert (await call.answer()).status == "completed"
+
+
+async def test_bad_events_are_named_and_change_nothing(api):
+    def update(**session):
+        return {"type": "session.update", "session": session}
+
+    async with api.realtime() as call:
+        for event, param in [
+            ({"type": "dance"}, "type"),
+            ({"type": "input_audio_buffer.append", "audio": "!"}, "audio"),
+            ({"type": "input_audio_buffer.commit"}, None),
+            ({"type": "response.cancel"}, None),
+            ({"type": "conversation.item.delete", "item_id": "nothing"}, "item_id"),
+            ({"type": "conversation.item.create", "item": {"type": "function_call_output"}}, "item.type"),
+            (update(tools=[{"type": "function"}]), "session.tools"),
+            (update(turn_detection=None), "session.turn_detection"),
+            (update(audio={"output": {"voice": "nobody"}}), "session.audio.output.voice"),
+            (update(audio={"input": {"format": {"rate": 16_000}}}), "session.audio.input.format.rate"),
+        ]:
+            await call.sdk.send_raw(json.dumps({**event, "event_id": "mine"}))
+            error = (await call.until("error")).error
+            assert (error.type, error.param, error.event_id) == ("invalid_request_error", param, "mine")
+        await call.sdk.send_raw("{")
+        await call.until("error")
+        await call.sdk.session.update(session={"type": "realtime", "tools": [], "max_output_tokens": "inf"})
+        assert (await call.until("session.updated")).session == call.events[0].session
