@@ -39,9 +39,7 @@ def create_app(service: Service, config: Config, *, echo_request_id: bool = True
     @app.exception_handler(HTTPException)
     async def no_such_route(http: Request, error: HTTPException) -> Response:
         fault = BadRequest(f"{http.method} {http.url.path[:100]}: {error.detail}")
-        return JSONResponse(
-            {"error": describe(fault, http.state.request_id)}, error.status_code, error.headers
-        )
+        return JSONResponse({"error": describe(fault, http.state.request_id)}, error.status_code, error.headers)
 
     @app.get("/")
     async def playground() -> Response:

@@ -11,11 +11,13 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ray_omni.api.errors import UnknownModel, Unsupported, describe
+from ray_omni.api.errors import TooLarge, UnknownModel, Unsupported, describe
 from ray_omni.pipeline.errors import BadRequest
 from ray_omni.pipeline.service import ModelInfo
 
 _OPENAI_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
+# Millions of tiny values fit in a body, and checking them would hold up the event loop for minutes.
+_MAX_COMMAS = 250_000
 
 T = TypeVar("T")
 B = TypeVar("B", bound="Body")
@@ -45,6 +47,8 @@ class Body(BaseModel):
 
 def load_json(data: bytes) -> Any:
     """Unlike `json.loads`, this refuses NaN, half of a surrogate pair and very deep nesting."""
+    if data.count(b",") > _MAX_COMMAS:
+        raise TooLarge(f"The body has too many values: over {_MAX_COMMAS:,} commas.")
     try:
         return pydantic_core.from_json(data.decode(json.detect_encoding(data)), allow_inf_nan=False)
     except UnicodeError:

@@ -97,6 +97,10 @@ async def test_a_large_body_is_refused_with_or_without_a_stated_length(service):
             refusal(await api.http.post("/v1/chat/completions", content=content), 413)
 
 
+async def test_a_flood_of_tiny_parts_is_refused(api):
+    refusal(await api.chat(messages=[{"role": "user", "content": [""] * 10_000}] * 30), 413)
+
+
 @pytest.mark.parametrize(("limit", "value"), [("max_items", 2), ("max_decoded_bytes", 10 * RATE)])
 async def test_limits_count_all_the_parts_of_a_request(service, limit, value):
     async with serving(service, limits={limit: value}) as api:

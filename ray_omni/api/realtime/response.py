@@ -189,11 +189,7 @@ class Response:
         await link.send("response.done", response=self._wire(status) | ending)
 
     def _part(self) -> dict[str, str]:
-        return (
-            {"type": "audio", "transcript": self._text}
-            if self._speaks
-            else {"type": "text", "text": self._text}
-        )
+        return {"type": "audio", "transcript": self._text} if self._speaks else {"type": "text", "text": self._text}
 
     def _wire(self, status: str) -> dict[str, Any]:
         return {

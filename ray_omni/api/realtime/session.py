@@ -15,7 +15,7 @@ from ray_omni.config import Config
 from ray_omni.media.fetch import read_inline
 from ray_omni.media.limits import Limits
 from ray_omni.media.turns import Boundary, InputBuffer
-from ray_omni.pipeline.errors import BadRequest
+from ray_omni.pipeline.errors import BadRequest, Overloaded
 from ray_omni.pipeline.request import Audio
 from ray_omni.pipeline.service import Service
 
@@ -60,6 +60,7 @@ class _Session:
         self._response: Response | None = None
         self._tasks = asyncio.TaskGroup()
         self._transcribing = asyncio.Lock()
+        self._untranscribed = 0
         self._handlers = {
             "session.update": self._update,
             "input_audio_buffer.append": self._append,
@@ -87,9 +88,7 @@ class _Session:
         event_id = None
         try:
             if len(data) > self._limits.max_body_bytes:
-                raise TooLarge(
-                    f"The event is over {self._limits.max_body_bytes:,} bytes (limits.max_body_bytes)."
-                )
+                raise TooLarge(f"The event is over {self._limits.max_body_bytes:,} bytes (limits.max_body_bytes).")
             event = load_json(data)
             if not isinstance(event, dict):
                 raise BadRequest("An event must be a JSON object.")
@@ -98,9 +97,7 @@ class _Session:
                 raise BadRequest(f"type must be one of: {', '.join(self._handlers)}.", "type")
             await handler(event)
         except Exception as error:
-            await self._link.send(
-                "error", error=describe(error, self._link.request_id) | {"event_id": event_id}
-            )
+            await self._link.send("error", error=describe(error, self._link.request_id) | {"event_id": event_id})
 
     def _changed(self, changes: dict[str, Any], root: str) -> schema.Settings:
         settings = parse(schema.Settings, self._settings.changed_by(changes), root)
@@ -112,9 +109,7 @@ class _Session:
         return settings
 
     async def _send_settings(self, type: str) -> None:
-        await self._link.send(
-            type, session=self._settings.model_dump() | {"id": self._id, "model": self._info.name}
-        )
+        await self._link.send(type, session=self._settings.model_dump() | {"id": self._id, "model": self._info.name})
 
     async def _update(self, event: ClientEvent) -> None:
         self._settings = self._changed(parse(schema.UpdateSession, event).session, "session")
@@ -162,6 +157,9 @@ class _Session:
         if respond and not (self._response and self._response.active):
             await self._create_response({})
         if transcription := self._settings.audio.input.transcription:
+            if self._untranscribed >= self._limits.max_items:
+                raise Overloaded("Turns arrive faster than they are transcribed. This one gets no transcript.")
+            self._untranscribed += 1
             self._tasks.create_task(self._transcribe(item, audio, transcription.language or None))
 
     async def _transcribe(self, item: Item, audio: Audio, language: str | None) -> None:
@@ -170,6 +168,7 @@ class _Session:
             {"item_id": item.id, "content_index": 0},
         )
         async with self._transcribing:
+            self._untranscribed -= 1
             if self._response:  # The answer goes first, and its listener may do this work anyway.
                 await self._response.begun.wait()
             try:
@@ -177,9 +176,7 @@ class _Session:
                 if language or not isinstance(text, str):
                     text = await self._link.service.transcribe(audio, language)
             except Exception as error:
-                await self._link.send(
-                    f"{prefix}.failed", **place, error=describe(error, self._link.request_id)
-                )
+                await self._link.send(f"{prefix}.failed", **place, error=describe(error, self._link.request_id))
                 return
             item.transcripts[0] = text
             usage = {"type": "duration", "seconds": audio.seconds}
@@ -231,10 +228,10 @@ class _Session:
         for index, entry in enumerate(options.input or ()):
             param = f"response.input[{index}]"
             if entry.get("type") == "item_reference":
-                prompt.append(self._conversation.find(str(entry.get("id")), f"{param}.id"))
-                for part in prompt[-1].parts:  # A reference is small, but what it names is not.
-                    if not isinstance(part, str):
-                        loader.admit("audio" if isinstance(part, Audio) else "image", param)
+                item = self._conversation.find(str(entry.get("id")), f"{param}.id")
+                if item in prompt:  # A reference is small, but what it names is not.
+                    raise BadRequest(f"{param} names an item for the second time.", param)
+                prompt.append(item)
             else:
                 new = parse(schema.NewItem, entry, param)
                 prompt.append(await load_item(new, param, loader, self._buffer.format, self._limits))
