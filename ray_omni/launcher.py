@@ -1,32 +1,75 @@
-"""Starts a Ray cluster that contacts nothing but this machine and the model hub."""
+"""`ray-omni serve`: a private Ray cluster on this machine, with the application on it, until Ctrl-C."""
 
+import contextlib
 import os
-from pathlib import Path
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+from ray import serve
+
+from ray_omni import Message, Request, Sampling
+from ray_omni.app import build
+from ray_omni.config import parse_config
+from ray_omni.models import check_settings, open_family
+from ray_omni.pipeline.errors import ConfigError
+
+APP_NAME = "omni"
 
 
-def stay_local() -> None:
-    """Set this process's environment. Call it before Ray, vLLM or ONNX Runtime is imported."""
-    cache = Path(os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache")))
-    os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
-    # Ray's dashboard process asks cloud metadata addresses where it runs, unless this file is in the home folder.
-    home = cache / "ray-omni" / "home"
-    home.mkdir(parents=True, exist_ok=True)
-    if not (bootstrap := home / "ray_bootstrap_config.yaml").exists():
-        bootstrap.write_text("{}\n")
-    os.environ.update(
-        HOME=str(home),
-        RAY_USAGE_STATS_ENABLED="0",
-        # Ray reports that reporting is off, unless it has nowhere to.
-        RAY_USAGE_STATS_REPORT_URL="",
-        # Ray and vLLM find their own address by pointing a socket at a public one.
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-        VLLM_HOST_IP="127.0.0.1",
-        VLLM_NO_USAGE_STATS="1",
-        DO_NOT_TRACK="1",
-        HF_HUB_DISABLE_TELEMETRY="1",
-        ORT_DISABLE_TELEMETRY="1",
+def start_cluster(host: str, port: int, **ray_options: Any) -> None:
+    """Call `environment.stay_local` first."""
+    options = {"address": "local", "include_dashboard": False, "logging_level": "ERROR"} | ray_options
+    ray.init(**options)
+    serve.start(
+        http_options={"host": host, "port": port}, logging_config={"log_level": "WARNING", "enable_access_log": False}
     )
-    if Path("/sys/class/net/lo").exists():
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    # Without bytecode files, every worker starts several times slower.
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+def serve_until_stopped(args: Mapping[str, Any], host: str, port: int, metrics_port: int | None) -> None:
+    config = parse_config(args)
+    _check_port(host, port)
+    _say(f"Fetching {config.model} and what goes with it, unless it is here already...")
+    check_settings(config)
+    family = open_family(config)
+    family.download()
+    _say("Starting Ray...")
+    try:
+        start_cluster(host, port, _metrics_export_port=metrics_port)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        _say("Loading the stages...")
+        handle = serve.run(build(args), name=APP_NAME)
+        # The first request through each stage is slow, so it should not be a user's.
+        brief = {"thinker": Sampling(max_tokens=4), "talker": Sampling(max_tokens=8)}
+        handle.generate.remote(Request([Message("user", "Hello")], speak=bool(family.info.voices), **brief)).result()  # type: ignore[arg-type]
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        command = os.path.relpath(sys.argv[0]) if sys.argv[0].startswith(os.getcwd()) else "ray-omni"
+        _say(
+            f"\nReady at {url}. Open it in a browser, point an OpenAI client at {url}/v1, or try:\n\n"
+            f'  {command} chat "Why is the sky blue?" --out answer.wav{"" if port == 8000 else f" --url {url}"}\n\n'
+            "Ctrl-C stops it."
+        )
+        threading.Event().wait()
+    except KeyboardInterrupt:
+        _say("\nStopping once the running requests have ended. Ctrl-C again stops at once.")
+        with contextlib.suppress(KeyboardInterrupt):
+            if ray.is_initialized():
+                serve.shutdown()
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        ray.shutdown()
+
+
+def _check_port(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        raise ConfigError(f"--port: cannot listen on {host}:{port} ({error.strerror})") from None
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 import torch
 
-from ray_omni.models import open_family
+from ray_omni.models import check_settings, open_family
 from ray_omni.pipeline.local import LocalPipeline
 from ray_omni.pipeline.routing import pool_names
 from ray_omni.pipeline.settings import Settings
@@ -16,6 +16,7 @@ from ray_omni.pipeline.settings import Settings
 async def open_pipeline(settings: Settings | str, device: str = "cpu") -> AsyncIterator[LocalPipeline]:
     """Load one replica of each stage, given settings or just a model, and run each on a thread."""
     settings = Settings(model=settings) if isinstance(settings, str) else settings
+    await asyncio.to_thread(check_settings, settings)
     family = await asyncio.to_thread(open_family, settings)
     stages = {
         pool: await asyncio.to_thread(family.build_stage, pool, torch.device(device))

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from ray_omni.launcher import stay_local
+from ray_omni.environment import stay_local
 
 stay_local()
 # A reference pickled inside a message would never be freed. This makes Ray refuse to pickle one.
@@ -36,6 +36,21 @@ def qwen25(tmp_path_factory):
 def qwen(request):
     """Each tiny checkpoint in turn."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    from tests.support.cluster import SharedCluster
+
+    shared = SharedCluster()
+    yield shared
+    shared.close()
+
+
+@pytest.fixture(scope="session")
+def deploy(cluster):
+    """`deploy(model, **args)` runs the application on the shared cluster, in place of any other."""
+    return cluster.deploy
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -6,13 +6,14 @@ The vocoder still decodes that frame. The ingress keeps whichever copy comes fir
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
 
 from ray_omni.engines.vocoder import Cut, Vocoder
 from ray_omni.pipeline.faults import public_error
-from ray_omni.pipeline.messages import AUDIO, CODES, Chunk, Failed, Job, Note, Outbox
+from ray_omni.pipeline.messages import AUDIO, CODES, Chunk, Failed, Job, Outbox
 from ray_omni.pipeline.stage import Stage, Task
 from ray_omni.pipeline.stream import Stream
 
@@ -56,15 +57,16 @@ class FirstAudio:
                     chunk = Chunk(taken.job.key, AUDIO, 0, samples, basis=taken.basis)
                     outbox[taken.job.routes[AUDIO][0]].append(chunk)
             for address, chunks in outbox.items():
-                self._stage.send_now({address: chunks})
+                self._stage.send_now(address, chunks)
                 self._stage.counters["first_audio"] += len(chunks)
                 for served in chunks:
                     del unserved[served.key]
         except Exception as error:
             for key, job in unserved.items():
                 shown = public_error(error, "talker", job.request_id)
-                failed: list[Note] = [Failed(key, self._stage.pool, shown.code, shown.message)]
-                self._stage.send_now({job.ingress: failed})
+                # An ingress that cannot be reached must not keep the news from the others.
+                with suppress(Exception):
+                    self._stage.send_now(job.ingress, [Failed(key, self._stage.pool, shown.code, shown.message)])
 
 
 def _first_cut(taken: _Taken) -> Cut:

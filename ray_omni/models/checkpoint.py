@@ -3,6 +3,7 @@
 import json
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -42,6 +43,11 @@ class Checkpoint:
             if optional:
                 return {}
             raise
+
+    def download_weights(self) -> None:
+        with suppress(MissingFile):  # Weights in another format are fetched when they are loaded.
+            for shard in sorted(set(self._shards.values())):
+                self.path(shard)
 
     def load(self, build: Callable[[], M], prefix: str, device: torch.device, dtype: torch.dtype) -> M:
         """Build a module with no weights, then read each of its tensors straight to the device."""

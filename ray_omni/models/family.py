@@ -67,6 +67,10 @@ class Family(ABC):
     @abstractmethod
     def prompt(self, messages: Sequence[Message], speak: bool) -> Prompt: ...
 
+    def download(self) -> None:
+        """Fetch every stage's weights now, where the user can watch."""
+        self.checkpoint.download_weights()
+
     def clips(self, clips: Sequence[Audio]) -> Prompt:
         raise NotImplementedError("This family has no listener.")
 
@@ -85,11 +89,11 @@ class Family(ABC):
         """Any stage but the thinker."""
 
     @torch.inference_mode()
-    def build_stage(self, name: str, device: torch.device) -> Stage:
+    def build_stage(self, name: str, device: torch.device, threads: int = 1) -> Stage:
         dtype = getattr(torch, self.settings.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
         pool = self.settings.pool(name)
-        if pool.gpus is None:
-            pool = pool.model_copy(update={"gpus": float(device.type != "cpu")})
+        gpus = float(device.type != "cpu") if pool.gpus is None else pool.gpus
+        pool = pool.model_copy(update={"gpus": gpus, "threads": pool.threads or threads})
         site = Site(name, pool, device, dtype)
         if not name.startswith("thinker"):
             return self.speech_stage(site)
@@ -113,7 +117,8 @@ class Family(ABC):
 
 
 def thinker_engine(settings: Settings, on_gpu: bool) -> str:
-    return settings.stages.thinker.engine or ("vllm" if on_gpu and find_spec("vllm") else "torch")
+    thinker = settings.stages.thinker
+    return thinker.engine or ("vllm" if on_gpu and find_spec("vllm") and not thinker.quantization else "torch")
 
 
 def at_rate(audio: Audio, rate: int) -> torch.Tensor:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ray_omni.pipeline.errors import StageLost, TimedOut, Unavailable, error_from_code
 from ray_omni.pipeline.host import Grant
@@ -18,11 +18,18 @@ from ray_omni.pipeline.routing import INGRESS, Edge
 _holders: set[asyncio.Task[None]] = set()
 
 
+class Affinity(NamedTuple):
+    """Which conversation a request belongs to, so that it can return to the replica that has its prefix."""
+
+    conversation: int = 0
+    is_later_turn: bool = False
+
+
 class Replicas(Protocol):
     """The ingress's view of the stages' replicas."""
 
-    def lease(self, pool: str, key: str, ingress: str, alone: bool, affinity: str) -> AsyncGenerator[Grant, None]:
-        """`Host.lease` on one replica, for choice the last that was given this `affinity`. May raise `StageLost`."""
+    def lease(self, pool: str, key: str, ingress: str, alone: bool, affinity: Affinity) -> AsyncGenerator[Grant, None]:
+        """`Host.lease` on one replica of the pool. May raise `StageLost`."""
 
     async def reports(self, pool: str) -> list[dict[str, Any]]:
         """`Host.report` of each replica that can serve."""
@@ -61,7 +68,7 @@ class Attempt:
             if edge.stream in windows and (edge.target != INGRESS or edge.stream in (ANSWER, AUDIO))
         }
 
-    async def take_leases(self, replicas: Replicas, alone: Iterable[str], affinity: str, timeout_s: float) -> None:
+    async def take_leases(self, replicas: Replicas, alone: Iterable[str], affinity: Affinity, timeout_s: float) -> None:
         """One order for all requests rules out deadlock. Last stage first keeps the thinker free for text."""
         for pool in reversed(self.pools):
             granted: asyncio.Future[None] = asyncio.get_running_loop().create_future()

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from ray_omni.pipeline.attempt import Attempt, Replicas
+from ray_omni.pipeline.attempt import Affinity, Attempt, Replicas
 from ray_omni.pipeline.errors import BadRequest, OmniError, Overloaded, StageLost, TimedOut
 from ray_omni.pipeline.events import Done, Event, Started, collect
 from ray_omni.pipeline.faults import public_error
@@ -155,7 +155,7 @@ class Coordinator:
     ) -> list[str]:
         prompt = await asyncio.to_thread(self._frontend.clips, clips)
         job = Job("", request_id, "", {}, [], prompt, Sampling(), language=language)
-        await self._run(route_id, request_id, LISTENING, journal, lambda attempt: [job], "")
+        await self._run(route_id, request_id, LISTENING, journal, lambda attempt: [job], Affinity())
         return journal.streams[TRANSCRIPTS].read()
 
     async def _run(
@@ -165,7 +165,7 @@ class Coordinator:
         edges: list[Edge],
         journal: Journal,
         jobs: Callable[[Attempt], list[Job]],
-        affinity: str,
+        affinity: Affinity,
     ) -> None:
         """Make attempts until one ends without losing a stage."""
         crashes: Counter[str] = Counter()

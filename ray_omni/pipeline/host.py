@@ -6,16 +6,17 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
 from ray_omni.pipeline.faults import isolate, public_error
 from ray_omni.pipeline.link import Link
-from ray_omni.pipeline.messages import Abort, Chunk, Credit, Failed, Job, Note, Outbox
+from ray_omni.pipeline.messages import Abort, Chunk, Credit, Failed, Finished, Job, Note, Outbox
 from ray_omni.pipeline.stage import Stage
 
 logger = logging.getLogger("ray_omni")
@@ -54,7 +55,7 @@ class Host:
         self._stopping = False
         self._quarantine = asyncio.Lock()
         link.deliver = self._deliver
-        stage.send_now = self._send
+        stage.send_now = link.send
 
     async def lease(self, key: str, ingress: str, alone: bool = False) -> AsyncGenerator[Grant, None]:
         """Hold a place until an `Abort` comes or the call is cancelled. Only one `alone` lease is held at a time."""
@@ -81,8 +82,8 @@ class Host:
     def report(self) -> dict[str, Any]:
         return {"pid": os.getpid(), "leases": len(self._places), **self.stage.stats(), "link": dict(self.link.counters)}
 
-    def start(self, prepare_thread: Callable[[], object] = lambda: None) -> None:
-        self._thread = threading.Thread(target=self._run, args=(prepare_thread,), name=self.stage.pool, daemon=True)
+    def start(self, threads: int | None = None) -> None:
+        self._thread = threading.Thread(target=self._run, args=(threads,), name=self.stage.pool, daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
@@ -101,9 +102,10 @@ class Host:
         self._send(self.stage.step())
         return self.stage.runnable > 0
 
-    def _run(self, prepare_thread: Callable[[], object]) -> None:
+    def _run(self, threads: int | None) -> None:
         try:
-            prepare_thread()
+            if threads:
+                torch.set_num_threads(threads)
             while not self._stopping:
                 self._wake.clear()
                 self._turn_began = time.monotonic()
@@ -143,14 +145,19 @@ class Host:
             self.stage.grant(note)
 
     def _send(self, outbox: Outbox) -> None:
-        for address, notes in outbox.items():
-            isolate(notes, lambda notes, to=address: self._post(to, list(notes)), self._undeliverable)  # type: ignore[misc]
+        notes = [note for some in outbox.values() for note in some]
+        timings = {note.key: note.timings for note in notes if isinstance(note, Finished)}
+        timings |= {note.key: task.timings for note in notes if (task := self.stage.tasks.get(note.key))}
 
-    def _post(self, address: str, notes: list[Note]) -> None:
-        seconds = self.link.send(address, notes)
-        for key in {note.key for note in notes}:
-            if task := self.stage.tasks.get(key):
-                task.timings["transfer_s"] += seconds
+        def post(address: str, some: Sequence[Note]) -> None:
+            seconds = self.link.send(address, list(some))
+            for key in timings.keys() & {note.key for note in some}:
+                timings[key]["transfer_s"] += seconds
+
+        # The next stage before the ingress, since it is what a listener is waiting for.
+        ingresses = self.ingresses()
+        for address in sorted(outbox, key=ingresses.__contains__):
+            isolate(outbox[address], partial(post, address), self._undeliverable)
 
     def _undeliverable(self, note: Note, error: Exception) -> None:
         if place := self._places.get(note.key):

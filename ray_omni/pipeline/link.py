@@ -36,7 +36,7 @@ class Link:
             messages=1,
             inline_bytes=len(parcel.body),
             stored_bytes=parcel.referenced_bytes,
-            send_us=round(seconds * 1e6),
+            send_s=seconds,
         )
         return seconds
 
@@ -57,7 +57,7 @@ class Link:
         except Exception as error:
             logger.warning("A message for %d requests was lost: %s", len(keys), type(error).__name__)
             notes = [Failed(key, "", StageLost.code, "A tensor was lost between two stages.") for key in keys]
-        self.counters["receive_us"] += round((time.perf_counter() - started) * 1e6)
+        self.counters.update(receive_s=time.perf_counter() - started)
         for note in notes:
             if isinstance(note, Chunk):
                 self.counters[f"received_{note.stream}"] += len(note.items)

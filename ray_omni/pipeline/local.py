@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
+from ray_omni.pipeline.attempt import Affinity
 from ray_omni.pipeline.connector import InlineConnector, Parcel
 from ray_omni.pipeline.coordinator import Coordinator
 from ray_omni.pipeline.errors import Unavailable
@@ -40,7 +41,7 @@ class LocalPipeline(Coordinator):
     def post(self, address: str, keys: list[str], parcel: Parcel) -> None:
         (self.link if address == INGRESS else self.hosts[address].link).receive(keys, parcel)
 
-    def lease(self, pool: str, key: str, ingress: str, alone: bool, affinity: str) -> AsyncGenerator[Grant, None]:
+    def lease(self, pool: str, key: str, ingress: str, alone: bool, affinity: Affinity) -> AsyncGenerator[Grant, None]:
         if self.hosts[pool].fault:
             raise Unavailable(f"The {pool} is broken.")
         return self.hosts[pool].lease(key, ingress, alone)

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from ray_omni.pipeline.attempt import Affinity
 from ray_omni.pipeline.errors import BadRequest, ContextOverflow
 from ray_omni.pipeline.frontend import Frontend
 from ray_omni.pipeline.host import Grant
@@ -61,15 +62,16 @@ class Plan:
                     param,
                 )
 
-    def affinity(self) -> str:
-        """The same for every turn of a conversation: a digest of how it opens."""
+    def affinity(self) -> Affinity:
+        """A conversation is known by how it opens."""
         digest = hashlib.blake2b(digest_size=8)
         for message in self.request.messages:
             for part in message.parts:
                 digest.update(part.encode() if isinstance(part, str) else _fingerprint(part))
             if message.role == "user":
                 break
-        return digest.hexdigest()
+        is_later_turn = any(message.role == "assistant" for message in self.request.messages)
+        return Affinity(int.from_bytes(digest.digest(), "little"), is_later_turn)
 
     def job(self, pool: str, journal: Journal) -> Job:
         """The pool's job, forced along what the journal holds. The attempt fills in the addresses."""

@@ -135,8 +135,14 @@ class Settings(Section):
     dtype: Literal["float32", "bfloat16"] | None = None
     stages: Stages = Stages()
     flow: Flow = Flow()
+    #: A `Connector` class, as "module:Class".
+    connector: Annotated[str, Field(pattern=r"^[\w.]+:\w+$")] = "ray_omni.cluster.object_store:ObjectStoreConnector"
 
     def pool(self, name: str) -> Pool:
         """The settings of a pool such as "talker" or "talker_prefill"."""
         stage = getattr(self.stages, name.removesuffix("_prefill"))
         return stage.prefill if name.endswith("_prefill") else stage
+
+
+def config_key(pool: str) -> str:
+    return pool if pool == "ingress" else "stages." + pool.replace("_prefill", ".prefill")

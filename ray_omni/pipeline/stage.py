@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 from ray_omni.pipeline.faults import public_error
-from ray_omni.pipeline.messages import Chunk, Credit, Failed, Finished, Job, Outbox, Progress
+from ray_omni.pipeline.messages import Chunk, Credit, Failed, Finished, Job, Note, Outbox, Progress
 from ray_omni.pipeline.stream import Stream
 
 S = TypeVar("S")
@@ -70,7 +70,7 @@ class Stage(ABC, Generic[S]):
         self.runnable = 0
         self.counters: Counter[str] = Counter()
         #: Sends at once, from any thread, for output that cannot wait for the step's end. Set by the host.
-        self.send_now: Callable[[Outbox], object] | None = None
+        self.send_now: Callable[[str, list[Note]], object] | None = None
         self._outbox: Outbox = defaultdict(list)
 
     def add(self, job: Job) -> None:
@@ -100,7 +100,7 @@ class Stage(ABC, Generic[S]):
             started = time.perf_counter()
             self._advance(ready)
             seconds = time.perf_counter() - started
-            self.counters.update(steps=1, stepped_requests=len(ready), busy_us=round(seconds * 1e6))
+            self.counters.update(steps=1, stepped_requests=len(ready), busy_s=seconds)
             for task in ready:
                 task.timings["busy_s"] += seconds
         starved = {key for key, task in self.tasks.items() if task.has_credit} - {task.key for task in ready}

@@ -47,6 +47,12 @@ class Cascade(Family):
     def prompt(self, messages: Sequence[Message], speak: bool) -> Prompt:
         return Prompt(self.chat.prompt(messages))
 
+    def download(self) -> None:
+        super().download()
+        Checkpoint(self.settings.stages.listener.model).download_weights()
+        for voice in self._voices.values():
+            voice.file(".onnx")
+
     def clips(self, clips: Sequence[Audio]) -> Prompt:
         return Prompt(
             [], media=[MediaItem("audio", at_rate(clip, listener.SAMPLE_RATE), [], [], b"") for clip in clips]

@@ -26,7 +26,7 @@ class Voice:
     def __init__(self, name_or_path: str) -> None:
         self._source = name_or_path
         self.name = Path(name_or_path).name.removesuffix(".onnx")
-        self.config = json.loads(self._file(".onnx.json").read_text(encoding="utf-8"))
+        self.config = json.loads(self.file(".onnx.json").read_text(encoding="utf-8"))
         self.sample_rate: int = self.config["audio"]["sample_rate"]
 
     def talker_half(self, threads: int) -> "Half":
@@ -42,14 +42,14 @@ class Voice:
     def _graph(self) -> tuple[Any, str]:
         import onnx
 
-        model = onnx.load(self._file(".onnx"))
+        model = onnx.load(self.file(".onnx"))
         (first,) = (node for node in model.graph.node if "dec.conv_pre.weight" in node.input)
         (weight,) = (tensor for tensor in model.graph.initializer if tensor.name == "dec.conv_pre.weight")
         shape = ["batch_size", weight.dims[1], "frames"]
         model.graph.value_info.append(onnx.helper.make_tensor_value_info(first.input[0], onnx.TensorProto.FLOAT, shape))
         return model, first.input[0]
 
-    def _file(self, suffix: str) -> Path:
+    def file(self, suffix: str) -> Path:
         try:
             if self._source.endswith(".onnx"):
                 return Path(self._source).expanduser().with_suffix(suffix).resolve(strict=True)

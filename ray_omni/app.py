@@ -1,0 +1,88 @@
+"""The Serve application: `serve run ray_omni.app:build model=ID_OR_FOLDER`."""
+
+import asyncio
+import pkgutil
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from typing import Any
+
+import torch
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from ray_omni.api import create_app
+from ray_omni.cluster import placement, post
+from ray_omni.cluster.deployments import bind_stage, deployment_options
+from ray_omni.cluster.metrics import IngressMetrics
+from ray_omni.cluster.replicas import ServeReplicas
+from ray_omni.config import Config, parse_config
+from ray_omni.models import check_settings, family_class, open_family
+from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.pipeline.coordinator import Coordinator
+from ray_omni.pipeline.errors import ConfigError
+from ray_omni.pipeline.events import Event, Reply, collect
+from ray_omni.pipeline.request import Audio, Request
+from ray_omni.pipeline.routing import pool_names
+
+__all__ = ["build"]
+
+#: Serve must let far more calls in than `flow.max_requests`, or it would queue what should get a quick 429.
+_SERVE_CALLS_PER_REQUEST = 32
+
+
+@serve.ingress()
+class Ingress:
+    """Its public methods are the handle's."""
+
+    async def __init__(self, config: Config, stages: Mapping[str, DeploymentHandle]) -> None:  # type: ignore[misc]
+        torch.set_num_threads(1)
+        link = post.open_link(config.connector)
+        self._config = config
+        self._service = Coordinator(open_family(config), config, ServeReplicas(stages, config), link)
+        self._metrics = IngressMetrics()
+        self._service.on_outcome = self._metrics.observe
+        self._exporter = asyncio.create_task(self._export_metrics())
+
+    def __serve_build_asgi_app__(self) -> Any:
+        # Serve's proxy sends the request id back by itself.
+        return create_app(self._service, self._config, echo_request_id=False)
+
+    async def generate(self, request: Request) -> Reply:
+        return await collect(self._service.stream(request))
+
+    async def stream(self, request: Request) -> AsyncGenerator[Event, None]:
+        async with aclosing(self._service.stream(request)) as events:
+            async for event in events:
+                yield event
+
+    async def transcribe(self, audio: Audio, language: str | None = None) -> str:
+        return await self._service.transcribe(audio, language)
+
+    async def status(self) -> dict[str, Any]:
+        return await self._service.status()
+
+    async def _export_metrics(self) -> None:
+        while True:
+            self._metrics.update(self._service.in_flight, self._service.link.counters, self._service.failovers)
+            await asyncio.sleep(1)
+
+
+def build(args: Mapping[str, Any]) -> serve.Application:
+    """Check the config against the model and the cluster, and bind the ingress to its stages."""
+    config = parse_config(args)
+    try:
+        pkgutil.resolve_name(config.connector)
+    except (ImportError, AttributeError) as error:
+        raise ConfigError(f"connector: cannot import {config.connector}") from error
+    checkpoint = Checkpoint(config.model)
+    family = family_class(checkpoint)
+    pools = pool_names(family.stages_of(checkpoint), config)
+    nodes, can_grow = placement.survey_cluster()
+    config = placement.share_gpus(config, pools, family.gpu_shares, sum(node.get("GPU", 0) for node in nodes))
+    check_settings(config)
+    if not can_grow:
+        placement.check_fit({"ingress": config.ingress, **{pool: config.pool(pool) for pool in pools}}, nodes)
+    options = deployment_options(config.ingress, config.flow)
+    calls = _SERVE_CALLS_PER_REQUEST * config.flow.max_requests + 256
+    ingress: Any = serve.deployment(name="ingress", max_ongoing_requests=calls, **options)(Ingress)
+    return ingress.bind(config, {pool: bind_stage(pool, config) for pool in pools})

@@ -1,0 +1,43 @@
+"""Each pool as a Serve deployment."""
+
+from typing import Any
+
+from ray import serve
+
+from ray_omni.cluster.placement import actor_options
+from ray_omni.cluster.stage_replica import StageReplica
+from ray_omni.pipeline.settings import Flow, Placement, Settings
+
+
+def deployment_options(placement: Placement, flow: Flow, policy: str | None = None) -> dict[str, Any]:
+    replicas = placement.replicas
+    options: dict[str, Any] = {
+        "ray_actor_options": actor_options(placement),
+        # A dead replica is replaced at its next check. A frozen one has to miss three.
+        "health_check_period_s": 1,
+        "health_check_timeout_s": flow.step_timeout_s / 3,
+        "graceful_shutdown_timeout_s": flow.drain_timeout_s,
+        "graceful_shutdown_wait_loop_s": 0.5,
+        "max_constructor_retry_count": 3,
+        "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
+    }
+    if replicas.min == replicas.max:
+        return options | {"num_replicas": replicas.min}
+    period = min(max(replicas.upscale_delay_s / 4, 0.25), 10)
+    scaling = {
+        "min_replicas": replicas.min,
+        "max_replicas": replicas.max,
+        "target_ongoing_requests": replicas.target,
+        "upscale_delay_s": replicas.upscale_delay_s,
+        "downscale_delay_s": replicas.downscale_delay_s,
+        "metrics_interval_s": period,
+        "look_back_period_s": 4 * period,
+    }
+    return options | {"autoscaling_config": scaling | ({"policy": {"policy_function": policy}} if policy else {})}
+
+
+def bind_stage(pool: str, settings: Settings) -> serve.Application:
+    own = settings.pool(pool)
+    options = deployment_options(own, settings.flow, "ray_omni.cluster.scaling:by_runnable_work")
+    deployment: Any = serve.deployment(name=pool, max_ongoing_requests=own.max_requests, **options)(StageReplica)
+    return deployment.bind(pool, settings)

@@ -1,0 +1,126 @@
+"""Fills in the GPUs that a config leaves open, and refuses a placement that cannot fit."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import click
+import ray
+import torch
+from ray.exceptions import RaySystemError
+
+from ray_omni.pipeline.errors import ConfigError
+from ray_omni.pipeline.settings import Placement, Pool, Settings, Stages, config_key
+
+Resources = dict[str, float]
+S = TypeVar("S", bound=Settings)
+
+
+def survey_cluster() -> tuple[list[Resources], bool]:
+    """Each node's resources, and whether more nodes may come."""
+    if ray.is_initialized():
+        return [node["Resources"] for node in ray.nodes() if node["Alive"]], _can_grow()
+    # `serve run` builds the application first, and only then joins a cluster or starts one.
+    command = click.get_current_context(silent=True)
+    try:
+        ray.init(address=(command and command.params.get("address")) or "auto", logging_level="ERROR")
+    except ConnectionError:
+        return [{"CPU": os.cpu_count() or 1, "GPU": torch.accelerator.device_count()}], False
+    try:
+        return survey_cluster()
+    finally:
+        ray.shutdown()
+
+
+def _can_grow() -> bool:
+    # KubeRay submits the application before its workers have joined.
+    if "RAY_CLUSTER_NAME" in os.environ and "KUBERNETES_SERVICE_HOST" in os.environ:
+        return True
+    try:
+        # Ray has no public way to ask whether an autoscaler is running.
+        config = ray._private.state.state.get_cluster_config()
+    except RaySystemError:  # Through Ray Client there is no telling.
+        return True
+    return bool(config) and any(
+        group.max_count not in (0, 1) or group.max_count > group.min_count for group in config.node_group_configs
+    )
+
+
+def share_gpus(settings: S, pools: Sequence[str], shares: Mapping[str, float], total: float) -> S:
+    """A GPU for each replica if there are enough. Failing that, one for each thinker. Failing that, a share of one."""
+    share = {pool: shares.get(pool.removesuffix("_prefill"), 0) for pool in pools}
+    count = {pool: settings.pool(pool).replicas.min for pool in pools}
+    gpus = {pool: given for pool in pools if (given := settings.pool(pool).gpus) is not None}
+    free = max(total - sum(gpus[pool] * count[pool] for pool in gpus), 0)
+    wanting = [pool for pool in pools if pool not in gpus and share[pool]]
+    if settings.stages.thinker.quantization:
+        wanting = [pool for pool in wanting if not pool.startswith("thinker")]
+    thinkers = [pool for pool in wanting if pool.startswith("thinker")]
+    if free >= sum(count[pool] for pool in wanting):
+        gpus |= dict.fromkeys(wanting, 1)
+    elif free >= sum(count[pool] for pool in thinkers) + 1:
+        gpus |= dict.fromkeys(thinkers, 1)
+    sharing = [pool for pool in wanting if pool not in gpus]
+    for pool in sharing:
+        fraction = min(free, 1) * share[pool] / sum(share[other] * count[other] for other in sharing)
+        gpus[pool] = math.floor(fraction * 1000 + 1e-6) / 1000
+    stages = settings.stages.model_dump()
+    for pool in pools:
+        stage = stages[pool.removesuffix("_prefill")]
+        (stage["prefill"] if pool.endswith("_prefill") else stage)["gpus"] = gpus.get(pool, 0)
+    return settings.model_copy(update={"stages": Stages.model_validate(stages)})
+
+
+def actor_options(placement: Placement) -> dict[str, Any]:
+    options: dict[str, Any] = {"num_cpus": placement.cpus, "resources": dict(placement.resources)}
+    if isinstance(placement, Pool):
+        options["num_gpus"] = placement.gpus or 0
+    if placement.accelerator_type:
+        options["accelerator_type"] = placement.accelerator_type
+    return options
+
+
+class _Node:
+    def __init__(self, resources: Resources) -> None:
+        self.free = dict(resources)
+        #: A fraction cannot span two GPUs.
+        self.gpus = [1.0] * int(resources.get("GPU", 0))
+
+    def lacks(self, placement: Placement, gpus: float) -> str | None:
+        """The key that asks for more than this node has left."""
+        if placement.accelerator_type and f"accelerator_type:{placement.accelerator_type}" not in self.free:
+            return "accelerator_type"
+        if any(self.free.get(name, 0) < amount - 1e-6 for name, amount in placement.resources.items()):
+            return "resources"
+        if self.free.get("CPU", 0) < placement.cpus - 1e-6:
+            return "cpus"
+        return "gpus" if len(self._roomy(gpus)) < math.ceil(gpus) else None
+
+    def take(self, placement: Placement, gpus: float) -> None:
+        for name, amount in {**placement.resources, "CPU": placement.cpus}.items():
+            self.free[name] = self.free.get(name, 0) - amount
+        for index in self._roomy(gpus)[: math.ceil(gpus)]:
+            self.gpus[index] -= min(gpus, 1)
+
+    def _roomy(self, gpus: float) -> list[int]:
+        return [index for index, left in enumerate(self.gpus) if left >= min(gpus, 1) - 1e-6]
+
+
+def check_fit(placements: Mapping[str, Placement], nodes: Sequence[Resources]) -> None:
+    """Place the fewest replicas allowed, the pickiest and largest first."""
+    cluster = [_Node(resources) for resources in nodes]
+    gpus = {name: actor_options(placement).get("num_gpus", 0) for name, placement in placements.items()}
+    pickiness = {name: len(p.resources) + bool(p.accelerator_type) for name, p in placements.items()}
+    for name in sorted(placements, key=lambda name: (pickiness[name], gpus[name]), reverse=True):
+        placement = placements[name]
+        for number in range(1, placement.replicas.min + 1):
+            lacking = [node.lacks(placement, gpus[name]) for node in cluster]
+            if None not in lacking:
+                key = max(map(str, lacking), key=["accelerator_type", "resources", "cpus", "gpus"].index)
+                raise ConfigError(
+                    f"{config_key(name)}.{key}: no node has {getattr(placement, key)} left for replica {number} of "
+                    f"{placement.replicas.min}. The cluster has {sum(len(node.gpus) for node in cluster)} GPUs on "
+                    f"{len(cluster)} nodes, and cannot grow."
+                )
+            cluster[lacking.index(None)].take(placement, gpus[name])

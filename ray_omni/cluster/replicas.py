@@ -1,0 +1,51 @@
+"""The ingress's view of the stages' replicas, through Serve."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
+
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from ray_omni.cluster import post
+from ray_omni.pipeline.attempt import Affinity
+from ray_omni.pipeline.errors import StageLost
+from ray_omni.pipeline.host import Grant
+from ray_omni.pipeline.settings import Settings
+
+#: Serve keeps a metric for each id that it routes by, so there must not be one for each conversation.
+_CONVERSATION_BUCKETS = 4096
+_REPORT_TIMEOUT_S = 5
+
+
+class ServeReplicas:
+    def __init__(self, handles: Mapping[str, DeploymentHandle], settings: Settings) -> None:
+        self._handles = {pool: handle.options(method_name="lease", stream=True) for pool, handle in handles.items()}
+        self._sticky = {pool for pool in handles if pool.startswith("thinker") and settings.pool(pool).replicas.max > 1}
+        self._app = serve.get_replica_context().app_name
+
+    async def lease(
+        self, pool: str, key: str, ingress: str, alone: bool, affinity: Affinity
+    ) -> AsyncGenerator[Grant, None]:
+        handle = self._handles[pool]
+        conversation = str(affinity.conversation % _CONVERSATION_BUCKETS) if pool in self._sticky else ""
+        # A first turn has no prefix anywhere, and goes where there is least load.
+        if conversation and affinity.is_later_turn:
+            handle = handle.options(multiplexed_model_id=conversation)
+        call: Any = handle.remote(key, ingress, alone, conversation)
+        try:
+            async for grant in call:
+                yield grant
+        except (RayError, RayServeException) as error:
+            raise StageLost(f"The {pool} was lost.") from error
+        except BaseException:
+            call.cancel()
+            raise
+
+    async def reports(self, pool: str) -> list[dict[str, Any]]:
+        # Not through a handle, whose calls would queue behind the leases of a full replica.
+        own = await asyncio.to_thread(post.addresses, self._app, pool)
+        reports = await asyncio.gather(*(post.ask_report(name, _REPORT_TIMEOUT_S) for name in own))
+        return [report for report in reports if report]

@@ -1,0 +1,93 @@
+"""The Serve replica that holds one stage on its own device."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+import ray
+import torch
+from ray import serve
+
+from ray_omni.cluster import post
+from ray_omni.cluster.metrics import StageMetrics
+from ray_omni.models import open_family
+from ray_omni.pipeline.host import Grant, Host
+from ray_omni.pipeline.settings import Settings
+
+logger = logging.getLogger("ray_omni")
+
+_WATCH_PERIOD_S = 0.5
+_REMEMBERED_CONVERSATIONS = 256
+
+
+def default_threads(pool: str) -> int:
+    """Stages on one machine run at the same time, so they share its cores. The thinker has most to gain."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(max(1, cores // (2 if pool.startswith("thinker") else 4)), 8)
+
+
+class StageReplica:
+    async def __init__(self, pool: str, settings: Settings) -> None:  # type: ignore[misc]
+        started = time.monotonic()
+        link = post.open_link(settings.connector)
+        own = settings.pool(pool)
+        threads = own.threads or default_threads(pool)
+        torch.set_num_threads(threads)
+        # Ray shows this process only its own devices. A test cluster's may exist in name only.
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        device = accelerator if accelerator and (own.gpus or own.resources) else torch.device("cpu")
+        logger.info("Loading the %s on %s...", pool, device)
+        self._host = Host(open_family(settings).build_stage(pool, device, threads), link)
+        self._place = {
+            "node": ray.get_runtime_context().get_node_id(),
+            "device": str(device),
+            "gpu_ids": ray.get_runtime_context().get_accelerator_ids().get("GPU", []),
+            "visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES"),
+        }
+        self._step_timeout_s = settings.flow.step_timeout_s
+        self._metrics = StageMetrics(pool)
+        self._host.start(threads)
+        self._watcher = asyncio.create_task(self._watch())
+        post.publish_report(self._report)
+        logger.info("The %s is ready, after %.0f s.", pool, time.monotonic() - started)
+
+    async def lease(self, key: str, ingress: str, alone: bool, conversation: str) -> AsyncGenerator[Grant, None]:
+        """The call stays open while the request is here, which is how Serve counts, limits and drains requests."""
+        if conversation:
+            await self._remember(conversation)
+        async with aclosing(self._host.lease(key, ingress, alone)) as lease:
+            async for grant in lease:
+                yield grant
+
+    @serve.multiplexed(max_num_models_per_replica=_REMEMBERED_CONVERSATIONS)
+    async def _remember(self, conversation: str) -> str:
+        """Tell Serve's routers that this conversation's prefix is here."""
+        return conversation
+
+    def record_autoscaling_stats(self) -> dict[str, float]:
+        return {"runnable": self._host.stage.runnable}
+
+    def __del__(self) -> None:
+        if hasattr(self, "_watcher"):
+            self._watcher.cancel()
+            self._host.stop()
+
+    def _report(self) -> dict[str, Any]:
+        return self._host.report() | self._place
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_PERIOD_S)
+            if self._host.fault or self._host.seconds_in_turn() > self._step_timeout_s:
+                # A thread cannot be stopped. Dying moves the requests at once, and Serve starts a new replica.
+                logger.error("The %s is broken or stuck, and exits to be replaced.", self._host.stage.pool)
+                os._exit(1)
+            # Ray does not cancel the calls of a caller that has died.
+            for ingress in self._host.ingresses():
+                if await post.is_dead(ingress):
+                    self._host.evict(ingress)
+            self._metrics.update(self._host.report())

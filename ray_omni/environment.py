@@ -1,0 +1,32 @@
+"""Keeps Ray and the libraries around it from contacting anything but this machine and the model hub."""
+
+import os
+from pathlib import Path
+
+
+def stay_local() -> None:
+    """Set this process's environment. Call it before Ray, vLLM or ONNX Runtime is imported."""
+    cache = Path(os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache")))
+    os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
+    # Ray's dashboard process asks cloud metadata addresses where it runs, unless this file is in the home folder.
+    home = cache / "ray-omni" / "home"
+    home.mkdir(parents=True, exist_ok=True)
+    if not (bootstrap := home / "ray_bootstrap_config.yaml").exists():
+        bootstrap.write_text("{}\n")
+    os.environ.update(
+        HOME=str(home),
+        RAY_USAGE_STATS_ENABLED="0",
+        # Ray reports that reporting is off, unless it has nowhere to.
+        RAY_USAGE_STATS_REPORT_URL="",
+        # Ray and vLLM find their own address by pointing a socket at a public one.
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        VLLM_HOST_IP="127.0.0.1",
+        VLLM_NO_USAGE_STATS="1",
+        DO_NOT_TRACK="1",
+        HF_HUB_DISABLE_TELEMETRY="1",
+        ORT_DISABLE_TELEMETRY="1",
+    )
+    if Path("/sys/class/net/lo").exists():
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    # Without bytecode files, every worker starts several times slower.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -1,0 +1,107 @@
+"""A real Ray cluster on this machine, to which a test may add nodes, and applications on it."""
+
+import os
+import signal
+import socket
+import time
+from pathlib import Path
+
+import httpx
+import ray
+from ray import serve
+from ray.cluster_utils import Cluster
+
+from ray_omni.app import build
+from ray_omni.client import Client
+from ray_omni.launcher import APP_NAME, start_cluster
+
+ROOT = Path(__file__).parents[2]
+#: The GPUs exist in name only, which is enough to test placement.
+HEAD = {"num_cpus": 2, "num_gpus": 0, "resources": {"near": 100}}
+WORKER = {"num_cpus": 2, "num_gpus": 3, "resources": {"far": 100, "accelerator_type:T4": 1}}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_until(condition, seconds=120):
+    """The limit only ends a test that has failed. It measures nothing."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return result
+
+
+class Service:
+    def __init__(self, url):
+        self.url = url
+        self.client = Client(APP_NAME)
+        self.handle = serve.get_app_handle(APP_NAME)
+        self.http = httpx.Client(base_url=url, timeout=180)
+
+    def status(self):
+        return self.http.get("/v1/status").json()
+
+    def replicas(self, pool):
+        return self.status()["stages"][pool]["replicas"]
+
+    def total(self, pool, counter):
+        return sum(replica.get(counter, 0) for replica in self.replicas(pool))
+
+    def busy_pid(self, pool):
+        return wait_until(lambda: [replica["pid"] for replica in self.replicas(pool) if replica["leases"]])[0]
+
+    def kill(self, pid):
+        os.kill(pid, signal.SIGKILL)
+
+    def is_idle(self):
+        status = self.status()
+        replicas = [replica for stage in status["stages"].values() for replica in stage["replicas"]]
+        held = [replica[key] for replica in replicas for key in ("leases", "in_flight", "kv_blocks_used")]
+        return not status["ingress"]["in_flight"] and not any(held)
+
+    def is_healthy(self):
+        deployments = serve.status().applications[APP_NAME].deployments.values()
+        settled = all(set(d.replica_states) == {"RUNNING"} and d.status == "HEALTHY" for d in deployments)
+        return settled and self.http.get("/health").status_code == 200
+
+
+class SharedCluster:
+    def __init__(self):
+        # Workers import test connectors and the like from here.
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        self.port, self.metrics_port = free_port(), free_port()
+        head = HEAD | {"include_dashboard": False, "metrics_export_port": self.metrics_port}
+        self.nodes = Cluster(initialize_head=True, head_node_args=head | {"object_store_memory": 1 << 29})
+        start_cluster("127.0.0.1", self.port, address=self.nodes.address)
+        self._args = self._service = self.worker = None
+
+    def add_worker(self, **options):
+        self.worker = self.nodes.add_node(**(options or WORKER), object_store_memory=1 << 28)
+        return self.worker
+
+    def remove_worker(self, node=None):
+        self.nodes.remove_node(node or self.worker, allow_graceful=False)
+        self.worker = None if node in (None, self.worker) else self.worker
+
+    def deploy(self, model, **args) -> Service:
+        """Keeps the running application if it is the same, since starting one takes many seconds."""
+        args = {"model": str(model), **args}
+        if args != self._args:
+            self.undeploy()
+            serve.run(build(args), name=APP_NAME)
+            self._args, self._service = args, Service(f"http://127.0.0.1:{self.port}")
+        wait_until(self._service.is_healthy)
+        return self._service
+
+    def undeploy(self):
+        self._args = None
+        serve.delete(APP_NAME)
+
+    def close(self):
+        serve.shutdown()
+        ray.shutdown()
+        self.nodes.shutdown()
