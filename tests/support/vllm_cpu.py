@@ -39,9 +39,7 @@ class Attention(CPUAttentionBackendImpl):
             keys, values = blocks.transpose(0, 1).flatten(1, 2).chunk(2, -1)
             mask = torch.ones(end - start, keys.shape[1], dtype=torch.bool).tril(length - (end - start))
             queries = query[start:end].transpose(0, 1)
-            mixed = F.scaled_dot_product_attention(
-                queries, keys, values, mask, scale=self.scale, enable_gqa=True
-            )
+            mixed = F.scaled_dot_product_attention(queries, keys, values, mask, scale=self.scale, enable_gqa=True)
             output[start:end] = mixed.transpose(0, 1)
         return output
 

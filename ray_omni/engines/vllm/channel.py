@@ -8,6 +8,25 @@ from typing import Any
 
 import torch
 
+from ray_omni.engines.base import Output
+
+
+class Outputs(list[Output]):
+    """Pickles a step's rows as one tensor, since a tensor for each request would cost milliseconds a step."""
+
+    def __reduce__(self) -> tuple:
+        rows = [output.rows for output in self if output.rows is not None]
+        rest = [(o.key, o.token, 0 if o.rows is None else len(o.rows), o.prefilled, o.error) for o in self]
+        return _outputs, (rest, torch.cat(rows) if rows else torch.empty(0))
+
+
+def _outputs(rest: list[tuple], rows: torch.Tensor) -> list[Output]:
+    parts = rows.split([count for _, _, count, _, _ in rest]) if rest else ()
+    return [
+        Output(key, token, part if count else None, prefilled, error)
+        for (key, token, count, prefilled, error), part in zip(rest, parts, strict=True)
+    ]
+
 
 def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     return torch.from_numpy(data).view(dtype).view(shape) if len(data) else torch.empty(shape, dtype=dtype)

@@ -83,9 +83,7 @@ class Connector(KVConnectorBase_V1):
         self._batch = batch
         for places, values in self._get_connector_metadata().items:
             blocks, offsets = self.locate(places)
-            first = (
-                get_tensor_model_parallel_rank() * values.shape[2] // self.config.parallel_config.world_size
-            )
+            first = get_tensor_model_parallel_rank() * values.shape[2] // self.config.parallel_config.world_size
             for cache, layer in zip(self.caches, values, strict=True):
                 cache[blocks, :, offsets] = layer[:, first : first + cache.shape[1]].to(cache.device)
 

@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from vllm.multimodal.inputs import MultiModalFeatureSpec
@@ -26,8 +27,8 @@ class _Sequence:
     generation: Generation
     #: The prompt and the answer so far.
     token_ids: list[int]
-    #: None until it is given to vLLM, and again whenever it is taken back.
-    request: Request | None = None
+    #: vLLM's `Request`. None until it is submitted, and again whenever it is taken back.
+    request: Any = None
     blocks: list[int] = field(default_factory=list)
     computed: int = 0
     #: The rows of the positions below this have been sent.
@@ -54,9 +55,7 @@ class Driver:
         self.counts: Counter[str] = Counter()
 
     def add(self, generation: Generation) -> None:
-        self._sequences[generation.key] = _Sequence(
-            generation, [*generation.prompt.token_ids, *generation.forced]
-        )
+        self._sequences[generation.key] = _Sequence(generation, [*generation.prompt.token_ids, *generation.forced])
 
     def remove(self, key: str) -> None:
         if sequence := self._sequences.pop(key, None):
@@ -108,14 +107,8 @@ class Driver:
         prompt, prefilled = sequence.generation.prompt, sequence.generation.prefilled
         count = len(prompt.token_ids)
         if len(sequence.token_ids) >= self.context:
-            raise ContextOverflow(
-                f"The request needs more than the {self.context} tokens of context.", "messages"
-            )
-        if (
-            not count
-            or min(sequence.token_ids) < 0
-            or max(sequence.token_ids) >= self._model.get_vocab_size()
-        ):
+            raise ContextOverflow(f"The request needs more than the {self.context} tokens of context.", "messages")
+        if not count or min(sequence.token_ids) < 0 or max(sequence.token_ids) >= self._model.get_vocab_size():
             raise BadRequest("The prompt is empty, or has a token that the model does not know.", "messages")
         if prefilled is None:
             media.check(prompt)
@@ -131,9 +124,7 @@ class Driver:
         if positions is not None and not 0 <= positions.min() <= positions.max() < limit:
             raise ContextOverflow("The media last longer than the model's positions reach.", "messages")
         features = media.features(prompt, self._salt)
-        most = min(
-            self._scheduler.max_num_encoder_input_tokens, self._scheduler.encoder_cache_manager.cache_size
-        )
+        most = min(self._scheduler.max_num_encoder_input_tokens, self._scheduler.encoder_cache_manager.cache_size)
         if prefilled is None and any(feature.mm_position.get_num_embeds() > most for feature in features):
             raise ContextOverflow(f"One clip, image or video can take at most {most} tokens.", "messages")
         return features
@@ -141,12 +132,8 @@ class Driver:
     def _handoff_layout(self, count: int) -> dict[str, tuple]:
         model = self._model
         layers = model.get_total_num_hidden_layers()
-        layout = {
-            "kv": ((layers, count, model.get_total_num_kv_heads(), 2 * model.get_head_size()), model.dtype)
-        }
-        return (
-            layout if self._rows is None else {**layout, "rows": ((count, self._rows.shape[1]), model.dtype)}
-        )
+        layout = {"kv": ((layers, count, model.get_total_num_kv_heads(), 2 * model.get_head_size()), model.dtype)}
+        return layout if self._rows is None else {**layout, "rows": ((count, self._rows.shape[1]), model.dtype)}
 
     def _withdraw(self, sequence: _Sequence) -> None:
         """Free its blocks, which stay in the prefix cache. It is submitted again when it next runs."""
@@ -158,6 +145,10 @@ class Driver:
     def _hold_stalled(self, runnable: set[str]) -> None:
         """A stalled request keeps its place in vLLM only while no other request could want it."""
         held = [s for s in self._sequences.values() if s.request is not None]
+        for sequence in held:
+            # The scheduler passes over a running request until this step. The coming one is `current_step + 1`.
+            wait = 0 if sequence.generation.key in runnable else 2
+            sequence.request.next_decode_eligible_step = self._scheduler.current_step + wait
         stalled = [s for s in held if s.generation.key not in runnable]
         if not stalled:
             return
@@ -166,15 +157,10 @@ class Driver:
         places = self._scheduler.max_num_running_reqs - len(moving)
         for index, sequence in reversed(list(enumerate(stalled))):
             request = sequence.request
-            assert request is not None
             # One that is still in its prompt may hold room in the encoder cache as well.
             decoding = request.status == RequestStatus.RUNNING and not request.is_prefill_chunk
-            crowded = bool(moving) and (
-                index >= places or wanted > self._cache.block_pool.get_num_free_blocks()
-            )
-            if decoding and not crowded:
-                request.next_decode_eligible_step = self._scheduler.current_step + 2  # not the coming step
-            else:
+            crowded = bool(moving) and (index >= places or wanted > self._cache.block_pool.get_num_free_blocks())
+            if crowded or not decoding:
                 self.counts["preemptions"] += bool(sequence.blocks)
                 self._withdraw(sequence)
 
@@ -211,12 +197,12 @@ class Driver:
     def _report(self, key: str, result: EngineCoreOutput | None) -> Output | None:
         sequence = self._sequences[key]
         prefill_only = sequence.generation.prefill_only
-        if result is None:
-            rows = None if prefill_only else self._new_rows(sequence)
-            return None if rows is None else Output(key, rows=rows)
-        if result.num_nans_in_logits:
+        if sequence.request.num_nans_in_logits:
             self._scrub(sequence)
             output = Output(key, error=NumericalError("The thinker's scores are not finite."))
+        elif result is None:  # still in its prompt
+            rows = None if prefill_only else self._new_rows(sequence)
+            return None if rows is None else Output(key, rows=rows)
         elif not result.new_token_ids:
             output = Output(key, error=OmniError("vLLM refused the request."))
         elif prefill_only:
@@ -256,6 +242,7 @@ class Driver:
         """NaNs could reach later requests by a cache hit, or in a kernel that masks unused slots."""
         self._salt += 1
         self._cache.evict_blocks(set(sequence.blocks) - {0})
-        own = [block for block in sequence.blocks if self._cache.block_pool.blocks[block].ref_cnt <= 1]
+        held = set(self._cache.get_block_ids(sequence.generation.key)[0])
+        own = [b for b in sequence.blocks if self._cache.block_pool.blocks[b].ref_cnt == (b in held)]  # unshared
         places = connector.slots(own, self._size, range(len(own) * self._size))
         self._core.collective_rpc(connector.clear_kv, args=(places,))

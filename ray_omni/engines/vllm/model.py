@@ -85,9 +85,7 @@ def _run_eagerly(model: Any, run: Callable[[], Any]) -> Any:
         model.recorded.append(outputs[0].clone().cpu())
 
     decoder = get_eagle_decoder(model)
-    context = dataclasses.replace(
-        get_forward_context(), skip_compiled=True, cudagraph_runtime_mode=CUDAGraphMode.NONE
-    )
+    context = dataclasses.replace(get_forward_context(), skip_compiled=True, cudagraph_runtime_mode=CUDAGraphMode.NONE)
     if model.tap == -1:
         hook = decoder.norm.register_forward_hook(after_norm)
     else:

@@ -29,7 +29,7 @@ def _exit(status: int) -> None:
 
 def _serve(connection: socket.socket) -> None:
     # These take seconds to import, and the parent may die meanwhile.
-    from ray_omni.engines.vllm.channel import Channel
+    from ray_omni.engines.vllm.channel import Channel, Outputs
     from ray_omni.engines.vllm.startup import start
     from ray_omni.pipeline.errors import ConfigError
 
@@ -52,6 +52,7 @@ def _serve(connection: socket.socket) -> None:
             except ConnectionError:
                 return
             result = getattr(driver, name)(argument)
+            result = Outputs(result) if isinstance(result, list) else result
 
 
 def main() -> None:

@@ -14,9 +14,7 @@ from ray_omni.pipeline.request import Sampling
 def sampling_params(sampling: Sampling, prompt_length: int, context: int) -> SamplingParams:
     """`prompt_length` leaves out forced tokens, which vLLM takes for part of the prompt."""
     extra = {"sampling": sampling, "prompt_length": prompt_length}
-    return SamplingParams(
-        temperature=0, max_tokens=context, ignore_eos=True, detokenize=False, extra_args=extra
-    )
+    return SamplingParams(temperature=0, max_tokens=context, ignore_eos=True, detokenize=False, extra_args=extra)
 
 
 @dataclass
@@ -47,15 +45,11 @@ class SeededSampler(LogitsProcessor):
         slots = [self._slots[index] for index in indices]
         lengths = ctx.seq_lens_upper_bound_np[: len(slots)].tolist()  # exact, as nothing is speculated
         if any(slot.penalised for slot in slots):
-            for index, slot, length, last in zip(
-                indices, slots, lengths, ctx.input_ids.tolist(), strict=True
-            ):
+            for index, slot, length, last in zip(indices, slots, lengths, ctx.input_ids.tolist(), strict=True):
                 if slot.penalised and length >= slot.prompt_length:
                     self._catch_up(index, slot, length, last)
         positions = [length - slot.prompt_length for slot, length in zip(slots, lengths, strict=True)]
-        tokens = sample(
-            logits, [slot.sampling for slot in slots], [slot.history for slot in slots], positions
-        )
+        tokens = sample(logits, [slot.sampling for slot in slots], [slot.history for slot in slots], positions)
         return logits.fill_(-torch.inf).scatter_(1, tokens[:, None], 0)
 
     def _catch_up(self, index: int, slot: _Slot, length: int, last: int) -> None:

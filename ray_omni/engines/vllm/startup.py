@@ -24,12 +24,12 @@ _PROBE = 5
 
 def start(spec: EngineSpec) -> Driver:
     config = _configure(spec)
+    if config.model_config.is_hybrid or config.model_config.is_attention_free:
+        raise ConfigError("stages.thinker.engine: vllm does not support models with recurrent layers")
     core = EngineCore(config, Executor.get_class(config), collect_stats=False)
     driver = Driver(core, spec.tap is not None)
     if spec.thinker.prefill and not all(core.collective_rpc(connector.is_portable)):
-        raise ConfigError(
-            "stages.thinker.prefill: on vLLM, only models with plain full attention can be split"
-        )
+        raise ConfigError("stages.thinker.prefill: on vLLM, only models with plain full attention can be split")
     if spec.tap is not None:
         core.collective_rpc(connector.attach_tap)
         _check_rows(driver, core, spec.dtype)

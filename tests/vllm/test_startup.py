@@ -1,0 +1,121 @@
+"""What the engine refuses at start, plain chat models, and how its processes end."""
+
+import subprocess
+import sys
+import time
+from contextlib import closing
+
+import psutil
+import pytest
+import torch
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+from ray_omni.engines.base import EngineSpec, Generation
+from ray_omni.engines.vllm.engine import VllmEngine
+from ray_omni.engines.vllm.support import check_supported
+from ray_omni.pipeline.errors import ConfigError
+from ray_omni.pipeline.messages import Prompt
+from ray_omni.pipeline.request import Sampling
+from ray_omni.pipeline.settings import Thinker
+from tests.support.vllm_cpu_engines import Run, start
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"quantization": "int8"}, "stages.thinker.quantization"),
+        ({"gpus": 0}, "stages.thinker.gpus"),
+        ({"prefill": {"gpus": 0}}, "stages.thinker.prefill.gpus"),
+        ({"vllm_args": {"tensor_parallel_size": 2}}, "tensor_parallel_size: set stages.thinker.gpus"),
+        ({"vllm_args": {"distributed_executor_backend": "ray"}}, "vllm_args.distributed_executor_backend"),
+        ({"vllm_args": {"speculative_config": {}}}, "vllm_args.speculative_config"),
+        ({"vllm_args": {"kv_cache_dtype": "fp8"}, "prefill": {}}, "vllm_args.kv_cache_dtype"),
+    ],
+)
+def test_a_refusal_names_the_key(keys, named):
+    with pytest.raises(ConfigError, match=named):
+        check_supported(Thinker(engine="vllm", **keys))
+
+
+def test_ordinary_settings_pass():
+    check_supported(Thinker(engine="vllm", gpus=2, prefill={"gpus": 0.5}, vllm_args={"quantization": "fp8"}))
+
+
+def test_a_machine_without_a_gpu_is_refused():
+    with pytest.raises(ConfigError, match="needs a GPU"):
+        VllmEngine(EngineSpec("any", torch.float32, torch.device("cpu"), Thinker(gpus=1), Thinker(), None))
+
+
+def test_without_vllm_the_error_says_how_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    with pytest.raises(ConfigError, match=r'pip install "\.\[vllm\]"'):
+        check_supported(Thinker(engine="vllm"))
+
+
+@pytest.mark.slow
+def test_wrong_hidden_rows_are_refused(qwen3):
+    children = set(psutil.Process().children())
+    with pytest.raises(ConfigError, match=r"cuda_graphs: .* away from an eager pass"):
+        start(qwen3, tap=2, worker="StaleWorker")
+    assert set(psutil.Process().children()) <= children
+
+
+@pytest.mark.slow
+def test_a_plain_chat_model_runs_split_until_vllm_dies(qwen3, tmp_path):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 1}
+    llama = LlamaForCausalLM(LlamaConfig(vocab_size=500, num_hidden_layers=2, initializer_range=0.2, **sizes))
+    llama.save_pretrained(tmp_path)
+    AutoTokenizer.from_pretrained(qwen3).save_pretrained(tmp_path)
+    prompt, greedy = Prompt(list(range(3, 80))), Sampling(temperature=0)
+    generated = llama.generate(torch.tensor([prompt.token_ids]), max_new_tokens=8, eos_token_id=None)
+    expected = generated[0, -8:].tolist()
+
+    with closing(start(tmp_path, tap=None, prefill={}, prefix_caching=False)) as engine:
+        results = Run(engine, [Generation("whole", prompt, greedy)]).finish()
+        assert (results["whole"].tokens, results["whole"].rows) == (expected, [])
+        prefilled = Run(engine, [Generation("a", prompt, greedy, prefill_only=True)]).finish()["a"].prefilled
+        run = Run(engine, [Generation("a", prompt, greedy, prefilled=prefilled)])
+        assert run.finish()["a"].tokens == expected
+        assert run.counted("computed_tokens") == 8
+
+        psutil.Process(engine.pid).kill()
+        engine.add(Generation("late", prompt, greedy))
+        with pytest.raises(ConnectionError, match="has ended"):
+            engine.step(["late"])
+        engine.remove("late")
+    assert "vllm" not in sys.modules
+
+
+def running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def is_worker(process):
+    return running(process) and "--multiprocessing-fork" in process.cmdline()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(240)
+def test_workers_die_with_the_process_that_started_them(qwen25, pytestconfig):
+    """Even workers that hang, and so never notice by themselves."""
+    code = f"from tests.support.vllm_cpu_engines import start; start({str(qwen25)!r}, -1, gpus=2); input()"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, cwd=pytestconfig.rootpath) as parent:
+        family = []
+        try:
+            while sum(map(is_worker, family)) < 2:
+                assert parent.poll() is None
+                time.sleep(0.2)
+                family = psutil.Process(parent.pid).children(recursive=True)
+            for process in filter(is_worker, family):
+                process.suspend()
+            parent.kill()
+            while any(map(running, family)):
+                time.sleep(0.2)
+        finally:
+            parent.kill()
+            for process in filter(running, family):
+                process.kill()
