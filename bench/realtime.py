@@ -12,6 +12,7 @@ import os
 import statistics
 import time
 from collections import defaultdict
+from random import randrange
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,8 @@ from openai import AsyncOpenAI
 
 RATE = 24_000
 FRAME = RATE // 50
-QUESTION = "Please tell me a very long story about a dragon and a castle."
+# Each run asks something new, so that no cache answers for a stage.
+QUESTION = "Please tell me a very long story about {} brave dragons and a castle."
 INTERRUPTION = "Wait, stop, I have a different question for you."
 
 
@@ -104,10 +106,10 @@ async def main() -> None:
     base_url = args.url.rstrip("/").removesuffix("/v1") + "/v1"
     async with AsyncOpenAI(base_url=base_url, api_key=os.environ.get("RAY_OMNI_API_KEY") or "unused") as client:
         model = (await client.models.list()).data[0].id
-        clips = [await spoken(client, model, text) for text in (QUESTION, INTERRUPTION)]
         detection = {"type": "server_vad", "silence_duration_ms": args.silence_ms}
-        results = defaultdict(list)
+        results: dict[str, list[float]] = defaultdict(list)
         for run in range(args.runs + 1):
+            clips = [await spoken(client, model, text) for text in (QUESTION.format(randrange(2, 999)), INTERRUPTION)]
             session = {"type": "realtime", "seed": run, "audio": {"input": {"turn_detection": detection}}}
             for name, value in (await trial(client, model, clips, session)).items():
                 results[name] += [1000 * value] if run else []

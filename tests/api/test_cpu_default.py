@@ -2,11 +2,14 @@
 
 import asyncio
 import base64
+from contextlib import aclosing
 
+import httpx
 import numpy as np
 import pytest
+import websockets
 
-from tests.api.harness import audio_part
+from tests.api.harness import Api, audio_part
 from tests.media.files import LOSSY, audio_file, play
 from tests.support.hearing import CPU_DEFAULT, hear, word_error_rate
 
@@ -19,11 +22,13 @@ PAUSE = bytes(2 * RATE)
 
 
 @pytest.fixture(scope="module")
-async def api():
-    from ray_omni.local import open_pipeline
-    from tests.api.harness import serving
+def url(deploy):
+    return deploy(CPU_DEFAULT).url
 
-    async with open_pipeline(CPU_DEFAULT) as service, serving(service) as api:
+
+@pytest.fixture(scope="module")
+async def api(url):
+    async with aclosing(Api(url, CPU_DEFAULT)) as api:
         yield api
 
 
@@ -135,4 +140,13 @@ async def test_a_client_that_leaves_is_aborted_in_every_stage(api, way):
     while not await api.in_flight():
         assert not asking.done()
     asking.cancel()
+    await api.until_idle()
+
+
+async def test_refusals_and_cut_streams_pass_through_serves_proxy(api):
+    with pytest.raises(websockets.InvalidStatus, match="404"):
+        await websockets.connect(api.url.replace("http", "ws") + "/v1/realtime?model=other")
+    speech = {"input": " ".join([SENTENCE] * 200), "stream": True, "timeout_s": 5}
+    with pytest.raises(httpx.RemoteProtocolError):
+        await api.http.post("/v1/audio/speech", json=speech)
     await api.until_idle()
