@@ -7,6 +7,7 @@ from contextlib import aclosing
 import httpx
 import numpy as np
 import pytest
+import pytest_asyncio
 import websockets
 
 from tests.api.harness import Api, audio_part
@@ -26,7 +27,7 @@ def url(deploy):
     return deploy(CPU_DEFAULT).url
 
 
-@pytest.fixture(scope="module")
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def api(url):
     async with aclosing(Api(url, CPU_DEFAULT)) as api:
         yield api
@@ -45,7 +46,7 @@ def floats(pcm):
     return np.frombuffer(pcm, "<i2") / 32767
 
 
-@pytest.fixture(scope="module")
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def recording(api):
     return floats(await speak(api, SENTENCE))
 

@@ -4,6 +4,7 @@ import base64
 
 import numpy as np
 import pytest
+import pytest_asyncio
 
 from ray_omni.config import parse_config
 from ray_omni.local import open_pipeline
@@ -14,7 +15,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 SHORT = {"sampling_params_list": [{"max_tokens": 8, "ignore_eos": True}, {"max_tokens": 12, "ignore_eos": True}]}
 
 
-@pytest.fixture(scope="module")
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def api(qwen):
     async with open_pipeline(parse_config({"model": str(qwen)})) as service, serving(service) as api:
         yield api
