@@ -26,7 +26,9 @@ def start_cluster(host: str, port: int, **ray_options: Any) -> None:
     options = {"address": "local", "include_dashboard": False, "logging_level": "ERROR"} | ray_options
     ray.init(**options)
     serve.start(
-        http_options={"host": host, "port": port}, logging_config={"log_level": "WARNING", "enable_access_log": False}
+        proxy_location="HeadOnly",
+        http_options={"host": host, "port": port},
+        logging_config={"log_level": "WARNING", "enable_access_log": False},
     )
 
 

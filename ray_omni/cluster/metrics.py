@@ -1,11 +1,14 @@
 """Every metric, named once. Ray exports each with the prefix `ray_omni_`, and adds `_total` to counters."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ray.util import metrics
 
-_SECONDS = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120]
+from ray_omni.pipeline.errors import OmniError
+
+_SECONDS = [0.01, 0.025, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2.5, 5, 10, 20, 30, 60, 120, 300]
 _RATIOS = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 5]
 
 # Each maps a key of a report, or of a request's timings, to a name and a description.
@@ -18,7 +21,7 @@ _LINK_COUNTERS = {
 }
 _STAGE_COUNTERS = {
     "steps": ("stage_steps", "Steps taken."),
-    "stepped_requests": ("stage_stepped_requests", "Requests in those steps. Over steps, the mean batch size."),
+    "stepped_requests": ("stage_stepped_requests", "Requests offered to those steps. Over steps, the mean batch."),
     "busy_s": ("stage_busy_seconds", "Time spent in steps."),
     "computed_tokens": ("stage_computed_tokens", "Positions computed, of prompts and answers."),
     "cached_tokens": ("stage_cached_tokens", "Positions found in the prefix cache."),
@@ -35,76 +38,93 @@ _STAGE_GAUGES = {
 _REQUEST_HISTOGRAMS = {
     "first_text_s": ("first_text_seconds", "From arrival to the first token.", _SECONDS),
     "first_audio_s": ("first_audio_seconds", "From arrival to the first sound.", _SECONDS),
-    "total_s": ("request_seconds", "From arrival to the end.", _SECONDS),
-    "real_time_factor": ("real_time_factor", "A request's time over the length of its speech.", _RATIOS),
+    "finished_s": ("request_seconds", "From arrival to the end, of requests that finished.", _SECONDS),
+    "real_time_factor": ("real_time_factor", "A finished request's time over the length of its speech.", _RATIOS),
 }
 _REQUEST_COUNTERS = {
     "playback_gaps": ("playback_gaps", "Times that a listener who plays at once would run out of sound."),
     "playback_gap_s": ("playback_gap_seconds", "The length of those gaps."),
-    "audio_s": ("audio_seconds", "Speech delivered."),
+    "audio_s": ("audio_seconds", "Speech made."),
 }
 _REQUESTS = ("requests", "Requests ended, by finish reason, error code or `cancelled`.")
 _FAILOVERS = ("failovers", "Requests that were restarted because a replica of this stage died.")
 _IN_FLIGHT = ("in_flight", "Requests in the ingress.")
 
-
-def _make(kind: Any, name: str, description: str, *tags: str, **options: Any) -> Any:
-    return kind(f"omni_{name}", description, tag_keys=("stage", *tags), **options)
+_FINISHES = ("stop", "length")
 
 
-class _Totals:
-    """Counters that follow running totals."""
+class _Counter:
+    def __init__(self, name: str, description: str, **tags: str) -> None:
+        self._counter = metrics.Counter(f"omni_{name}", description, tuple(tags))
+        self._counter.set_default_tags(tags)
+        self._total = 0.0
+        # Prometheus sees no increase in a series that appears at 1, and Ray refuses to add 0.
+        self._counter.inc(sys.float_info.min)
 
-    def __init__(self, table: Mapping[str, tuple[str, str]]) -> None:
-        self._counters = {key: _make(metrics.Counter, *entry) for key, entry in table.items()}
-        self._seen: dict[tuple[str, str], float] = {}
+    def add(self, amount: float) -> None:
+        self.follow(self._total + amount)
 
-    def update(self, stage: str, totals: Mapping[str, Any]) -> None:
-        for key, counter in self._counters.items():
-            if (gain := totals.get(key, 0) - self._seen.get((stage, key), 0)) > 0:
-                self._seen[stage, key] = totals[key]
-                counter.inc(gain, {"stage": stage})
+    def follow(self, total: float) -> None:
+        if total > self._total:
+            self._counter.inc(total - self._total)
+            self._total = total
+
+
+def _counters(table: Mapping[str, tuple[str, str]], stage: str) -> dict[str, _Counter]:
+    return {key: _Counter(*entry, stage=stage) for key, entry in table.items()}
+
+
+def _make(kind: Any, stage: str, name: str, description: str, *boundaries: list[float]) -> Any:
+    return kind(f"omni_{name}", description, *boundaries, tag_keys=("stage",)).set_default_tags({"stage": stage})
+
+
+def _codes(kind: type[OmniError]) -> Iterator[str]:
+    yield kind.code
+    for child in kind.__subclasses__():
+        yield from _codes(child)
 
 
 class StageMetrics:
     def __init__(self, pool: str) -> None:
-        self._pool = pool
-        self._totals = _Totals(_STAGE_COUNTERS | _LINK_COUNTERS)
-        self._gauges = {key: _make(metrics.Gauge, *entry) for key, entry in _STAGE_GAUGES.items()}
+        self._counters = _counters(_STAGE_COUNTERS | _LINK_COUNTERS, pool)
+        self._gauges = {key: _make(metrics.Gauge, pool, *entry) for key, entry in _STAGE_GAUGES.items()}
 
     def update(self, report: Mapping[str, Any]) -> None:
-        self._totals.update(self._pool, {**report, **report["link"]})
+        values = {**report, **report["link"]}
+        for key, counter in self._counters.items():
+            counter.follow(values.get(key, 0))
         for key, gauge in self._gauges.items():
-            gauge.set(report.get(key, 0), {"stage": self._pool})
+            gauge.set(values.get(key, 0))
 
 
 class IngressMetrics:
-    def __init__(self) -> None:
-        self._tags = {"stage": "ingress"}
-        self._totals = _Totals(_LINK_COUNTERS | {"failovers": _FAILOVERS})
-        self._requests, self._in_flight = (
-            _make(metrics.Counter, *_REQUESTS, "outcome"),
-            _make(metrics.Gauge, *_IN_FLIGHT),
-        )
-        self._counters = {key: _make(metrics.Counter, *entry) for key, entry in _REQUEST_COUNTERS.items()}
-        self._histograms = {
-            key: _make(metrics.Histogram, name, description, boundaries=boundaries)
-            for key, (name, description, boundaries) in _REQUEST_HISTOGRAMS.items()
-        }
+    def __init__(self, pools: Iterable[str] = ()) -> None:
+        self._link = _counters(_LINK_COUNTERS, "ingress")
+        self._sums = _counters(_REQUEST_COUNTERS, "ingress")
+        self._failovers = {pool: _Counter(*_FAILOVERS, stage=pool) for pool in pools}
+        outcomes = {*_FINISHES, "cancelled", *_codes(OmniError)}
+        self._outcomes = {name: _Counter(*_REQUESTS, stage="ingress", outcome=name) for name in outcomes}
+        self._in_flight = _make(metrics.Gauge, "ingress", *_IN_FLIGHT)
+        self._histograms = {key: _make(metrics.Histogram, "ingress", *row) for key, row in _REQUEST_HISTOGRAMS.items()}
 
     def update(self, in_flight: int, link: Mapping[str, float], failovers: Mapping[str, int]) -> None:
-        self._in_flight.set(in_flight, self._tags)
-        self._totals.update("ingress", link)
+        self._in_flight.set(in_flight)
+        for key, counter in self._link.items():
+            counter.follow(link.get(key, 0))
         for pool, count in failovers.items():
-            self._totals.update(pool, {"failovers": count})
+            if pool not in self._failovers:
+                self._failovers[pool] = _Counter(*_FAILOVERS, stage=pool)
+            self._failovers[pool].follow(count)
 
     def observe(self, outcome: str, timings: Mapping[str, Any]) -> None:
-        self._requests.inc(1, self._tags | {"outcome": outcome})
-        for key, counter in self._counters.items():
-            if timings.get(key):
-                counter.inc(timings[key], self._tags)
-        if outcome in ("stop", "length"):
-            factor = {"real_time_factor": timings["total_s"] / timings["audio_s"]} if timings.get("audio_s") else {}
-            for key, value in {**timings, **factor}.items():
-                if key in self._histograms:
-                    self._histograms[key].observe(value, self._tags)
+        """First text and first audio count whatever the outcome, or callers who gave up would flatter them."""
+        self._outcomes.get(outcome, self._outcomes[OmniError.code]).add(1)
+        for key, counter in self._sums.items():
+            counter.add(timings.get(key, 0))
+        values = dict(timings)
+        if outcome in _FINISHES:
+            values["finished_s"] = timings["total_s"]
+            if timings.get("audio_s"):
+                values["real_time_factor"] = timings["total_s"] / timings["audio_s"]
+        for key in values.keys() & self._histograms.keys():
+            self._histograms[key].observe(values[key])

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from ray_omni.pipeline.errors import ConfigError
@@ -62,9 +62,10 @@ class Checkpoint:
         return module.to(device).eval()
 
     def read(self, name: str, into: torch.Tensor) -> None:
-        if name not in self._shards:
-            raise ConfigError(f"model: {self.name} has no tensor {name}")
-        tensor = self._open(self._shards[name]).get_tensor(name)
+        try:
+            tensor = self._open(self._shards[name]).get_tensor(name)
+        except (KeyError, SafetensorError) as error:
+            raise ConfigError(f"model: {self.name} has no tensor {name} that can be read") from error
         if tensor.shape != into.shape:
             raise ConfigError(f"model: tensor {name} is {list(tensor.shape)}, but the config needs {list(into.shape)}")
         into.copy_(tensor)

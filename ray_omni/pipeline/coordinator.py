@@ -81,8 +81,10 @@ class Coordinator:
     async def transcribe(self, audio: Audio, language: str | None = None) -> str:
         if "listener" not in self.pools:
             ask = f"Transcribe the speech{f' (language: {language})' if language else ''}. Write nothing else."
-            request = Request([Message("user", [audio, ask])], thinker=Sampling(temperature=0))
-            return "" if audio.is_silent else (await collect(self.stream(request))).text.strip()
+            # More tokens than anyone says, so that a model that loops ends soon.
+            sampling = Sampling(temperature=0, max_tokens=32 + math.ceil(12 * audio.seconds))
+            request = Request([Message("user", [audio, ask])], thinker=sampling)
+            return "" if audio.is_wordless else (await collect(self.stream(request))).text.strip()
         journal = Journal(self.info.sample_rate)
         with self._admitted(journal) as route_id:
             (text,) = await self._listen(route_id, route_id, [audio], journal, language)

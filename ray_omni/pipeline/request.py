@@ -51,9 +51,9 @@ class Audio:
         return len(self.samples) / self.sample_rate
 
     @property
-    def is_silent(self) -> bool:
-        """Whether it stays within 60 dB of nothing. Speech models make words up for such audio."""
-        return bool(np.ptp(self.samples) < 2e-3)
+    def is_wordless(self) -> bool:
+        """Whether it is too short for a word, or 60 dB below full scale. Speech models make words up for such audio."""
+        return self.seconds < 0.15 or bool(np.ptp(self.samples) < 2e-3)
 
 
 @dataclass(frozen=True, eq=False)

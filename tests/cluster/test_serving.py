@@ -6,22 +6,17 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import httpx
 import pytest
 from ray import serve
 
 from ray_omni import AudioDelta, BadRequest, Done, Started, TextDelta, TimedOut, cli
 from tests.support.cluster import wait_until
 from tests.support.equality import assert_equal, assert_matches_reference
-from tests.support.samples import clip, greedy, varied
+from tests.support.samples import clip, endless, greedy, varied
 from tests.support.wire import ask, chat_body, read_wav, wav_bytes
 
 pytestmark = pytest.mark.slow
-
-
-def endless(prompt="text"):
-    """Far longer than any test lets it run."""
-    request = greedy(prompt, tokens=20_000, frames=20_000, ignore_eos=True)
-    return replace(request, talker=replace(request.talker, ignore_eos=True))
 
 
 @pytest.fixture
@@ -121,8 +116,6 @@ def _has_work(service):
 
 @pytest.mark.parametrize("stream", [True, False])
 async def test_a_client_that_leaves_is_aborted_everywhere(service, stream):
-    import httpx
-
     async with httpx.AsyncClient(base_url=service.url, timeout=None) as http:
         call = asyncio.create_task(http.post("/v1/chat/completions", json=chat_body(endless()) | {"stream": stream}))
         await asyncio.to_thread(wait_until, lambda: _has_work(service))

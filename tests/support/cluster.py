@@ -1,19 +1,24 @@
 """A real Ray cluster on this machine, to which a test may add nodes, and applications on it."""
 
 import os
+import re
 import signal
 import socket
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 import ray
 from ray import serve
+from ray._private.internal_api import memory_summary
 from ray.cluster_utils import Cluster
 
 from ray_omni.app import build
 from ray_omni.client import Client
 from ray_omni.launcher import APP_NAME, start_cluster
+from tests.support.wire import ask
 
 ROOT = Path(__file__).parents[2]
 #: The GPUs exist in name only, which is enough to test placement.
@@ -33,6 +38,12 @@ def wait_until(condition, seconds=120):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.05)
     return result
+
+
+def stored_objects():
+    """The ids of the objects that anyone in the cluster has put and still holds."""
+    table = memory_summary(stats_only=False, line_wrap=False)
+    return {line.split()[-1] for line in table.splitlines() if re.search(r"\d{6,}\.0 B", line) and " | " in line}
 
 
 class Service:
@@ -56,6 +67,22 @@ class Service:
 
     def kill(self, pid):
         os.kill(pid, signal.SIGKILL)
+
+    def failovers(self):
+        return sum(self.status()["ingress"]["failovers"].values())
+
+    def ask_through(self, disaster, requests):
+        """Stream the requests over HTTP, and call `disaster` once each has delivered some sound."""
+        sounding = [threading.Event() for _ in requests]
+
+        def listen(request, event):
+            return ask(self.url, request, on_chunk=lambda chunk: chunk.modality == "audio" and event.set())
+
+        with ThreadPoolExecutor(len(requests)) as pool:
+            replies = pool.map(listen, requests, sounding)
+            assert all(event.wait(120) for event in sounding)
+            disaster()
+            return list(replies)
 
     def is_idle(self):
         status = self.status()

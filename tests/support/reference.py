@@ -92,14 +92,14 @@ class Reference:
         return inputs
 
     @torch.no_grad()
-    def answer(self, request, *, along=None, rescore=None, vocode=False):
+    def answer(self, request, *, along=None, rescore=None, vocode=False, inputs=None):
         """The greedy answer, or with `along` (tokens, codes) a run forced along those choices.
 
         transformers speaks all tokens but the last, so it is asked for one more than `max_tokens`.
         `rescore(part, scores, position)` turns scores into what a sampled run maximises.
         """
         thinker, talker, shortfalls = request.thinker, request.talker, []
-        inputs = self.inputs(request.messages)
+        inputs = inputs or self.inputs(request.messages)
         stops = [*thinker.stop_token_ids, *([] if thinker.ignore_eos else [self.eos])]
         options = {
             "thinker_eos_token_id": stops or None,

@@ -1,5 +1,7 @@
 """Prompts and requests for the tiny checkpoints."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ray_omni import Audio, Image, Message, Request, Sampling, Video
@@ -75,3 +77,10 @@ def varied(count):
         else greedy(prompt, 4 + n % 11, 0 if n % 5 == 4 else 5 + 2 * (n % 8))
         for n, prompt in enumerate(prompts[:count])
     ]
+
+
+def endless(prompt="text", tokens=20_000, frames=20_000, make=greedy):
+    """Neither stage stops before its limit, which by default is further than any test lets it run."""
+    request = make(prompt, tokens, frames)
+    thinker, talker = (replace(stage, ignore_eos=True) for stage in (request.thinker, request.talker))
+    return replace(request, thinker=thinker, talker=talker)

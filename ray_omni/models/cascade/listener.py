@@ -57,7 +57,7 @@ class Listener(Stage[_Listening]):
     def _open(self, task: Task[_Listening]) -> None:
         clips = [item.values.clone() for item in task.job.prompt.media]
         windows = [(number, window) for number, clip in enumerate(clips) for window in split_at_pauses(clip)]
-        audible = [(n, w) for n, w in windows if len(w) and not Audio(w.numpy(), SAMPLE_RATE).is_silent]
+        audible = [(n, w) for n, w in windows if len(w) and not Audio(w.numpy(), SAMPLE_RATE).is_wordless]
         task.state = _Listening(self._language(task.job.language), audible, [[] for _ in clips])
 
     def _ready(self, task: Task[_Listening]) -> bool:

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: serve test quick lint bench
+
+serve: .venv/.voice
+	@exec $(BIN)/ray-omni serve deployments/cpu.yaml
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+quick: .venv/.dev
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: .venv/.dev
+	$(BIN)/python -m bench $(ARGS)
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed. Name one with PYTHON=...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+
+# Without bytecode files, every Ray worker starts several times slower.
+INSTALL = $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable
+
+.venv/.voice: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) ".[voice]"
+	@touch $@
+
+# vLLM's wheel is for Linux alone.
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) ".[voice,dev$(if $(filter Linux,$(shell uname)),$(shell echo ,vllm))]"
+	@touch $@ .venv/.voice

@@ -1,0 +1,112 @@
+"""`ray-omni serve` with the CPU default and its trained weights, as a user runs it."""
+
+import base64
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import numpy as np
+import openai
+import psutil
+import pytest
+
+from tests.support.cluster import ROOT, free_port, wait_until
+from tests.support.hearing import CPU_DEFAULT, hear, word_error_rate
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("serve"), free_port()
+    command = [Path(sys.executable).with_name("ray-omni"), "serve", ROOT / "deployments/cpu.yaml", "--port", str(port)]
+    with (folder / "log").open("w") as log, subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process:
+        try:
+            wait_until(lambda: "Ready at" in (folder / "log").read_text() or process.poll() is not None, 500)
+            assert process.poll() is None, (folder / "log").read_text()
+            process.url, process.log = f"http://127.0.0.1:{port}", folder / "log"
+            yield process
+        finally:
+            process.terminate()
+
+
+def converse(server, content, on_audio=lambda: None, **options):
+    """The text, the samples, and the kind of each chunk in order."""
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+    text, sound, kinds = "", b"", []
+    for chunk in client.chat.completions.create(
+        model=CPU_DEFAULT,
+        messages=[{"role": "user", "content": content}],
+        modalities=["text", "audio"],
+        audio={"voice": "alloy", "format": "pcm16"},
+        stream=True,
+        **options,
+    ):
+        delta = chunk.choices[0].delta.to_dict()
+        if delta.get("content"):
+            text += delta["content"]
+            kinds.append("text")
+        if data := delta.get("audio", {}).get("data"):
+            sound += base64.b64decode(data)
+            kinds.append("audio")
+            on_audio()
+    return text, np.frombuffer(sound, "<i2") / 32767, kinds
+
+
+def test_a_spoken_question_gets_streamed_text_and_speech(server):
+    speech = {
+        "input": "Why do people like to walk in the forest?",
+        "voice": "en_US-john-medium",
+        "response_format": "wav",
+        "seed": 1,
+    }
+    question = httpx.post(f"{server.url}/v1/audio/speech", json=speech, timeout=120).raise_for_status().content
+    content = [{"type": "input_audio", "input_audio": {"data": base64.b64encode(question).decode(), "format": "wav"}}]
+    text, samples, kinds = converse(server, content, temperature=0, max_tokens=70, seed=1)
+    error_rate = word_error_rate(text, hear(samples, 24_000))
+    print(f"word error rate {error_rate:.3f} over {len(text.split())} words")
+    assert "forest" in text and error_rate < 0.1
+    assert "text" in kinds[kinds.index("audio") :]
+    assert "forest" not in server.log.read_text()
+
+
+def test_a_killed_talker_changes_nothing(server):
+    def status():
+        return httpx.get(f"{server.url}/v1/status", timeout=60).json()
+
+    options = {"seed": 4, "max_tokens": 80, "extra_body": {"ignore_eos": True}}
+    text, samples, _ = converse(server, "Describe a storm.", **options)
+    victims = [psutil.Process(status()["stages"]["talker"]["replicas"][0]["pid"])]
+    again, samples_again, _ = converse(server, "Describe a storm.", lambda: victims and victims.pop().kill(), **options)
+    assert again == text and status()["ingress"]["failovers"] == {"talker": 1}
+    np.testing.assert_allclose(samples_again, samples, rtol=0, atol=1e-4)
+
+
+def test_it_talks_only_to_this_machine_and_stops_cleanly(server):
+    processes = psutil.Process(server.pid).children(recursive=True)
+    # Model files come from the hub while a stage loads. Those connections use port 443.
+    peers = {
+        c.raddr.ip
+        for p in processes
+        if p.is_running() and p.status() != "zombie"
+        for c in p.net_connections()
+        if c.raddr and c.raddr.port != 443
+    }
+    assert peers <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    signals = [signal.SIGINT]
+    with ThreadPoolExecutor(1) as threads:
+        running = threads.submit(
+            converse,
+            server,
+            "Describe a river.",
+            lambda: signals and server.send_signal(signals.pop()),
+            max_tokens=60,
+            extra_body={"ignore_eos": True},
+        )
+        assert running.result()[0]
+    assert server.wait(120) == 0
+    wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in processes), 30)
+    assert "Traceback" not in server.log.read_text().partition("Stopping")[2]

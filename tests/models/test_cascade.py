@@ -1,0 +1,142 @@
+"""The cascade's parts: chat models of several shapes, and the two halves of Piper."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from ray_omni import BadRequest, Message, Request, Sampling
+from ray_omni.config import parse_config
+from ray_omni.engines.base import EngineSpec, Generation
+from ray_omni.engines.torch.graphs import Graphs
+from ray_omni.engines.torch.text_engine import TorchEngine
+from ray_omni.models.cascade.chat_model import load_chat_model
+from ray_omni.models.cascade.listener import SAMPLE_RATE, split_at_pauses
+from ray_omni.models.cascade.piper import Voice, load_onnxruntime
+from ray_omni.models.family import Site
+from ray_omni.pipeline.errors import ConfigError
+from ray_omni.pipeline.messages import CODES, Chunk, Prompt
+from tests.support.hearing import CPU_DEFAULT
+from tests.support.rig import CPU, Rig
+from tests.support.samples import greedy, picture
+
+SIZES = {
+    "vocab_size": 200,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.3,
+}
+GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 0}
+SHAPES = {
+    "llama": GROUPED,
+    "qwen2": GROUPED | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    "qwen3": GROUPED,
+    "qwen3_moe": GROUPED | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "mistral": GROUPED | {"sliding_window": 9},
+    "gemma3_text": GROUPED | {"sliding_window": 9},
+    "phi3": GROUPED,
+    "gpt2": {},
+}
+
+
+def tiny_engine(folder, model_type, options, quantization=None):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **SIZES, **options)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(folder)
+    thinker = parse_config(
+        {"model": "-", "stages.thinker": {"max_batch_tokens": 11, "kv_cache_tokens": 256}}
+    ).stages.thinker
+    with torch.inference_mode():
+        text_model = load_chat_model(str(folder), 256, Site("thinker", thinker, CPU, torch.float32), quantization)
+        return model, TorchEngine(text_model, EngineSpec("-", torch.float32, CPU, thinker, thinker, None), Graphs())
+
+
+@torch.inference_mode()
+def write(engine, prompts, count=12):
+    answers = {str(number): [] for number in range(len(prompts))}
+    for key, prompt in zip(answers, prompts, strict=True):
+        engine.add(Generation(key, Prompt(prompt), Sampling(temperature=0)))
+    while writing := [key for key, tokens in answers.items() if len(tokens) < count]:
+        for output in engine.step(writing):
+            assert output.error is None
+            answers[output.key] += [] if output.token is None else [output.token]
+    for key in answers:
+        engine.remove(key)
+    return list(answers.values())
+
+
+PROMPTS = [list(range(3, 40)), [7, 8, 9], list(range(100, 120))]
+
+
+@pytest.mark.parametrize("model_type", SHAPES)
+def test_chat_models_of_any_shape_match_transformers(tmp_path, model_type):
+    model, engine = tiny_engine(tmp_path, model_type, SHAPES[model_type])
+    for prompt, answer in zip(PROMPTS, write(engine, PROMPTS), strict=True):
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False, eos_token_id=None)
+        assert answer == expected[0, len(prompt) :].tolist()
+
+
+def test_a_model_with_other_state_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match="cannot run lfm2"):
+        tiny_engine(tmp_path, "lfm2", GROUPED | {"layer_types": ["conv", "full_attention"]})
+
+
+def test_long_audio_is_cut_at_pauses_with_nothing_dropped():
+    samples = torch.randn(70 * SAMPLE_RATE)
+    for second in (20, 41, 60):
+        samples[second * SAMPLE_RATE :][: SAMPLE_RATE // 2] = 0
+    windows = split_at_pauses(samples)
+    assert torch.equal(torch.cat(windows), samples) and len(windows) == 4
+    assert not any(window[-100:].any() for window in windows[:-1])
+
+
+@pytest.mark.slow
+def test_pipers_halves_equal_the_whole():
+    voice, ids = Voice("en_US-ljspeech-medium"), np.array([[1, 0, 20, 0, 59, 0, 24, 0, 120, 0, 27, 0, 100, 0, 2]])
+    given = {"input": ids, "input_lengths": np.array([15]), "scales": np.array([0, 1, 0], np.float32)}
+    (whole,) = load_onnxruntime().InferenceSession(voice.file(".onnx")).run(None, given)
+    latents = voice.talker_half(1)(*given.values(), np.ones((1, 2, 3), np.float32), np.ones((1, 192, 3), np.float32))
+    np.testing.assert_allclose(voice.vocoder_half(1)(latents), whole, rtol=0, atol=1e-5)
+
+
+@pytest.mark.slow
+async def test_the_cpu_default_in_process():
+    rig, utterances = Rig(CPU_DEFAULT), []
+
+    def keep_latents(address, note):
+        if isinstance(note, Chunk) and note.stream == CODES and len(note.items):
+            utterances.append(note.items[:, :-2].T[None].numpy())
+        return [note]
+
+    rig.tamper = keep_latents
+    text = "Well, the quick brown fox jumps over the lazy dog near the quiet river bank today."
+    first = await rig.one(Request(say=text, speak=True, seed=1))
+    half = Voice(rig.info.voices[0]).vocoder_half(1)
+    one_piece = np.concatenate([half(latents).flatten() for latents in utterances])
+    assert len(utterances) > 1
+    np.testing.assert_allclose(first.audio.samples, one_piece, rtol=0, atol=1e-4)
+
+    again, other, silent, cut, refused = await rig.run(
+        Request(say=text, speak=True, seed=1),
+        Request(say=text, speak=True, seed=2),
+        Request(say="** --- **", speak=True),
+        Request(say=text, speak=True, talker=Sampling(max_tokens=50)),
+        Request([Message("user", ["See", picture()])]),
+    )
+    np.testing.assert_allclose(again.audio.samples, first.audio.samples, rtol=0, atol=1e-4)
+    assert not np.array_equal(other.audio.samples[:9000], first.audio.samples[:9000]) and silent.audio is None
+    assert (len(cut.audio.samples), cut.finish_reason) == (50 * 256, "length")
+    assert isinstance(refused, BadRequest) and refused.param == "messages[0].content[1]"
+
+    reply = await rig.one(greedy("Name three rivers.", 20, 0))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(CPU_DEFAULT)
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "Name three rivers."}], add_generation_prompt=True, return_tensors="pt"
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(CPU_DEFAULT, dtype=torch.float32)
+    assert (
+        reply.token_ids
+        == model.generate(**prompt, max_new_tokens=20, do_sample=False)[0, reply.prompt_tokens :].tolist()
+    )

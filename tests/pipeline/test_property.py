@@ -1,0 +1,77 @@
+"""Whatever the mail and the scheduler do, a request that survives gets what it gets alone."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from ray_omni.pipeline.messages import Abort, Chunk
+from tests.support.equality import assert_equal
+from tests.support.rig import Rig
+from tests.support.samples import varied
+
+REQUESTS = varied(10)
+_alone = {}
+
+
+class Chaos:
+    """Cuts chunks up, sends some twice, and delivers everything late and shuffled."""
+
+    def __init__(self, rig, seed):
+        self.rig, self.random, self.in_transit = rig, random.Random(seed), []
+        rig.tamper = self.intercept
+
+    def intercept(self, address, note):
+        notes = [note]
+        if isinstance(note, Chunk) and len(note.items) > 1:
+            at = self.random.randrange(1, len(note.items))
+            head = replace(note, items=note.items[:at], finish=None, total=None)
+            again = self.random.randint(0, at)
+            notes = [head, replace(note, offset=note.offset + again, items=note.items[again:])]
+        self.in_transit += [(address, n) for n in notes for _ in range(self.random.choice([1, 1, 1, 2]))]
+        return []
+
+    def turn(self):
+        self.random.shuffle(self.in_transit)
+        for _ in range(self.random.randint(0, len(self.in_transit))):
+            address, note = self.in_transit.pop()
+            self.rig.deliver(address, [note])
+        self.rig.held = {pool for pool in self.rig.pools if self.random.random() < 0.3}
+        scheduler = self.rig.runner(self.random.choice(self.rig.pools[:-1])).scheduler
+        if (running := [seq for seq in scheduler.seqs.values() if seq.blocks]) and self.random.random() < 0.2:
+            scheduler.preempt(self.random.choice(running))
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 8))])
+async def test_survivors_equal_their_solo_runs(qwen, seed):
+    if qwen not in _alone:
+        quiet = Rig(qwen)
+        _alone[qwen] = [await quiet.one(request) for request in REQUESTS]
+    tight = {"kv_cache_tokens": 192, "max_batch_tokens": (23, 64, 7)[seed % 3]}
+    split = {"prefill": tight} if seed % 2 else {}
+    rig = Rig(
+        qwen, stages={"thinker": tight | split, "talker": tight | split}, flow={"tokens_ahead": 3, "seconds_ahead": 0.3}
+    )
+    chaos, calls = Chaos(rig, seed), []
+    doomed = set(chaos.random.sample(range(len(REQUESTS)), 3))
+
+    def turn():
+        chaos.turn()
+        if len(calls) < len(REQUESTS) and chaos.random.random() < 0.3:
+            calls.append(rig.begin(REQUESTS[len(calls)]))
+        for number in doomed.intersection(range(len(calls))):
+            if chaos.random.random() < 0.03:
+                calls[number].cancel()
+
+    await rig.until(lambda: len(calls) == len(REQUESTS) and all(call.done() for call in calls), turn)
+    for request, call, expected in zip(REQUESTS, calls, _alone[qwen], strict=True):
+        if not call.cancelled():
+            assert_equal(qwen, request, call.result(), expected)
+    assert any(call.cancelled() for call in calls)
+    assert rig.stage("thinker").stats()["preemptions"] and rig.stage("talker").stats()["preemptions"]
+    # The aborts first, so that the stragglers come to requests that are gone.
+    await rig.idle(3)
+    rig.tamper, rig.held = lambda address, note: [note], set()
+    for address, note in sorted(chaos.in_transit, key=lambda mail: not isinstance(mail[1], Abort)):
+        rig.deliver(address, [note])
+    await rig.assert_empty()

@@ -1,0 +1,50 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ray_omni.pipeline.errors import HandoffError
+from ray_omni.pipeline.messages import Chunk
+from ray_omni.pipeline.stream import Stream
+
+
+def chunk(start, end, total=None):
+    return Chunk("key", "codes", start, list(range(start, end)), total and "stop", total)
+
+
+@given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 8))), st.randoms())
+def test_any_order_and_overlap_gives_each_item_once(extras, random):
+    chunks = [chunk(n, n + 4) for n in range(0, 20, 4)] + [chunk(20, 20, total=20)]
+    chunks += [chunk(start, min(start + size, 20)) for start, size in extras]
+    random.shuffle(chunks)
+    stream, released = Stream(), []
+    for piece in chunks:
+        released += [item for run in stream.accept(piece) for item in run]
+        assert not stream.complete or len(released) == 20
+    assert released == stream.read() == list(range(20))
+    assert stream.read(3, 9) == [3, 4, 5, 6, 7, 8] and stream.finish == "stop"
+
+
+def test_tensors_are_read_across_chunks():
+    stream, rows = Stream(), torch.arange(12).view(6, 2)
+    stream.accept(Chunk("key", "rows", 2, rows[2:]))
+    stream.accept(Chunk("key", "rows", 0, rows[:3]))
+    assert torch.equal(stream.read(1, 5), rows[1:5])
+
+
+@pytest.mark.parametrize(
+    "chunks", [[chunk(0, 5), chunk(3, 4, 4)], [chunk(4, 4, 4), chunk(3, 5)], [chunk(4, 4, 4), chunk(5, 5, 5)]]
+)
+def test_items_that_contradict_the_total_are_refused(chunks):
+    stream = Stream()
+    stream.accept(chunks[0])
+    with pytest.raises(HandoffError):
+        stream.accept(chunks[1])
+
+
+def test_a_new_attempt_does_not_inherit_what_lay_beyond_a_gap():
+    stream = Stream()
+    stream.accept(chunk(2, 4, total=4))
+    stream.forget_early()
+    stream.accept(chunk(0, 2))
+    assert (stream.length, stream.complete) == (2, False)

@@ -1,0 +1,109 @@
+"""The real pipeline in process and on one thread, so that a test can step it and meddle with its mail."""
+
+import asyncio
+import shutil
+from functools import cache
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from ray_omni.config import parse_config
+from ray_omni.models import open_family
+from ray_omni.pipeline.connector import InlineConnector
+from ray_omni.pipeline.host import Host
+from ray_omni.pipeline.local import LocalPipeline
+from ray_omni.pipeline.routing import pool_names
+
+CPU = torch.device("cpu")
+
+
+@cache
+def _family(model):
+    return open_family(parse_config({"model": model}))
+
+
+def family_of(model, **args):
+    """Shares the slow parts, such as the tokenizer, between tests."""
+    family = object.__new__(type(shared := _family(str(model))))
+    vars(family).update(vars(shared), settings=parse_config({"model": str(model), **args}))
+    return family
+
+
+class Rig(LocalPipeline):
+    def __init__(self, model, *, device=CPU, **args):
+        self.family = family_of(model, **args)
+        settings = self.family.settings
+        #: Given an address and a note, returns the notes to deliver in its place.
+        self.tamper = lambda address, note: [note]
+        #: The pools that do not step.
+        self.held = set()
+        pools = pool_names(self.family.stages, settings)
+        super().__init__(self.family, settings, {pool: self.family.build_stage(pool, device) for pool in pools})
+
+    def stage(self, pool):
+        return self.hosts[pool].stage
+
+    def runner(self, pool):
+        return (self.stage(pool).engine if pool.startswith("thinker") else self.stage(pool)).runner
+
+    def post(self, address, keys, parcel):
+        for note in InlineConnector().unpack(parcel):
+            self.deliver(address, self.tamper(address, note))
+
+    def deliver(self, address, notes):
+        super().post(address, [note.key for note in notes], InlineConnector().pack(notes))
+
+    def crash(self, pool):
+        """The replica dies with all that it holds, and a new one takes its place."""
+        dead = self.hosts[pool]
+        self.hosts[pool] = Host(self.family.build_stage(pool, CPU), self.connect(pool))
+        dead.evict()
+
+    async def turn(self):
+        moved = [self.hosts[pool].turn() for pool in self.pools if pool not in self.held]
+        await asyncio.sleep(0 if any(moved) else 0.0005)
+
+    async def until(self, condition, each_turn=lambda: None):
+        async with asyncio.timeout(60):
+            while not condition():
+                each_turn()
+                await self.turn()
+
+    async def idle(self, turns=30):
+        for _ in range(turns):
+            await self.turn()
+
+    def begin(self, request):
+        return asyncio.create_task(self.generate(request))
+
+    async def run(self, *requests, each_turn=lambda: None):
+        """Replies, or the errors that came in their place."""
+        calls = list(map(self.begin, requests))
+        await self.until(lambda: all(call.done() for call in calls), each_turn)
+        return [call.exception() or call.result() for call in calls]
+
+    async def one(self, request, **options):
+        (reply,) = await self.run(request, **options)
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    async def assert_empty(self):
+        await self.idle(5)
+        assert self.in_flight == 0
+        for pool, host in self.hosts.items():
+            report = host.report()
+            assert (report["leases"], report["in_flight"], report["kv_blocks_used"]) == (0, 0, 0), pool
+            if "kv_blocks_total" in report:
+                scheduler = self.runner(pool).scheduler
+                assert not scheduler.seqs and scheduler.pool.free == scheduler.pool.total, pool
+
+
+def edited_copy(folder, destination, edit):
+    """A copy of a checkpoint, after `edit` has changed each shard's dict of tensors."""
+    shutil.copytree(folder, destination, dirs_exist_ok=True)
+    for shard in destination.glob("*.safetensors"):
+        tensors = load_file(folder / shard.name)
+        edit(tensors)
+        save_file(tensors, shard, {"format": "pt"})
+    return destination

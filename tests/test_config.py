@@ -1,0 +1,105 @@
+"""Config keys, placement and the files in deployments/."""
+
+import importlib.util
+
+import pytest
+import yaml
+from ray.serve.schema import ServeDeploySchema
+
+from ray_omni import cli
+from ray_omni.cluster.placement import check_fit, share_gpus
+from ray_omni.config import parse_config
+from ray_omni.models import check_settings
+from ray_omni.pipeline.errors import ConfigError
+from ray_omni.pipeline.routing import pool_names
+from tests.support.cluster import ROOT
+
+STAGES = ("thinker", "talker", "vocoder")
+SHARES = {"thinker": 0.8, "talker": 0.15, "vocoder": 0.05}
+
+
+def placements(config):
+    return {pool: config.pool(pool) for pool in pool_names(STAGES, config)}
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"stages": {"talkr": {}}}, "stages.talkr: unknown key"),
+        ({"stages.thinker.prefill.engine": "vllm"}, "stages.thinker.prefill.engine: unknown key"),
+        ({"stages.vocoder.prefill": {}}, "stages.vocoder.prefill: unknown key"),
+        ({"stages.talker.gpus": -1}, "stages.talker.gpus"),
+        ({"stages.talker.gpus": 1.5}, "stages.talker.gpus"),
+        ({"stages.talker.replicas": {"min": 3, "max": 2}}, "stages.talker.replicas"),
+        ({"stages.talker.replicas": 0}, "stages.talker.replicas"),
+        ({"dtype": "int4"}, "dtype"),
+        ({"model": None}, "model"),
+        ({"stages.talker.gpus": 2}, "stages.talker.gpus: more than one"),
+        ({"stages.thinker": {"engine": "torch", "gpus": 2}}, "stages.thinker.gpus: more than one"),
+        ({"stages.listener.model": "x"}, "stages.listener: this model has no"),
+        ({"stages.talker.voices": ["x"]}, "stages.talker.voices: this model has no"),
+        ({"stages.thinker.vllm_args": {"seed": 1}}, "stages.thinker.vllm_args"),
+        ({"stages.thinker": {"quantization": "int8", "gpus": 1}}, "stages.thinker.quantization"),
+        ({"model": "/no/such/folder"}, "model: /no/such/folder is neither"),
+    ],
+)
+def test_a_bad_key_is_named(qwen3, args, message):
+    with pytest.raises(ConfigError, match=message):
+        check_settings(parse_config({"model": str(qwen3)} | args))
+
+
+def test_asking_for_vllm_without_it_says_how_to_install(qwen3, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(ConfigError, match="pip install"):
+        check_settings(parse_config({"model": str(qwen3), "stages.thinker.engine": "vllm"}))
+
+
+def test_a_command_line_gives_strings_and_dotted_keys():
+    config = parse_config(
+        {"model": "m", "stages.talker.replicas": "2", "stages": {"talker": {"gpus": "0.5"}, "vocoder": None}}
+    )
+    assert (config.stages.talker.replicas.max, config.stages.talker.gpus) == (2, 0.5)
+    assert cli.serve_args("stages.talker.gpus=1", []) == {"model": cli.DEFAULT_MODEL, "stages.talker.gpus": 1}
+
+
+@pytest.mark.parametrize(
+    ("gpus", "stages", "expected"),
+    [
+        (0, {}, [0, 0, 0]),
+        (1, {}, [0.8, 0.15, 0.05]),
+        (2, {}, [1, 0.75, 0.25]),
+        (8, {}, [1, 1, 1]),
+        (3, {"thinker": {"prefill": {}}}, [1, 1, 0.75, 0.25]),
+        (3, {"thinker": {"gpus": 2}, "talker": {"replicas": 2}}, [2, 0.428, 0.142]),
+        (1, {"thinker": {"gpus": 1}}, [1, 0, 0]),
+    ],
+)
+def test_defaults_fit_the_cluster(gpus, stages, expected):
+    config = parse_config({"model": "m", "stages": stages})
+    pools = placements(share_gpus(config, pool_names(STAGES, config), SHARES, gpus))
+    assert [pool.gpus for pool in pools.values()] == expected
+    check_fit(pools, [{"CPU": 4, "GPU": gpus}])
+
+
+@pytest.mark.parametrize(
+    ("stages", "key"),
+    [
+        ({"thinker": {"gpus": 2}}, "stages.thinker.gpus"),
+        ({"talker": {"gpus": 0.6, "replicas": 3}}, "stages.talker.gpus"),
+        ({"thinker": {"prefill": {"accelerator_type": "H100"}}}, "stages.thinker.prefill.accelerator_type"),
+        ({"vocoder": {"resources": {"audio": 1}}}, "stages.vocoder.resources"),
+        ({"vocoder": {"cpus": 5}}, "stages.vocoder.cpus"),
+    ],
+)
+def test_a_placement_that_cannot_fit_names_its_key(stages, key):
+    with pytest.raises(ConfigError, match=key):
+        check_fit(placements(parse_config({"model": "m", "stages": stages})), [{"CPU": 4, "GPU": 1}] * 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus"), [("cpu", 0), ("qwen3_omni", 2), ("qwen2_5_omni_7b", 2), ("qwen2_5_omni_3b", 1)]
+)
+def test_deployment_files_are_valid_and_fit_the_hardware_that_they_name(name, gpus):
+    path = ROOT / "deployments" / f"{name}.yaml"
+    assert ServeDeploySchema.model_validate(yaml.safe_load(path.read_text())).http_options.host == "127.0.0.1"
+    check_fit(placements(parse_config(cli.serve_args(str(path), []))), [{"CPU": 2, "GPU": gpus}])
