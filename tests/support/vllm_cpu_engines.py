@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+import psutil
 import torch
 
 from ray_omni.engines.base import EngineSpec
@@ -28,6 +29,13 @@ def thinker(worker="Worker", **keys):
 def start(model, tap, dtype=torch.float32, **keys):
     pool = Thinker(**thinker(**{"gpus": 0, **keys}))
     return VllmEngine(EngineSpec(str(model), dtype, torch.device("cpu"), pool, pool, tap))
+
+
+def running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def messages(kind, seed=0, fps=1):

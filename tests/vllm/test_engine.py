@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ray_omni.engines.base import Generation
-from ray_omni.pipeline.errors import BadRequest, ContextOverflow, HandoffError, NumericalError
+from ray_omni.pipeline.errors import BadRequest, ContextOverflow, HandoffError, NumericalError, OmniError
 from ray_omni.pipeline.messages import Prompt
 from ray_omni.pipeline.request import Sampling
 from tests.support.vllm_cpu_engines import KINDS, Run, messages
@@ -79,6 +79,16 @@ def test_other_media_under_the_same_tokens_never_hit(model, change):
     run = Run(model.vllm, [second], count=2)
     check(model, [second], run.finish())
     assert run.counted("cached_tokens") <= first.prompt.media[0].indices[0]
+
+
+def test_fractional_positions_are_rounded_down(models):
+    model = models["qwen3"]
+    generation = ask(model, "video", seed=6, fps=0.7)
+    positions = generation.prompt.positions
+    assert positions.frac().any()
+    results = Run(model.vllm, [generation], count=3).finish()
+    positions.floor_()
+    check(model, [generation], results)
 
 
 def fill_the_cache(model, seed, sampling):
@@ -153,12 +163,16 @@ def test_a_bad_request_fails_alone(model):
     misshapen.prompt.media[0].grid[1] += 2
     misplaced.prompt.media[0].indices[-1] = 10_000
     far.prompt.positions += 10**7
+    odd = ask(model, "audio", seed=65)
+    odd.prompt.media[0].kind = "smell"
+    odd.prompt.media[0].grid = [len(odd.prompt.media[0].values)]
     unfit = {"kv": torch.zeros(1, 2, 3, 4)}
     bad = [
         (nan, NumericalError),
         (misshapen, BadRequest),
         (misplaced, BadRequest),
         (far, ContextOverflow),
+        (odd, OmniError),
         (Generation("empty", Prompt([]), GREEDY), BadRequest),
         (Generation("unknown", Prompt([10**6]), GREEDY), BadRequest),
         (Generation("long", Prompt([1] * model.vllm.context), GREEDY), ContextOverflow),

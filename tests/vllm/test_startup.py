@@ -17,7 +17,7 @@ from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.messages import Prompt
 from ray_omni.pipeline.request import Sampling
 from ray_omni.pipeline.settings import Thinker
-from tests.support.vllm_cpu_engines import Run, start
+from tests.support.vllm_cpu_engines import Run, running, start
 
 
 @pytest.mark.parametrize(
@@ -81,17 +81,10 @@ def test_a_plain_chat_model_runs_split_until_vllm_dies(qwen3, tmp_path):
 
         psutil.Process(engine.pid).kill()
         engine.add(Generation("late", prompt, greedy))
-        with pytest.raises(ConnectionError, match="has ended"):
+        with pytest.raises(ConnectionError, match="was killed by SIGKILL"):
             engine.step(["late"])
         engine.remove("late")
     assert "vllm" not in sys.modules
-
-
-def running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def is_worker(process):

@@ -4,6 +4,7 @@ The rows of every computed position are kept on the host, by KV slot. They thus 
 keys and values beside them, and whatever vLLM finds in its prefix cache has its rows too.
 """
 
+import logging
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
@@ -20,6 +21,15 @@ from ray_omni.engines.base import Generation, Output, Prefilled
 from ray_omni.engines.vllm import connector, media
 from ray_omni.engines.vllm.sampling import sampling_params
 from ray_omni.pipeline.errors import BadRequest, ContextOverflow, HandoffError, NumericalError, OmniError
+
+logger = logging.getLogger(__name__)
+
+
+def _typed(error: Exception) -> OmniError:
+    if isinstance(error, OmniError):
+        return error
+    logger.error("A request could not be given to vLLM", exc_info=error)
+    return OmniError("The thinker could not take the request.")
 
 
 @dataclass(eq=False)
@@ -76,8 +86,8 @@ class Driver:
             if (sequence := self._sequences.get(key)) and sequence.request is None:
                 try:
                     self._submit(sequence)
-                except OmniError as error:
-                    outputs.append(Output(key, error=error))
+                except Exception as error:
+                    outputs.append(Output(key, error=_typed(error)))
                     self.remove(key)
         self._hold_stalled(set(runnable))
         if not any(key in self._sequences for key in runnable):

@@ -6,6 +6,7 @@ loads. In a process of its own, it can do so beside other engines and stages.
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -75,8 +76,10 @@ class VllmEngine:
 
     def close(self) -> None:
         self._channel.close()
+        assert self._process.stdin
+        self._process.stdin.close()  # which tells it to end, even in the middle of a step
         try:
-            self._process.communicate(timeout=30)  # closes its standard input, which tells it to end
+            self._process.wait(timeout=30)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
@@ -86,7 +89,11 @@ class VllmEngine:
             self._channel.send(message)
             result, self._stats = self._channel.receive()
         except OSError as error:
-            raise ConnectionError(f"vLLM's process {self.pid} has ended. Its log says why.") from error
+            self.close()
+            status = self._process.returncode
+            # A process that the kernel killed for memory has logged nothing.
+            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else "has ended: see its log"
+            raise ConnectionError(f"vLLM's process {self.pid} {how}.") from error
         if isinstance(result, Exception):
             raise result
         return result
