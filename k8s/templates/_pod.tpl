@@ -1,0 +1,106 @@
+{{/* Not app.kubernetes.io/name: KubeRay sets that on its pods, and selects the head by it. */}}
+{{- define "omni.labels" -}}
+app.kubernetes.io/part-of: ray-omni
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "omni.confinement" -}}
+allowPrivilegeEscalation: false
+capabilities: {drop: [ALL]}
+{{- end }}
+
+{{- define "omni.storeBytes" -}}
+{{ mulf .objectStoreGi 1073741824 | int64 | quote }}
+{{- end }}
+
+{{/* The spec of the head's pod or a worker's. Takes `root`, `group` and `isHead`. */}}
+{{- define "omni.pod" -}}
+{{- $values := .root.Values }}
+{{- $group := .group }}
+{{- $drain := dig "drain_timeout_s" 60 ($values.args.flow | default dict) | float64 | ceil }}
+{{- $selector := deepCopy $group.nodeSelector }}
+{{- $tolerations := $group.tolerations }}
+{{- if $group.gpus }}
+  {{- with $group.gpuType }}{{ $_ := set $selector $values.gpuTypeLabel . }}{{ end }}
+  {{- $tolerations = append $tolerations (dict "key" $values.gpuResource "operator" "Exists" "effect" "NoSchedule") }}
+{{- end -}}
+securityContext: {{ toJson $values.podSecurityContext }}
+nodeSelector: {{ toJson $selector }}
+tolerations: {{ toJson $tolerations }}
+affinity: {{ toJson $group.affinity }}
+imagePullSecrets: {{ toJson $values.image.pullSecrets }}
+terminationGracePeriodSeconds: {{ add $drain 30 }}
+{{- if not .isHead }}
+automountServiceAccountToken: false
+{{- with $values.serviceAccountName }}
+serviceAccountName: {{ quote . }}
+{{- end }}
+{{- end }}
+containers:
+  - name: ray
+    image: "{{ $values.image.repository }}:{{ $values.image.tag | default .root.Chart.AppVersion }}"
+    imagePullPolicy: {{ $values.image.pullPolicy }}
+    securityContext: {{- include "omni.confinement" . | nindent 6 }}
+    resources:
+      # No CPU limit: a throttled stage is a gap in the sound.
+      requests: {cpu: {{ quote $group.cpus }}, memory: {{ $group.memory }}}
+      limits:
+        memory: {{ $group.memory }}
+        {{- with $group.gpus }}
+        {{ $values.gpuResource }}: {{ . }}
+        {{- end }}
+    ports:
+      - {name: serve, containerPort: 8000}
+      - {name: metrics, containerPort: 8080}
+      {{- if .isHead }}
+      - {name: gcs-server, containerPort: 6379}
+      - {name: dashboard, containerPort: 8265}
+      {{- end }}
+    env:
+      - {name: HF_HOME, value: /models}
+      - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ add $drain 20 | quote }}}
+      # Hides a shared pod's GPU from a stage that has `gpus: 0`.
+      - {name: RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO, value: "1"}
+      {{- if $values.secrets.hubToken.name }}
+      - {name: HF_TOKEN, valueFrom: {secretKeyRef: {{ toJson $values.secrets.hubToken }}}}
+      {{- end }}
+      {{- if and $values.secrets.apiKey.name $group.hasIngress }}
+      - {name: RAY_OMNI_API_KEY, valueFrom: {secretKeyRef: {{ toJson $values.secrets.apiKey }}}}
+      {{- end }}
+      {{- range $values.env }}
+      - {{ toJson . }}
+      {{- end }}
+    # These ask Ray, not the model, so a load may take any time. /health would take text down with the talker.
+    startupProbe:
+      httpGet: {path: /api/healthz, port: 52365}
+      timeoutSeconds: 5
+      periodSeconds: 5
+      failureThreshold: 120
+    livenessProbe:
+      httpGet: {path: /api/healthz, port: 52365}
+      timeoutSeconds: 10
+      periodSeconds: 15
+      failureThreshold: 20
+    readinessProbe:
+      {{- if .isHead }}
+      httpGet: {path: /api/healthz, port: 52365}
+      {{- else }}
+      httpGet: {path: /-/healthz, port: 8000}
+      {{- end }}
+      timeoutSeconds: 5
+      periodSeconds: 5
+      failureThreshold: 2
+    volumeMounts:
+      - {name: shared-memory, mountPath: /dev/shm}
+      - {name: models, mountPath: /models}
+volumes:
+  # The object store, and a GiB for what vLLM and NCCL keep there.
+  - name: shared-memory
+    emptyDir: {medium: Memory, sizeLimit: {{ addf $group.objectStoreGi 1 }}Gi}
+  - name: models
+    {{- if or $values.modelCache.claimName $values.modelCache.storageClass }}
+    persistentVolumeClaim: {claimName: {{ $values.modelCache.claimName | default (print .root.Release.Name "-models") | quote }}}
+    {{- else }}
+    emptyDir: {}
+    {{- end }}
+{{- end }}

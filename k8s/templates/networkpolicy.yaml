@@ -1,0 +1,24 @@
+{{- if .Values.networkPolicy.enabled }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ .Release.Name | quote }}
+  labels: {{- include "omni.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "omni.labels" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 8000}]
+    - from:
+        - podSelector:
+            matchLabels: {{- include "omni.labels" . | nindent 14 }}
+    - ports: [{port: 8265}]
+      from:
+        - namespaceSelector: {}
+          podSelector: {matchLabels: {{ toJson .Values.networkPolicy.operatorLabels }}}
+    {{- if .Values.podMonitor.enabled }}
+    - ports: [{port: 8080}]
+      from: [{namespaceSelector: {}}]
+    {{- end }}
+{{- end }}

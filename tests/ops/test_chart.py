@@ -1,0 +1,145 @@
+"""What the chart renders, read by Serve's schema, Ray's autoscaler and the application's own checks."""
+
+import json
+import re
+
+import pytest
+import ray
+import yaml
+from ray.serve.schema import ServeDeploySchema
+
+from ray_omni.cluster.placement import check_fit
+from ray_omni.config import parse_config
+from ray_omni.pipeline.routing import pool_names
+from tests.ops.helm import CHART, EVERYTHING, PRESETS, ROOT, Refused, Release, run, tool
+
+QWEN = ["thinker", "talker", "vocoder"]
+
+
+def placements(release, stages=QWEN):
+    config = parse_config(release.args)
+    return {"ingress": config.ingress} | {pool: config.pool(pool) for pool in pool_names(stages, config)}
+
+
+def assert_fits(release, pools):
+    """At the bottom of every range, and at the top."""
+    for end in ("min", "max"):
+        nodes = [kind["resources"] for kind in release.node_types().values() for _ in range(kind[f"{end}_workers"])]
+        counts = {name: p.replicas.model_copy(update={"min": getattr(p.replicas, end)}) for name, p in pools.items()}
+        check_fit({name: p.model_copy(update={"replicas": counts[name]}) for name, p in pools.items()}, nodes)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_lint(preset):
+    run(tool("helm"), "lint", "--strict", CHART, "-f", CHART / "values" / f"{preset}.yaml")
+
+
+@pytest.mark.parametrize(
+    ("preset", "groups", "gpus"),
+    [("cpu", 5, [0, 0]), ("one-gpu", 2, [1, 1]), ("gpu-per-stage", 4, [3, 8]), ("prefill-decode", 6, [5, 13])],
+)
+def test_every_replica_has_one_group_to_land_on(preset, groups, gpus):
+    release = Release(preset)
+    ServeDeploySchema.model_validate(release.serve_config)
+    pools = placements(release, ["listener", *QWEN] if preset == "cpu" else QWEN)
+    types = release.node_types()
+    assert len(types) == groups
+    assert_fits(release, pools)
+    for name, pool in pools.items():
+        (group,) = [group for group, kind in types.items() if pool.resources.keys() <= kind["resources"].keys()]
+        assert name == "ingress" or (pool.gpus is not None and 1 <= pool.threads <= types[group]["resources"]["CPU"])
+    limits = {name: release.container(name)["resources"]["limits"].get("nvidia.com/gpu", 0) for name in types}
+    assert limits == {name: kind["resources"]["GPU"] for name, kind in types.items()}
+    assert [sum(limits[name] * types[name][end] for name in types) for end in ("min_workers", "max_workers")] == gpus
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "deployments").glob("*.yaml")), ids=lambda path: path.stem)
+def test_the_args_of_a_serve_file_pass_through(path):
+    args = yaml.safe_load(path.read_text())["applications"][0]["args"]
+    release = Release(None, args=args)
+    assert_fits(release, placements(release))
+
+    def holds(whole, part):
+        return all(holds(whole[key], part[key]) for key in part) if isinstance(part, dict) else whole == part
+
+    assert holds(release.args, args)
+
+
+def test_a_group_follows_its_pool_and_its_own_values():
+    thinker = {"gpus": 2, "accelerator_type": "H100", "resources": {"fast": 0.5}, "threads": 3, "prefill": {}}
+    groups = {"thinker": {"gpuType": "big", "pods": {"min": 3}}, **EVERYTHING["groups"]}
+    stages = {"thinker": thinker, "talker": {"replicas": 2}, "vocoder": {"replicas": {"max": 5}}}
+    release = Release(None, args={"model": "m", "stages": stages}, groups=groups, groupDefaults={"cpus": 4})
+    pools = placements(release)
+    assert_fits(release, pools)
+    assert {name: (group["minReplicas"], group["maxReplicas"]) for name, group in release.groups.items()} == {
+        "ingress": (1, 1),
+        "thinker-prefill": (1, 1),
+        "thinker": (3, 3),
+        "talker": (2, 2),
+        "vocoder": (1, 5),
+    }
+    assert (pools["thinker"].threads, pools["talker"].threads, pools["talker"].gpus) == (3, 4, 0)
+    specs = [release.pods[name]["spec"] for name in QWEN]
+    assert [spec["nodeSelector"] for spec in specs] == [{"nvidia.com/gpu.product": "big"}, {"zone": "a"}, {}]
+    assert [[rule["key"] for rule in spec["tolerations"]] for spec in specs] == [["nvidia.com/gpu"], ["spot"], []]
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"args": {"model": ""}}, "args/model"),
+        ({"args": {"stages.talker.gpus": 1}}, "stages.talker.gpus"),
+        ({"args": {"stages": {"talker": {"gpus": 0.5}}}}, "groups.thinker"),
+        ({"args": {"stages": {"talker": {"cpus": 7}}}}, "groups.thinker.cpus"),
+        ({"args": {"stages": {"talker": {"replicas": 2}}}, "groups": {"thinker": {"pods": {"max": 1}}}}, "pods.max"),
+        ({"groups": {"speaker": {}}}, "speaker"),
+        ({"groups": {"thinker": {"memroy": "1Gi"}}}, "memroy"),
+        ({"groups": {"thinker": {"memory": "24 GB"}}}, "memory"),
+        ({"groups": {"thinker_prefill": {"cpus": 1}}}, "groups.thinker_prefill"),
+        ({"groups": {"vocoder": {"joins": "talker"}}}, "groups.vocoder.joins"),
+        ({"groups": {"vocoder": {"cpus": 3}}}, "vocoder"),
+        ({"ingress": {"enabled": True, "host": "omni.example.com"}}, "secrets.apiKey"),
+        ({"service": {"type": "LoadBalancer"}}, "secrets.apiKey"),
+        ({"upgrade": {"strategy": "Rolling"}}, "strategy"),
+    ],
+)
+def test_a_mistake_is_refused_by_name(values, named):
+    with pytest.raises(Refused, match=re.escape(named)):
+        Release("one-gpu", **values)
+
+
+def test_the_options_reach_the_objects_that_need_them():
+    release = Release("gpu-per-stage", **EVERYTHING)
+    objects, service = release.objects, release.spec["serveService"]
+    assert release.cluster["authOptions"] == {"mode": "token", "secretName": "ray"}
+    assert release.cluster["gcsFaultToleranceOptions"] == EVERYTHING["faultTolerance"]
+    assert [port["port"] for port in service["spec"]["ports"]] == [release.serve_config["http_options"]["port"]]
+    (route,) = objects["Ingress"]["spec"]["rules"][0]["http"]["paths"]
+    assert route["backend"]["service"]["name"] == service["metadata"]["name"]
+    assert [rule["ports"] for rule in objects["NetworkPolicy"]["spec"]["ingress"] if "from" not in rule] == [
+        [{"port": 8000}]
+    ]
+    assert json.loads(objects["ConfigMap"]["data"]["ray-omni.json"])["panels"]
+    monitor = objects["PodMonitor"]["spec"]
+    for name, pod in release.pods.items():
+        container = release.container(name)
+        secrets = {variable["name"] for variable in container["env"] if "valueFrom" in variable}
+        assert secrets == ({"HF_TOKEN", "RAY_OMNI_API_KEY"} if name == "ingress" else {"HF_TOKEN"})
+        assert monitor["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+        assert monitor["podMetricsEndpoints"][0]["port"] in [port["name"] for port in container["ports"]]
+        memory, models = pod["spec"]["volumes"]
+        assert models["persistentVolumeClaim"]["claimName"] == objects["PersistentVolumeClaim"]["metadata"]["name"]
+        store = release.groups.get(name, release.cluster["headGroupSpec"])["rayStartParams"]["object-store-memory"]
+        assert float(memory["emptyDir"]["sizeLimit"].removesuffix("Gi")) * 2**30 > int(store)
+
+
+@pytest.mark.parametrize(("strategy", "new_cluster"), [("NewCluster", True), ("None", False)])
+def test_new_args_change_the_cluster_only_if_it_can_be_replaced(strategy, new_cluster):
+    old, new = (Release("cpu", args={"model": model}, upgrade={"strategy": strategy}) for model in "ab")
+    assert (old.cluster != new.cluster) == new_cluster
+
+
+def test_the_image_has_the_charts_ray():
+    (in_image,) = re.findall(r"^ARG RAY_VERSION=(.+)$", (CHART / "Dockerfile").read_text(), re.MULTILINE)
+    assert in_image == Release("cpu").cluster["rayVersion"] == ray.__version__
