@@ -13,6 +13,7 @@ from ray.serve.handle import DeploymentHandle
 from ray_omni.api import create_app
 from ray_omni.cluster import placement, post
 from ray_omni.cluster.deployments import bind_stage, deployment_options
+from ray_omni.cluster.garbage import Sweeper
 from ray_omni.cluster.metrics import IngressMetrics
 from ray_omni.cluster.replicas import ServeReplicas
 from ray_omni.config import Config, parse_config
@@ -39,9 +40,9 @@ class Ingress:
         link = post.open_link(config.connector)
         self._config = config
         self._service = Coordinator(open_family(config), config, ServeReplicas(stages, config), link)
-        self._metrics = IngressMetrics()
+        self._metrics = IngressMetrics(self._service.pools)
         self._service.on_outcome = self._metrics.observe
-        self._exporter = asyncio.create_task(self._export_metrics())
+        self._tender = asyncio.create_task(self._tend())
 
     def __serve_build_asgi_app__(self) -> Any:
         # Serve's proxy sends the request id back by itself.
@@ -61,9 +62,11 @@ class Ingress:
     async def status(self) -> dict[str, Any]:
         return await self._service.status()
 
-    async def _export_metrics(self) -> None:
+    async def _tend(self) -> None:
+        sweeper, service = Sweeper(), self._service
         while True:
-            self._metrics.update(self._service.in_flight, self._service.link.counters, self._service.failovers)
+            sweeper.sweep_if_idle(service.in_flight, service.link.counters["messages"])
+            self._metrics.update(service.in_flight, service.link.counters, service.failovers)
             await asyncio.sleep(1)
 
 

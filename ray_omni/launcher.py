@@ -40,6 +40,9 @@ def serve_until_stopped(args: Mapping[str, Any], host: str, port: int, metrics_p
     family = open_family(config)
     family.download()
     _say("Starting Ray...")
+    if metrics_port:
+        # Prometheus does not have this private cluster's token.
+        os.environ.setdefault("RAY_AUTH_SKIP_METRICS", "1")
     try:
         start_cluster(host, port, _metrics_export_port=metrics_port)
         signal.signal(signal.SIGTERM, signal.default_int_handler)

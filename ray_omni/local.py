@@ -1,11 +1,13 @@
 """The whole pipeline in this process, without Ray: for scripts and tests."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from typing import Any
 
 import torch
 
+from ray_omni.config import parse_config
 from ray_omni.models import check_settings, open_family
 from ray_omni.pipeline.local import LocalPipeline
 from ray_omni.pipeline.routing import pool_names
@@ -13,9 +15,12 @@ from ray_omni.pipeline.settings import Settings
 
 
 @asynccontextmanager
-async def open_pipeline(settings: Settings | str, device: str = "cpu") -> AsyncIterator[LocalPipeline]:
-    """Load one replica of each stage, given settings or just a model, and run each on a thread."""
-    settings = Settings(model=settings) if isinstance(settings, str) else settings
+async def open_pipeline(
+    settings: Settings | Mapping[str, Any] | str, device: str = "cpu"
+) -> AsyncIterator[LocalPipeline]:
+    """Load one replica of each stage, given config keys or just a model, and run each on a thread."""
+    if not isinstance(settings, Settings):
+        settings = parse_config({"model": settings} if isinstance(settings, str) else settings)
     await asyncio.to_thread(check_settings, settings)
     family = await asyncio.to_thread(open_family, settings)
     stages = {

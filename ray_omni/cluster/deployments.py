@@ -30,6 +30,7 @@ def deployment_options(placement: Placement, flow: Flow, policy: str | None = No
         "target_ongoing_requests": replicas.target,
         "upscale_delay_s": replicas.upscale_delay_s,
         "downscale_delay_s": replicas.downscale_delay_s,
+        # Deprecated, but what replaces it is set for a whole cluster.
         "metrics_interval_s": period,
         "look_back_period_s": 4 * period,
     }

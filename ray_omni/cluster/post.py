@@ -30,7 +30,9 @@ def open_link(connector: str) -> Link:
     global _link
     logger = logging.getLogger("ray_omni")
     if not logger.handlers:
-        logger.addHandler(logging.StreamHandler())
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        logger.addHandler(handler)
         # Its advice is about how we call it, which an operator cannot act on.
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()

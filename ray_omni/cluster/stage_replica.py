@@ -13,6 +13,7 @@ import torch
 from ray import serve
 
 from ray_omni.cluster import post
+from ray_omni.cluster.garbage import Sweeper
 from ray_omni.cluster.metrics import StageMetrics
 from ray_omni.models import open_family
 from ray_omni.pipeline.host import Grant, Host
@@ -80,6 +81,7 @@ class StageReplica:
         return self._host.report() | self._place
 
     async def _watch(self) -> None:
+        sweeper = Sweeper()
         while True:
             await asyncio.sleep(_WATCH_PERIOD_S)
             if self._host.fault or self._host.seconds_in_turn() > self._step_timeout_s:
@@ -90,4 +92,6 @@ class StageReplica:
             for ingress in self._host.ingresses():
                 if await post.is_dead(ingress):
                     self._host.evict(ingress)
-            self._metrics.update(self._host.report())
+            report = self._host.report()
+            self._metrics.update(report)
+            sweeper.sweep_if_idle(report["leases"], report["link"])

@@ -2,6 +2,8 @@
 
 from importlib import import_module
 
+import torch
+
 from ray_omni.engines.vllm.support import check_supported
 from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.family import Family, thinker_engine
@@ -36,7 +38,9 @@ def check_settings(settings: Settings) -> None:
             raise ConfigError(f"stages.{key}: this model has no such setting")
     thinker = settings.stages.thinker
     halves = [pool for pool in (thinker, thinker.prefill) if pool]
-    engines = {thinker_engine(settings, bool(pool.gpus)) for pool in halves}
+    engines = {
+        thinker_engine(settings, torch.cuda.is_available() if pool.gpus is None else pool.gpus > 0) for pool in halves
+    }
     if len(engines) > 1:
         raise ConfigError("stages.thinker.engine: set it, since only one of the thinker's two pools has a GPU")
     if "vllm" in engines:

@@ -59,7 +59,9 @@ class Checkpoint:
                 for part_name, part in self._parts(name, tensor):
                     self.read(part_name, part)
                 owner.register_parameter(leaf, nn.Parameter(tensor, requires_grad=False))
-        return module.to(device).eval()
+            for leaf, buffer in list(owner.named_buffers(recurse=False)):
+                setattr(owner, leaf, buffer.to(device))
+        return module.eval()
 
     def read(self, name: str, into: torch.Tensor) -> None:
         try:

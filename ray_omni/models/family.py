@@ -7,7 +7,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import ClassVar
 
-import soxr
 import torch
 
 from ray_omni.engines.base import Engine, EngineSpec
@@ -122,5 +121,7 @@ def thinker_engine(settings: Settings, on_gpu: bool) -> str:
 
 
 def at_rate(audio: Audio, rate: int) -> torch.Tensor:
+    import soxr  # Here, so that the stages run where only torch and transformers are installed.
+
     samples = audio.samples.astype("float32")
     return torch.from_numpy(samples if audio.sample_rate == rate else soxr.resample(samples, audio.sample_rate, rate))

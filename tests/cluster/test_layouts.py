@@ -5,13 +5,14 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import httpx
 import openai
 import pytest
 import ray
 
-from ray_omni import Message
+from ray_omni import AudioDelta, Message
 from ray_omni.app import build
 from ray_omni.cluster import post
 from ray_omni.pipeline.errors import ConfigError
@@ -56,7 +57,8 @@ HANGING = {"connector": "tests.support.hanging:HangingConnector"}
 
 class TestThinkerSplitAcrossTwoNodes:
     @pytest.fixture(scope="class")
-    def two_nodes(self, cluster):
+    @classmethod
+    def two_nodes(cls, cluster):
         cluster.undeploy()
         cluster.add_worker()
         yield
@@ -65,7 +67,7 @@ class TestThinkerSplitAcrossTwoNodes:
 
     @pytest.fixture
     def service(self, two_nodes, deploy, qwen25):
-        thinker = {"gpus": 1, "prefill": {"gpus": 0, "resources": {"near": 1}}}
+        thinker = {"engine": "torch", "gpus": 1, "prefill": {"gpus": 0, "resources": {"near": 1}}}
         stages = {"thinker": thinker, "talker": {"gpus": 1, "accelerator_type": "T4"}, "vocoder": {"gpus": 0.5}}
         return deploy(qwen25, stages=stages, ingress={"resources": {"near": 1}}, **HANGING)
 
@@ -83,14 +85,12 @@ class TestThinkerSplitAcrossTwoNodes:
     def test_tensors_cross_nodes_through_the_store_and_are_freed(self, service, qwen25):
         before, request = stored_objects(), greedy("video_with_sound")
         assert_as_in_process(qwen25, [request], [service.client.generate(request)])
-        aborted = service.client.stream(endless("video_with_sound"))
-        wait_until(lambda: hasattr(next(aborted), "samples"))
-        aborted.close()
+        with closing(service.client.stream(endless("video_with_sound"))) as aborted:
+            assert any(isinstance(event, AudioDelta) for event in aborted)
         status = service.status()
         assert status["stages"]["thinker_prefill"]["replicas"][0]["link"]["stored_bytes"] > 100_000
         received = {name for name in status["ingress"]["link"] if name.startswith("received_")}
         assert received == {"received_answer", "received_codes", "received_audio"}
-        del aborted
         wait_until(lambda: service.is_idle() and stored_objects() <= before, 30)
 
     def test_a_killed_prefill_pool(self, service, qwen25):
@@ -150,7 +150,8 @@ class TestTalkerSplit:
 
 class TestTwoOfEverything:
     @pytest.fixture(scope="class")
-    def service(self, cluster, qwen3):
+    @classmethod
+    def service(cls, cluster, qwen3):
         cluster.undeploy()
         cluster.add_worker(num_cpus=2)
         stages = {stage: {"replicas": 2} for stage in ("thinker", "talker", "vocoder")}

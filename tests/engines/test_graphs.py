@@ -89,7 +89,11 @@ def test_fixed_shape_steps_stay_on_a_gpu(qwen, monkeypatch):
     monkeypatch.setattr(Checkpoint, "_shards", {})
     monkeypatch.setattr(Graphs, "compile", run_once)
     monkeypatch.setattr(Site, "graphs", lambda site: Graphs(record, max_rows=2))
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    # Left to itself, it computes one-element tensors for real.
+    monkeypatch.setattr(FakeTensorMode, "may_turn_const", lambda self, tensor: False)
+    with FakeTensorMode(allow_non_fake_inputs=True) as fake:
+        # Tensors that the family has read already.
+        vars(family).update(tree_map_only(torch.Tensor, fake.from_tensor, vars(family)))
         for stage in family.stages:
             family.build_stage(stage, torch.device("cuda"))
     assert set(checked) in ({"decode step", "code predictor", "vocoder"}, {"decode step", "DiT"})

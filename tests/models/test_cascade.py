@@ -9,6 +9,7 @@ from ray_omni import BadRequest, Message, Request, Sampling
 from ray_omni.config import parse_config
 from ray_omni.engines.base import EngineSpec, Generation
 from ray_omni.engines.torch.graphs import Graphs
+from ray_omni.engines.torch.linear import projection
 from ray_omni.engines.torch.text_engine import TorchEngine
 from ray_omni.models.cascade.chat_model import load_chat_model
 from ray_omni.models.cascade.listener import SAMPLE_RATE, split_at_pauses
@@ -140,3 +141,11 @@ async def test_the_cpu_default_in_process():
         reply.token_ids
         == model.generate(**prompt, max_new_tokens=20, do_sample=False)[0, reply.prompt_tokens :].tolist()
     )
+
+
+def test_int8_is_close_and_does_not_depend_on_the_batch():
+    torch.manual_seed(0)
+    linear, x = torch.nn.Linear(96, 40), torch.randn(5, 96) * torch.tensor([[1e-3], [1], [50], [1], [0]])
+    rough, exact = projection(linear, quantization="int8"), linear(x).detach()
+    assert ((rough(x) - exact).norm(dim=1) < 0.03 * exact.norm(dim=1)).all()
+    assert torch.equal(rough(x), torch.cat([rough(row) for row in x.split(1)]))

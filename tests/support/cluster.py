@@ -100,8 +100,10 @@ class SharedCluster:
     def __init__(self):
         # Workers import test connectors and the like from here.
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        # By default Ray takes half a minute to give a node up.
+        patience = {"health_check_period_ms": 1000, "health_check_initial_delay_ms": 0}
         self.port, self.metrics_port = free_port(), free_port()
-        head = HEAD | {"include_dashboard": False, "metrics_export_port": self.metrics_port}
+        head = HEAD | {"_system_config": patience, "include_dashboard": False, "metrics_export_port": self.metrics_port}
         self.nodes = Cluster(initialize_head=True, head_node_args=head | {"object_store_memory": 1 << 29})
         start_cluster("127.0.0.1", self.port, address=self.nodes.address)
         self._args = self._service = self.worker = None
@@ -111,8 +113,11 @@ class SharedCluster:
         return self.worker
 
     def remove_worker(self, node=None):
-        self.nodes.remove_node(node or self.worker, allow_graceful=False)
-        self.worker = None if node in (None, self.worker) else self.worker
+        node = node or self.worker
+        node_id = node.node_id
+        self.nodes.remove_node(node, allow_graceful=False)
+        wait_until(lambda: not any(known["Alive"] for known in ray.nodes() if known["NodeID"] == node_id))
+        self.worker = None if node is self.worker else self.worker
 
     def deploy(self, model, **args) -> Service:
         """Keeps the running application if it is the same, since starting one takes many seconds."""

@@ -106,7 +106,7 @@ class Reference:
             "thinker_repetition_penalty": thinker.repetition_penalty or 1.0,
         }
         if talker.ignore_eos:
-            options["talker_min_new_tokens"] = talker.max_tokens + 1
+            options["talker_min_new_tokens"] = talker.max_tokens + self.is_qwen3
         codes = [torch.empty(1, 0)]
 
         def keep_codes(given, *args, **kwargs):

@@ -88,12 +88,13 @@ class QwenFamily(Family):
         logits = projection(head, quantization=quantization)
         return TextModel(decoder, words.max_position_embeddings, text.embed_tokens, logits, encode)
 
-    def word_table(self, site: Site) -> nn.Embedding:
-        """The talker's copy of the thinker's embeddings, so that a token id can stand for its row."""
-        words = self.config.thinker_config.text_config
-        return self.checkpoint.load(
-            lambda: nn.Embedding(words.vocab_size, words.hidden_size),
-            "thinker.model.embed_tokens.",
-            site.device,
-            site.dtype,
-        )
+
+def word_table(checkpoint: Checkpoint, config: Any, site: Site) -> nn.Embedding:
+    """The talker's copy of the thinker's embeddings, so that a token id can stand for its row."""
+    words = config.thinker_config.text_config
+    return checkpoint.load(
+        lambda: nn.Embedding(words.vocab_size, words.hidden_size),
+        "thinker.model.embed_tokens.",
+        site.device,
+        site.dtype,
+    )

@@ -1,5 +1,6 @@
 """Qwen2.5-Omni's DiT: from codes and noise to a mel spectrogram, for a batch of windows."""
 
+import math
 from itertools import pairwise
 from typing import Any
 
@@ -47,11 +48,10 @@ class Dit:
     def __init__(self, model: Any) -> None:
         self.block_size, self.repeats, self.mel_bins = model.block_size, model.repeats, model.mel_dim
         self.device = model.proj_out.weight.device
-        steps = torch.linspace(0, 1, _TIMES)
-        steps -= torch.cos(torch.pi / 2 * steps) - 1 + steps
-        self._steps = [float(end - start) for start, end in pairwise(steps)]
+        steps = [1 - math.cos(math.pi / 2 * n / (_TIMES - 1)) for n in range(_TIMES)]
+        self._steps = [end - start for start, end in pairwise(steps)]
         thirds = [start + (end - start) * third / 3 for start, end in pairwise(steps) for third in range(3)]
-        times = model.time_embed(torch.stack([*thirds, steps[-1]]).to(self.device))
+        times = model.time_embed(torch.tensor([*thirds, steps[-1]], device=self.device))
         blocks = model.transformer_blocks
         self._blocks = [_Block(blocks.pop(0), times) for _ in range(len(blocks))]
         scale, shift = model.norm_out.linear(F.silu(times)).chunk(2, 1)

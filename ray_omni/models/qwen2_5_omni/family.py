@@ -10,7 +10,7 @@ from ray_omni.engines.torch.talker import TalkerStage
 from ray_omni.engines.vocoder import VocoderStage
 from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.family import Site
-from ray_omni.models.qwen.family import SAMPLE_RATE, QwenFamily
+from ray_omni.models.qwen.family import SAMPLE_RATE, QwenFamily, word_table
 from ray_omni.models.qwen.prompts import MediaRules
 from ray_omni.models.qwen2_5_omni.talker import Qwen25Talker
 from ray_omni.models.qwen2_5_omni.token2wav import Token2Wav
@@ -76,7 +76,7 @@ class Qwen25Omni(QwenFamily):
 
     def speech_stage(self, site: Site) -> Stage:
         if site.name != "vocoder":
-            words = self.word_table(site)
+            words = word_table(self.checkpoint, self.config, site)
             talker = Qwen25Talker(self.checkpoint, self.config, words, self._speakers, self.frame_seconds, site)
             return TalkerStage(site.name, talker, site.pool, site.graphs())
         config = self.config.token2wav_config

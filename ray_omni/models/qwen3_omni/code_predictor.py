@@ -1,5 +1,6 @@
 """Qwen3-Omni's code predictor: the other codes of each frame, for a whole batch, as one fixed-shape step."""
 
+import secrets
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import product
@@ -93,8 +94,7 @@ class CodePredictor:
 
     def example(self, rows: int, ranked: int) -> tuple[Any, ...]:
         device = self._decoder.device
-        seeds = torch.randint(1 << 30, (rows,), device="cpu").tolist()
-        samplings = [predictor_sampling(ranked == 1, seed) for seed in seeds]
+        samplings = [predictor_sampling(ranked == 1, secrets.randbits(32)) for _ in range(rows)]
         draws, _ = plan_draws(samplings, range(rows), self._vocabulary, device)
         hidden = torch.randn(rows, self._decoder.width, device=device, dtype=self._decoder.dtype)
         return ranked, hidden, torch.randint(self._vocabulary, (rows,), device=device), *draws

@@ -1,6 +1,7 @@
 import math
 from collections.abc import Sequence
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar
 
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
@@ -9,7 +10,7 @@ from ray_omni.engines.torch.talker import TalkerStage
 from ray_omni.engines.vocoder import VocoderStage
 from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.family import Site
-from ray_omni.models.qwen.family import SAMPLE_RATE, QwenFamily
+from ray_omni.models.qwen.family import SAMPLE_RATE, QwenFamily, word_table
 from ray_omni.models.qwen.prompts import MediaRules
 from ray_omni.models.qwen3_omni.code2wav import Code2Wav
 from ray_omni.models.qwen3_omni.talker import OPENING_LENGTH, Qwen3Talker, user_positions
@@ -31,8 +32,7 @@ class Qwen3Omni(QwenFamily):
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings)
-        sound = self.config.code2wav_config
-        self.frame_seconds = math.prod([*sound.upsample_rates, *sound.upsampling_ratios]) / SAMPLE_RATE
+        self.frame_seconds = _frame_seconds(self.config)
         self.tap = self.config.talker_config.accept_hidden_layer if "talker" in self.stages else None
         self.defaults["talker"] = Sampling(temperature=0.9, top_k=50, repetition_penalty=1.05, max_tokens=4096)
 
@@ -54,17 +54,24 @@ class Qwen3Omni(QwenFamily):
         prompt.talker_length = len(kept) + OPENING_LENGTH
 
     def speech_stage(self, site: Site) -> Stage:
-        if site.name == "vocoder":
-            return VocoderStage(self._code2wav(site, site.graphs()))
-        graphs = site.graphs()
-        talker = Qwen3Talker(self.checkpoint, self.config, self.word_table(site), self.frame_seconds, site, graphs)
-        wants_short_cut = site.name == "talker" and self.settings.stages.talker.first_audio
-        short_cut = self._code2wav(site, Graphs()) if wants_short_cut else None
-        return TalkerStage(site.name, talker, site.pool, graphs, short_cut)
+        return build_speech_stage(self.checkpoint, self.config, site, self.settings.stages.talker.first_audio)
 
-    def _code2wav(self, site: Site, graphs: Graphs) -> Code2Wav:
-        config = self.config.code2wav_config
-        model = self.checkpoint.load(
-            lambda: modeling.Qwen3OmniMoeCode2Wav(config), "code2wav.", site.device, site.dtype
-        )
-        return Code2Wav(model, SAMPLE_RATE, graphs)
+
+def build_speech_stage(checkpoint: Checkpoint, config: Any, site: Site, first_audio: bool) -> Stage:
+    """Needs no tokenizer or processor, so the stages can be measured on their own."""
+
+    def code2wav(graphs: Graphs) -> Code2Wav:
+        build = partial(modeling.Qwen3OmniMoeCode2Wav, config.code2wav_config)
+        return Code2Wav(checkpoint.load(build, "code2wav.", site.device, site.dtype), SAMPLE_RATE, graphs)
+
+    graphs = site.graphs()
+    if site.name == "vocoder":
+        return VocoderStage(code2wav(graphs))
+    talker = Qwen3Talker(checkpoint, config, word_table(checkpoint, config, site), _frame_seconds(config), site, graphs)
+    short_cut = code2wav(Graphs()) if first_audio and site.name == "talker" else None
+    return TalkerStage(site.name, talker, site.pool, graphs, short_cut)
+
+
+def _frame_seconds(config: Any) -> float:
+    sound = config.code2wav_config
+    return math.prod([*sound.upsample_rates, *sound.upsampling_ratios]) / SAMPLE_RATE

@@ -1,0 +1,137 @@
+"""What a user would run without a server: transformers, and then Piper, on one request after another."""
+
+import json
+import multiprocessing
+import os
+import resource
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+import transformers
+
+from ray_omni.load import Run, Trace
+from ray_omni.models.cascade.piper import Voice, load_onnxruntime
+from ray_omni.pipeline.settings import Talker
+from tests.support.reference import Reference
+from tests.support.samples import endless
+
+#: Answers a question, and returns the seconds of speech.
+Answerer = Callable[[str], float]
+
+
+def qwen(model: str, tokens: int, frames: int | None) -> Answerer:
+    reference = Reference(model)
+
+    def answer(question: str) -> float:
+        made = reference.answer(endless(question, tokens, frames), vocode=True)
+        assert (len(made.token_ids), len(made.codes)) == (tokens, frames)
+        return len(made.codes) * (0.08 if reference.is_qwen3 else 0.02)
+
+    return answer
+
+
+def cascade(model: str, tokens: int, frames: int | None) -> Answerer:
+    load_onnxruntime()
+    from piper import PiperVoice
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    writer = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    files = Voice(Talker().voices[0])
+    voice = PiperVoice.load(files.file(".onnx"), files.file(".onnx.json"))
+
+    def answer(question: str) -> float:
+        messages = [{"role": "user", "content": question}]
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        made = writer.generate(**prompt, max_new_tokens=tokens, do_sample=False, eos_token_id=None)
+        text = tokenizer.decode(made[0, -tokens:], skip_special_tokens=True)
+        return sum(len(chunk.audio_float_array) / chunk.sample_rate for chunk in voice.synthesize(text))
+
+    return answer
+
+
+def _measure(
+    make: Callable[..., Answerer], model: str, tokens: int, frames: int | None, questions: Sequence[str]
+) -> tuple[list[tuple[float, float]], float]:
+    transformers.logging.set_verbosity_error()
+    answer = make(model, tokens, frames)
+
+    def timed(question: str, threads: int) -> tuple[float, float]:
+        torch.set_num_threads(threads)
+        started = time.perf_counter()
+        sound = answer(question)
+        return time.perf_counter() - started, sound
+
+    # The baseline gets a warm start, and whichever number of threads suits it.
+    timed("Hello", 1)
+    threads = min({1, os.cpu_count() or 1}, key=lambda count: min(timed("Hello", count)[0] for _ in range(2)))
+    return [timed(question, threads) for question in questions], resource.getrusage(
+        resource.RUSAGE_SELF
+    ).ru_maxrss / 1e3
+
+
+def measure(
+    make: Callable[..., Answerer], model: object, tokens: int, frames: int | None, questions: Sequence[str]
+) -> tuple[list[tuple[float, float]], float]:
+    """(seconds taken, seconds of speech) for each question, and the peak memory of a process that does only this."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure, make, str(model), tokens, frames, questions).result()
+
+
+def as_run(timings: Sequence[tuple[float, float]], tokens: int) -> Run:
+    """All are asked at once, each waits for those before it, and nothing is heard until it is whole."""
+    traces, now = [], 0.0
+    for seconds, sound in timings:
+        now += seconds
+        traces.append(Trace([now], [(now, sound)], now, tokens))
+    return Run(traces, now)
+
+
+def write_gguf(model: str, path: Path) -> Path:
+    """A Llama-shaped SmolLM as Q8_0, for llama.cpp."""
+    import gguf
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    source = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    config, writer = source.config, gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    ids = range(config.vocab_size)
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(list(ids)))
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if n in tokenizer.added_tokens_decoder else gguf.TokenType.NORMAL for n in ids]
+    )
+    writer.add_token_merges(
+        [" ".join(pair) for pair in json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]]
+    )
+    writer.add_bos_token_id(tokenizer.bos_token_id)
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(tokenizer.chat_template)
+    names, q8 = (
+        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers),
+        gguf.GGMLQuantizationType.Q8_0,
+    )
+    for name, parameter in source.named_parameters():
+        tensor, stored = parameter.detach(), names.get_name(name, try_suffixes=(".weight",))
+        if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbouring pairs.
+            tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        if tensor.ndim == 2:
+            writer.add_tensor(stored, gguf.quantize(tensor.numpy(), q8), raw_dtype=q8)
+        else:
+            writer.add_tensor(stored, tensor.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

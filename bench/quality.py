@@ -1,0 +1,58 @@
+"""python -m bench.quality: what the two approximations cost, int8 weights and Qwen2.5-Omni's DiT window."""
+
+import asyncio
+import pydoc_data.topics
+import tempfile
+from pathlib import Path
+
+import torch
+
+from ray_omni.cli import DEFAULT_MODEL
+from ray_omni.engines.noise import noise_by_position
+from ray_omni.engines.torch.attention import additive_mask, attend
+from tests.support.checkpoints import write_qwen25
+from tests.support.equality import decibels
+from tests.support.reference import Reference
+from tests.support.rig import CPU, Rig, family_of
+from tests.support.samples import endless
+
+PASSAGES, LENGTH = 12, 256
+
+
+def causal(layer: int, query: torch.Tensor, kv: torch.Tensor, scale: float, window: int | None = None) -> torch.Tensor:
+    return attend(query, kv[None], additive_mask(torch.ones(1, LENGTH, LENGTH).tril().bool(), torch.float32), scale)
+
+
+@torch.inference_mode()
+def int8_cost() -> None:
+    """On passages of the Python language reference, which ships with Python."""
+    scores = {}
+    for quantization in (None, "int8"):
+        family = family_of(DEFAULT_MODEL, stages={"thinker": {"quantization": quantization}})
+        model = family.build_stage("thinker", CPU).engine.model
+        texts = (family.tokenize(text)[:LENGTH] for _, text in sorted(pydoc_data.topics.topics.items()))
+        passages = torch.tensor([tokens for tokens in texts if len(tokens) == LENGTH][:PASSAGES])
+        positions = torch.arange(LENGTH).expand(3, -1)
+        states = [model.decoder(model.embed(tokens), positions, causal)[0][:-1] for tokens in passages]
+        scores[quantization] = torch.cat([model.head(state).log_softmax(-1) for state in states])
+        perplexity = torch.nn.functional.nll_loss(scores[quantization], passages[:, 1:].flatten()).exp()
+        print(f"{quantization or 'float32'}: perplexity {perplexity:.2f}")
+    exact, rough = scores.values()
+    print(f"int8 picks the same next token {(exact.argmax(-1) == rough.argmax(-1)).float().mean():.1%} of the time")
+    print(f"mean KL divergence {(exact.exp() * (exact - rough)).sum(-1).mean():.4f} nats")
+
+
+async def window_cost(model: Path) -> None:
+    request, reference = endless("text", 32, 300), Reference(model)
+    for back, ahead in [(1, 1), (2, 1), (4, 2)]:
+        reply = await Rig(model, stages={"vocoder": {"blocks_back": back, "blocks_ahead": ahead}}).one(request)
+        whole = reference.waveform(reply.codes, noise=noise_by_position(request.vocoder.seed, 0, 600, 80))
+        print(
+            f"DiT window {back} back, {ahead} ahead: {decibels(whole, reply.audio.samples):.0f} dB from a one-piece decode"
+        )
+
+
+if __name__ == "__main__":
+    int8_cost()
+    with tempfile.TemporaryDirectory() as folder:
+        asyncio.run(window_cost(write_qwen25(Path(folder))))

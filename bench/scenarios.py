@@ -1,0 +1,201 @@
+"""Each scenario yields comparisons: the project and its baseline, on the same requests."""
+
+import asyncio
+import os
+import shutil
+import signal
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from bench import baselines, servers
+from bench.servers import Server
+from ray_omni import load
+from ray_omni.cli import DEFAULT_MODEL
+from tests.support.checkpoints import write_qwen3, write_qwen25
+
+
+@dataclass
+class Side:
+    name: str
+    #: For each round, its measures.
+    rounds: list[dict[str, float]]
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Comparison:
+    title: str
+    ours: Side
+    baseline: Side | None
+
+
+@dataclass
+class Setup:
+    folder: Path
+    rounds: int
+
+    def questions(self, round_: int, count: int, group: int = 0) -> list[str]:
+        """Each load level has its own questions, or the prefix cache would know them from the level before."""
+        return [load.question(1000 * (group + 1) + 50 * round_ + n) for n in range(count)]
+
+
+def _medians(run: load.Run) -> dict[str, float]:
+    return {name: value["median"] if isinstance(value, dict) else value for name, value in run.summary().items()}
+
+
+def _totals(server: Server) -> Counter[str]:
+    status, totals = server.status(), Counter[str]()
+    reports = [(pool, report) for pool, stage in status["stages"].items() for report in stage["replicas"]]
+    for pool, report in [*reports, ("ingress", status["ingress"])]:
+        wanted = ("busy_s", "steps", "messages", "inline_bytes", "stored_bytes", "send_s", "receive_s")
+        totals.update({f"{pool}.{key}": value for key, value in (report | report["link"]).items() if key in wanted})
+    return totals
+
+
+def _load(name: str, server: Server, setup: Setup, count: int, body: Callable[[str], dict], ours: bool = True) -> Side:
+    def run(round_: int) -> load.Run:
+        bodies = list(map(body, setup.questions(round_, count, count)))
+        made = load.run(server.url, bodies, count)
+        assert all(trace.tokens == bodies[0]["max_tokens"] for trace in made.traces), "an answer has another length"
+        return made
+
+    details: dict[str, Any] = {"peak_memory_mb": server.peak_memory_mb(lambda: run(setup.rounds))}
+    before = _totals(server) if ours else Counter()
+    rounds = [_medians(run(round_)) for round_ in range(setup.rounds)]
+    if ours:
+        details["per_round"] = {key: value / setup.rounds for key, value in sorted((_totals(server) - before).items())}
+    return Side(name, rounds, details)
+
+
+def _against_transformers(
+    setup: Setup, title: str, model: object, make: Any, tokens: int, frames: int | None, counts: Sequence[int]
+) -> Iterator[Comparison]:
+    # Before Ray starts, so that the baseline has the machine to itself.
+    asked = [q for count in counts for r in range(setup.rounds) for q in setup.questions(r, count, count)]
+    timings, memory = baselines.measure(make, model, tokens, frames, asked)
+    taken = dict(zip(asked, timings, strict=True))
+    with servers.ray_omni(model) as server:
+        for count in counts:
+            runs = [
+                baselines.as_run([taken[q] for q in setup.questions(r, count, count)], tokens)
+                for r in range(setup.rounds)
+            ]
+            ours = _load("ray_omni", server, setup, count, lambda q: load.chat_body(q, tokens, True, frames))
+            yield Comparison(
+                f"{title}, {count} at once",
+                ours,
+                Side("transformers", list(map(_medians, runs)), {"peak_memory_mb": memory}),
+            )
+
+
+def qwen3(setup: Setup) -> Iterator[Comparison]:
+    return _against_transformers(
+        setup, "Tiny Qwen3-Omni", write_qwen3(setup.folder / "qwen3"), baselines.qwen, 32, 100, (1, 16)
+    )
+
+
+def qwen25(setup: Setup) -> Iterator[Comparison]:
+    return _against_transformers(
+        setup, "Tiny Qwen2.5-Omni", write_qwen25(setup.folder / "qwen25"), baselines.qwen, 32, 100, (16,)
+    )
+
+
+def cpu(setup: Setup) -> Iterator[Comparison]:
+    return _against_transformers(setup, "CPU default", DEFAULT_MODEL, baselines.cascade, 64, None, (1, 4, 8))
+
+
+def int8(setup: Setup) -> Iterator[Comparison]:
+    if not shutil.which("llama-server"):
+        raise SystemExit("The int8 scenario needs llama-server on PATH, for example from conda-forge's llama.cpp.")
+    cores, counts = os.cpu_count() or 1, (1, 8)
+
+    def body(question: str) -> dict:
+        return load.chat_body(question, 64, speak=False)
+
+    with servers.llama_server(
+        baselines.write_gguf(DEFAULT_MODEL, setup.folder / "q8.gguf"), max(counts), cores
+    ) as server:
+        theirs = [_load("llama-server", server, setup, count, body, ours=False) for count in counts]
+    with servers.ray_omni(DEFAULT_MODEL, "stages.thinker.quantization=int8") as server:
+        for count, baseline in zip(counts, theirs, strict=True):
+            yield Comparison(
+                f"CPU default, text, int8, {count} at once", _load("ray_omni", server, setup, count, body), baseline
+            )
+
+
+def first_audio(setup: Setup) -> Iterator[Comparison]:
+    model, sides, counts = write_qwen3(setup.folder / "qwen3"), {}, (1, 16)
+    many = Setup(setup.folder, 5 * setup.rounds)
+    for switch in ("false", "true"):
+        with servers.ray_omni(model, f"stages.talker.first_audio={switch}") as server:
+            for count in counts:
+                sides[switch, count] = _load(
+                    f"first_audio: {switch}", server, many, count, lambda q: load.chat_body(q, 32, True, 25)
+                )
+    for count in counts:
+        yield Comparison(f"First-audio short cut, {count} at once", sides["true", count], sides["false", count])
+
+
+def split(setup: Setup) -> Iterator[Comparison]:
+    """Gaps between the tokens of four running streams while three long prompts arrive."""
+
+    async def one_round(url: str, round_: int) -> dict[str, float]:
+        async with load.open_session() as session:
+            traces = [load.Trace() for _ in range(4)]
+            bodies = [load.chat_body(q, 150, False) | {"return_token_ids": True} for q in setup.questions(round_, 4)]
+            streams = asyncio.gather(
+                *(load.trace_reply(session, url, b, t) for b, t in zip(bodies, traces, strict=True))
+            )
+            while not all(trace.text for trace in traces) and not streams.done():  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+            for question in setup.questions(round_, 3, 1):
+                await load.trace_reply(session, url, load.chat_body(f"{question} " * 45, 1, False))
+            await streams
+        gaps = [after - before for trace in traces for before, after in pairwise(trace.text)]
+        return {
+            "median_gap_s": statistics.median(gaps),
+            "p99_gap_s": statistics.quantiles(gaps, n=100)[98],
+            "worst_gap_s": max(gaps),
+        }
+
+    sides = []
+    for name, settings in [("split", ["stages.thinker.prefill={}"]), ("one pool", [])]:
+        with servers.ray_omni(DEFAULT_MODEL, *settings) as server:
+            sides.append(Side(name, [asyncio.run(one_round(server.url, r)) for r in range(setup.rounds + 1)][1:]))
+    yield Comparison("CPU default, token gaps under long prompts", *sides)
+
+
+def failover(setup: Setup) -> Iterator[Comparison]:
+    """The longest wait for sound in a stream whose stage is killed, with a spare replica at hand."""
+    pools = ("thinker", "talker", "vocoder")
+
+    async def pause(server: Server, pool: str) -> float:
+        while any(len(server.replicas(name)) < 2 for name in pools):  # noqa: ASYNC110
+            await asyncio.sleep(1)
+        await asyncio.sleep(2)
+        async with load.open_session() as session:
+            trace, body = load.Trace(), load.chat_body(load.question(int(time.time())), 1200, True, 800)
+            stream = asyncio.ensure_future(load.trace_reply(session, server.url, body, trace))
+            while sum(seconds for _, seconds in trace.audio) < 8 and not stream.done():  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
+            (victim,) = (replica for replica in await asyncio.to_thread(server.replicas, pool) if replica["leases"])
+            os.kill(victim["pid"], signal.SIGKILL)
+            await stream
+        return max(after[0] - before[0] for before, after in pairwise(trace.audio))
+
+    with servers.ray_omni(
+        write_qwen3(setup.folder / "qwen3"), *(f"stages.{pool}.replicas=2" for pool in pools)
+    ) as server:
+        rounds = [{f"{pool}_pause_s": asyncio.run(pause(server, pool)) for pool in pools} for _ in range(setup.rounds)]
+        failovers = server.status()["ingress"]["failovers"]
+    assert failovers == dict.fromkeys(pools, setup.rounds), f"some kills missed their stream: {failovers}"
+    yield Comparison("Tiny Qwen3-Omni, pause after SIGKILL", Side("ray_omni", rounds), None)
+
+
+SCENARIOS = {scenario.__name__: scenario for scenario in (qwen3, qwen25, cpu, int8, first_audio, split, failover)}

@@ -1,0 +1,81 @@
+"""The servers under test, each a child process on loopback that ends with its `with` block."""
+
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+
+_START_TIMEOUT_S = 600
+
+
+@dataclass
+class Server:
+    url: str
+    process: psutil.Process
+
+    def status(self) -> dict[str, Any]:
+        return httpx.get(f"{self.url}/v1/status", timeout=60).json()
+
+    def replicas(self, pool: str) -> list[dict[str, Any]]:
+        return self.status()["stages"][pool]["replicas"]
+
+    def memory_mb(self) -> float:
+        """Over all its processes, with shared pages counted once."""
+        total = 0
+        for process in [self.process, *self.process.children(recursive=True)]:
+            with suppress(psutil.Error):
+                memory = process.memory_full_info()
+                total += getattr(memory, "pss", memory.uss)
+        return total / 1e6
+
+    def peak_memory_mb(self, work: Callable[[], object]) -> float:
+        """Sampling costs CPU, so `work` should not be timed."""
+        thread = threading.Thread(target=work)
+        thread.start()
+        peak = self.memory_mb()
+        while thread.is_alive():
+            thread.join(0.3)
+            peak = max(peak, self.memory_mb())
+        return peak
+
+
+@contextmanager
+def running(command: Sequence[object], is_ready: Callable[[str, str], bool]) -> Iterator[Server]:
+    """`is_ready` is given the URL and the log so far."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _START_TIMEOUT_S
+    arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(arguments, stdout=log, stderr=log) as process:
+        try:
+            while not is_ready(url, text := Path(log.name).read_text(errors="replace")):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"{command[0]} did not start:\n{text}")
+                time.sleep(0.3)
+            yield Server(url, psutil.Process(process.pid))
+        finally:
+            process.terminate()
+
+
+def ray_omni(model: object, *settings: str) -> Any:
+    command = [Path(sys.executable).with_name("ray-omni"), "serve", model, *settings]
+    return running(command, lambda url, log: "Ready at" in log)
+
+
+def llama_server(weights: Path, slots: int, threads: int) -> Any:
+    def is_ready(url: str, log: str) -> bool:
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{url}/health").status_code == 200
+        return False
+
+    return running(["llama-server", "-m", weights, "-np", slots, "-t", threads, "-c", 512 * slots], is_ready)

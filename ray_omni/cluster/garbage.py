@@ -1,0 +1,18 @@
+"""Python's garbage collector, tuned for a replica."""
+
+import gc
+
+
+class Sweeper:
+    """Make one once the model is loaded."""
+
+    def __init__(self) -> None:
+        # What exists now stays for good. Scanning it again would stop every stream for a noticeable time.
+        gc.freeze()
+        self._swept_at: object = None
+
+    def sweep_if_idle(self, in_flight: int, activity: object) -> None:
+        """A cancelled call leaves cycles that pin its objects in the store, and an idle process never collects."""
+        if not in_flight and activity != self._swept_at:
+            self._swept_at = activity
+            gc.collect()
