@@ -98,7 +98,7 @@ class StageMetrics:
 
 
 class IngressMetrics:
-    def __init__(self, pools: Iterable[str] = ()) -> None:
+    def __init__(self, pools: Iterable[str]) -> None:
         self._link = _counters(_LINK_COUNTERS, "ingress")
         self._sums = _counters(_REQUEST_COUNTERS, "ingress")
         self._failovers = {pool: _Counter(*_FAILOVERS, stage=pool) for pool in pools}
@@ -112,8 +112,6 @@ class IngressMetrics:
         for key, counter in self._link.items():
             counter.follow(link.get(key, 0))
         for pool, count in failovers.items():
-            if pool not in self._failovers:
-                self._failovers[pool] = _Counter(*_FAILOVERS, stage=pool)
             self._failovers[pool].follow(count)
 
     def observe(self, outcome: str, timings: Mapping[str, Any]) -> None:
