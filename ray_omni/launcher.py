@@ -63,7 +63,7 @@ def serve_until_stopped(args: Mapping[str, Any], host: str, port: int, metrics_p
         _say("\nStopping once the running requests have ended. Ctrl-C again stops at once.")
         with contextlib.suppress(KeyboardInterrupt):
             if ray.is_initialized():
-                serve.shutdown()
+                serve.delete(APP_NAME)
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         ray.shutdown()

@@ -18,11 +18,13 @@ from ray_omni.pipeline.faults import isolate, public_error
 from ray_omni.pipeline.link import Link
 from ray_omni.pipeline.messages import Abort, Chunk, Credit, Failed, Finished, Job, Note, Outbox
 from ray_omni.pipeline.stage import Stage
+from ray_omni.pipeline.unsent import Unsent
 
 logger = logging.getLogger("ray_omni")
 
 #: How often a stage looks again at requests that could not move, since time alone can make one urgent.
 _TICK_S = 0.05
+_HOLD_S = 0.04
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Host:
         self.fault: BaseException | None = None
         self._places: dict[str, _Place] = {}
         self._inbox: deque[Note] = deque()
+        self._unsent = Unsent()
+        self._sent_at = 0.0
         self._wake = threading.Event()
         self._turn_began: float | None = None
         self._thread: threading.Thread | None = None
@@ -95,12 +99,20 @@ class Host:
         self.link.close()
 
     @torch.inference_mode()
-    def turn(self) -> bool:
-        """Read all the mail, step once and send. Returns whether any request could move."""
+    def turn(self, hold_s: float = 0) -> bool:
+        """Read all the mail, step once and send. Returns whether any request could move.
+
+        A message costs as much as a small step, so output waits for the next step's if both can leave within `hold_s`.
+        """
         while self._inbox:
             self._read(self._inbox.popleft())
-        self._send(self.stage.step())
-        return self.stage.runnable > 0
+        began = time.monotonic()
+        self._unsent.add(self.stage.step())
+        now, moved = time.monotonic(), self.stage.runnable > 0
+        if not moved or self._unsent.is_urgent or (now - self._sent_at) + (now - began) >= hold_s:
+            self._sent_at = now
+            self._send(self._unsent.take())
+        return moved
 
     def _run(self, threads: int | None) -> None:
         try:
@@ -109,7 +121,7 @@ class Host:
             while not self._stopping:
                 self._wake.clear()
                 self._turn_began = time.monotonic()
-                moved = self.turn()
+                moved = self.turn(_HOLD_S)
                 self._turn_began = None
                 if not moved:
                     self._wake.wait(_TICK_S if self.stage.tasks else None)

@@ -125,7 +125,8 @@ class Stage(ABC, Generic[S]):
             return
         offset = task.sent[stream]
         end = task.sent[stream] = offset + len(items)
-        chunk = Chunk(task.key, stream, offset, items, finish, end if finish else None, dict(task.basis))
+        basis = {name: count for name, count in task.basis.items() if name != stream}
+        chunk = Chunk(task.key, stream, offset, items, finish, end if finish else None, basis)
         for address in addresses:
             self._outbox[address].append(chunk)
         if task.job.ingress in addresses:

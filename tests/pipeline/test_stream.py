@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 from ray_omni.pipeline.errors import HandoffError
 from ray_omni.pipeline.messages import Chunk
 from ray_omni.pipeline.stream import Stream
+from ray_omni.pipeline.unsent import Unsent
 
 
 def chunk(start, end, total=None):
@@ -48,3 +51,15 @@ def test_a_new_attempt_does_not_inherit_what_lay_beyond_a_gap():
     stream.forget_early()
     stream.accept(chunk(0, 2))
     assert (stream.length, stream.complete) == (2, False)
+
+
+def test_chunks_that_wait_together_leave_as_one():
+    unsent = Unsent()
+    unsent.add({"a": [chunk(5, 6)], "b": [chunk(5, 6)]})
+    unsent.add({"a": [replace(chunk(6, 8, total=8), basis={"answer": 4}), replace(chunk(9, 10), key="other")]})
+    assert not unsent.is_urgent
+    (joined, other), (alone,) = unsent.take().values()
+    assert (joined.offset, joined.items, joined.total, joined.basis) == (5, [5, 6, 7], 8, {"answer": 4})
+    assert (other.items, alone.items) == ([9], [5])
+    unsent.add({"a": [chunk(0, 1)]})
+    assert unsent.is_urgent

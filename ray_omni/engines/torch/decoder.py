@@ -1,6 +1,7 @@
 """Runs the layers of a Llama-shaped transformers model on a flat batch of tokens, with fused projections."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -33,12 +34,19 @@ class Decoder(Protocol):
         """
 
 
-class _Norm:
-    def __init__(self, module: Any) -> None:
-        self.weight, self.eps = module.weight.detach(), module.variance_epsilon
+def _rms_norm(gain: torch.Tensor, eps: float) -> Callable[[torch.Tensor], torch.Tensor]:
+    size, gain = gain.shape[-1], gain.detach()
+    if gain.is_cpu and gain.dtype == torch.float32:
+        # torch has no fused kernel for the CPU, and its own takes twice as many operations.
+        floor, scaled = torch.tensor(math.sqrt(size * eps)), gain * math.sqrt(size)
+        return lambda x: (x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(floor)).mul_(scaled)
+    if gain.ndim == 1:
+        return lambda x: F.rms_norm(x, (size,), gain, eps)
+    return lambda x: F.rms_norm(x, (size,), None, eps).mul_(gain)
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+
+def _norm(module: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    return _rms_norm(module.weight, module.variance_epsilon)
 
 
 class _Mlp:
@@ -89,20 +97,18 @@ class _Layer:
         self.kv_heads = attention.k_proj.out_features // self.dim
         self._qkv = projection(attention.q_proj, attention.k_proj, attention.v_proj, quantization=quantization)
         self._out = projection(attention.o_proj, quantization=quantization)
-        self._norm_in, self._norm_mid = _Norm(layer.input_layernorm), _Norm(layer.post_attention_layernorm)
+        self._norm_in, self._norm_mid = _norm(layer.input_layernorm), _norm(layer.post_attention_layernorm)
         self._mlp = _Experts(layer.mlp) if hasattr(layer.mlp, "experts") else _Mlp(layer.mlp, quantization)
         self._head_norm = None
         if hasattr(getattr(attention, "q_norm", None), "weight"):
-            query, key = _Norm(attention.q_norm), _Norm(attention.k_norm)
+            query, key = attention.q_norm, attention.k_norm
             gains = [query.weight.expand(self._heads, -1), key.weight.expand(self.kv_heads, -1)]
-            self._head_norm = torch.cat(gains), query.eps
+            self._head_norm = _rms_norm(torch.cat(gains), query.variance_epsilon)
 
     def __call__(self, x: torch.Tensor, rotation: Rotation, attend: Attend) -> torch.Tensor:
         qkv = self._qkv(self._norm_in(x)).view(x.shape[0], -1, self.dim)
         qk = qkv[:, : self._heads + self.kv_heads]
-        normed = qk
-        if self._head_norm:
-            normed = F.rms_norm(qk, (self.dim,), None, self._head_norm[1]).mul_(self._head_norm[0])
+        normed = self._head_norm(qk) if self._head_norm else qk
         cos, signed_sin = rotation
         torch.addcmul(normed.roll(self.dim // 2, -1).mul_(signed_sin), normed, cos, out=qk)
         mixed = attend(self._index, qkv[:, : self._heads], qkv[:, self._heads :], self._scale, self._window)
@@ -115,15 +121,15 @@ class FusedDecoder:
 
     def __init__(self, model: Any, *, multi_axis: bool = False, quantization: str | None = None) -> None:
         self._layers = [_Layer(index, model.layers.pop(0), quantization) for index in range(len(model.layers))]
-        self._norm = _Norm(model.norm)
+        self._norm, self._sample = _norm(model.norm), model.norm.weight.detach()
         self._rotary = model.rotary_emb
         self._multi_axis = multi_axis
-        self.width = len(self._norm.weight)
+        self.width = len(self._sample)
         self.kv_shape = (len(self._layers), self._layers[0].kv_heads, self._layers[0].dim)
-        self.device, self.dtype = self._norm.weight.device, self._norm.weight.dtype
+        self.device, self.dtype = self._sample.device, self._sample.dtype
 
     def rotation(self, positions: torch.Tensor) -> Rotation:
-        cos, sin = self._rotary(self._norm.weight, positions[:, None] if self._multi_axis else positions[:1])
+        cos, sin = self._rotary(self._sample, positions[:, None] if self._multi_axis else positions[:1])
         low, high = sin[0, :, None].chunk(2, -1)
         return cos[0, :, None], torch.cat([-low, high], -1)
 

@@ -1,5 +1,6 @@
 """The layers of vocoders, on signals shaped (rows, time, channels)."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,27 @@ from torch import nn
 
 Filter = Callable[[torch.Tensor], torch.Tensor]
 
+#: A signal gets narrower as its rate grows. Kernels need about this many channels to fill a CPU's vectors.
+_VECTOR_CHANNELS = 32
+
+
+def _per_moment(channels: int, make: Callable[[int], Filter]) -> Filter:
+    """A filter that treats each moment alone. `make(n)` gives it for n moments side by side, as one wider one."""
+    folds = {1 << bit: make(1 << bit) for bit in range(max(_VECTOR_CHANNELS // channels, 1).bit_length())}
+    widest = max(folds)
+
+    def apply(x: torch.Tensor) -> torch.Tensor:
+        rows, time, _ = x.shape
+        moments = math.gcd(rows * time, widest)
+        return folds[moments](x.reshape(-1, moments * channels)).view(rows, time, -1)
+
+    return apply
+
 
 def convolution(conv: nn.Conv1d | nn.ConvTranspose1d, padding: int | None = None) -> Filter:
     """A 1-D convolution as a channels-last 2-D one, which libraries run without reordering the signal."""
+    if isinstance(conv, nn.Conv1d) and (conv.kernel_size, conv.stride, conv.groups) == ((1,), (1,), 1):
+        return _per_moment(conv.in_channels, lambda moments: _pointwise(conv, moments))
     weight = conv.weight.detach()[:, :, None].contiguous(memory_format=torch.channels_last)
     conv.weight = nn.Parameter(weight[:, :, 0], requires_grad=False)  # Frees the first layout.
     bias, groups = conv.bias, conv.groups
@@ -26,13 +45,23 @@ def convolution(conv: nn.Conv1d | nn.ConvTranspose1d, padding: int | None = None
     return apply
 
 
-class Snake:
+def _pointwise(conv: nn.Conv1d, moments: int) -> Filter:
+    weight = conv.weight[..., 0] if moments == 1 else torch.block_diag(*[conv.weight[..., 0]] * moments)
+    bias = None if conv.bias is None else conv.bias.repeat(moments)
+    return lambda x: F.linear(x, weight, bias)
+
+
+def snake(module: Any) -> Filter:
     """x + sin(ax)^2 / b, with the exponentials of a and b taken once."""
 
-    def __init__(self, module: Any) -> None:
-        self._frequency = module.alpha.exp()
-        self._gain = 1 / (module.beta.exp() + module.no_div_by_zero)
+    def make(moments: int) -> Filter:
+        frequency = module.alpha.exp().repeat(moments)
+        gain = (1 / (module.beta.exp() + module.no_div_by_zero)).repeat(moments)
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        wave = (x * self._frequency).sin_().square_()
-        return torch.addcmul(x, wave, self._gain, out=wave)
+        def apply(x: torch.Tensor) -> torch.Tensor:
+            wave = (x * frequency).sin_().square_()
+            return torch.addcmul(x, wave, gain, out=wave)
+
+        return apply
+
+    return _per_moment(len(module.alpha), make)

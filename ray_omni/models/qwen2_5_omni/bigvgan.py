@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ray_omni.engines.torch.signal import Filter, Snake, convolution
+from ray_omni.engines.torch.signal import Filter, convolution, snake
 
 #: Mel frames on each side of a chunk that make it equal to a one-piece decode.
 CONTEXT_FRAMES = 16
@@ -24,7 +24,7 @@ class _SmoothSnake:
 
     def __init__(self, module: Any) -> None:
         channels = len(module.act.alpha)
-        self._snake = Snake(module.act)
+        self._snake = snake(module.act)
         up, down = 2 * module.upsample.filter.flatten().flip(0), module.downsample.filter.flatten()
         phases = (up[0::2], up[1::2], down[1::2], down[0::2])
         self._up_even, self._up_odd, self._down_even, self._down_odd = (

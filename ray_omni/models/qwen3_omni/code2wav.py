@@ -16,7 +16,7 @@ from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeli
 from ray_omni.engines.torch.attention import additive_mask, attend
 from ray_omni.engines.torch.decoder import FusedDecoder
 from ray_omni.engines.torch.graphs import Graphs, pad_rows
-from ray_omni.engines.torch.signal import Snake, convolution
+from ray_omni.engines.torch.signal import convolution, snake
 from ray_omni.engines.vocoder import Cut
 from ray_omni.pipeline.stream import Stream
 
@@ -58,8 +58,8 @@ def _streaming(module: Any) -> _Layer:
         spread = convolution(module.conv, padding=overlap)
         return lambda x, memory: spread(memory.extend(x, 1, silence_first=False) if overlap else x)
     if isinstance(module, modeling.Qwen3OmniMoeSnakeBeta):
-        snake = Snake(module)
-        return lambda x, memory: snake(x)
+        activation = snake(module)
+        return lambda x, memory: activation(x)
     if isinstance(module, modeling.Qwen3OmniMoeConvNeXtBlock):
         depthwise = _streaming(module.dwconv)
         pointwise = nn.Sequential(module.norm, module.pwconv1, module.act, module.pwconv2)
