@@ -47,9 +47,7 @@ async def window_cost(model: Path) -> None:
     for back, ahead in [(1, 1), (2, 1), (4, 2)]:
         reply = await Rig(model, stages={"vocoder": {"blocks_back": back, "blocks_ahead": ahead}}).one(request)
         whole = reference.waveform(reply.codes, noise=noise_by_position(request.vocoder.seed, 0, 600, 80))
-        print(
-            f"DiT window {back} back, {ahead} ahead: {decibels(whole, reply.audio.samples):.0f} dB from a one-piece decode"
-        )
+        print(f"DiT window {back} back, {ahead} ahead: {decibels(whole, reply.audio.samples):.0f} dB from one piece")
 
 
 if __name__ == "__main__":

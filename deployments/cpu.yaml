@@ -1,4 +1,4 @@
-# For any laptop: 2 cores and 6 GB of memory are enough, and the weights are 700 MB.
+# For any laptop: 2 cores and 8 GB of memory are enough, and the weights are 700 MB.
 # Whisper listens, a chat model answers and Piper speaks. Needs the "voice" extra.
 http_options:
   host: 127.0.0.1 # A Serve config file listens on every interface unless told otherwise.

@@ -83,7 +83,7 @@ def _positive(text: str) -> int:
 
 def serve_args(model: str | None, settings: Sequence[str]) -> dict[str, Any]:
     if model and "=" in model and not Path(model).exists():
-        model, settings = None, [model, *settings]
+        settings, model = [model, *settings], None
     args: dict[str, Any] = {"model": model or DEFAULT_MODEL}
     try:
         if model and model.lower().endswith((".yaml", ".yml")):

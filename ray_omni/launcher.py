@@ -23,7 +23,7 @@ APP_NAME = "omni"
 
 def start_cluster(host: str, port: int, **ray_options: Any) -> None:
     """Call `environment.stay_local` first."""
-    options = {"address": "local", "include_dashboard": False, "logging_level": "ERROR"} | ray_options
+    options: dict[str, Any] = {"address": "local", "include_dashboard": False, "logging_level": "ERROR"} | ray_options
     ray.init(**options)
     serve.start(
         proxy_location="HeadOnly",

@@ -1,5 +1,6 @@
 """Fills in the GPUs that a config leaves open, and refuses a placement that cannot fit."""
 
+import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -24,7 +25,7 @@ def survey_cluster() -> tuple[list[Resources], bool]:
     # `serve run` builds the application first, and only then joins a cluster or starts one.
     command = click.get_current_context(silent=True)
     try:
-        ray.init(address=(command and command.params.get("address")) or "auto", logging_level="ERROR")
+        ray.init(address=(command and command.params.get("address")) or "auto", logging_level=logging.ERROR)
     except ConnectionError:
         return [{"CPU": os.cpu_count() or 1, "GPU": torch.accelerator.device_count()}], False
     try:

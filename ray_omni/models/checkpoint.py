@@ -109,5 +109,5 @@ def _without_weights(build: Callable[[], M]) -> M:
             return None
         return nn.Parameter(torch.empty_like(parameter, device="meta"), requires_grad=False)
 
-    with nn.modules.module.register_module_parameter_registration_hook(blank):
+    with nn.modules.module.register_module_parameter_registration_hook(blank):  # type: ignore[arg-type]
         return build()

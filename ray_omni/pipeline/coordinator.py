@@ -184,11 +184,11 @@ class Coordinator:
                 return
             except StageLost as lost:
                 logger.warning("request %s: %s", request_id, lost)
-                if pool := attempt.crashed:
-                    crashes[pool] += 1
-                    self.failovers[pool] += 1
-                    if crashes[pool] >= _CRASHES_TO_FAIL:
-                        raise StageLost(f"The {pool} crashed each time that it ran this request.") from None
+                if crashed := attempt.crashed:
+                    crashes[crashed] += 1
+                    self.failovers[crashed] += 1
+                    if crashes[crashed] >= _CRASHES_TO_FAIL:
+                        raise StageLost(f"The {crashed} crashed each time that it ran this request.") from None
                 if journal.timings["attempts"] >= _MAX_ATTEMPTS:
                     raise
             finally:

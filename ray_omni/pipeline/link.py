@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from ray_omni.pipeline.connector import Connector, Parcel
 from ray_omni.pipeline.errors import StageLost
@@ -21,7 +22,7 @@ class Link:
         self.address = address
         #: Set by the owner. Called from any thread.
         self.deliver: Callable[[list[Note]], None] = lambda notes: None
-        self.counters: Counter[str] = Counter()
+        self.counters: Any = Counter()  # Of seconds too, which its annotations forbid.
         self._connector = connector
         self._post = post
         self._fetchers = ThreadPoolExecutor(4, thread_name_prefix="ray_omni-fetch")

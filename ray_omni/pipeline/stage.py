@@ -6,6 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
+import torch
+
 from ray_omni.pipeline.faults import public_error
 from ray_omni.pipeline.messages import Chunk, Credit, Failed, Finished, Job, Note, Outbox, Progress
 from ray_omni.pipeline.stream import Stream
@@ -68,7 +70,7 @@ class Stage(ABC, Generic[S]):
         self.tasks: dict[str, Task[S]] = {}
         #: How many requests could move at the last step.
         self.runnable = 0
-        self.counters: Counter[str] = Counter()
+        self.counters: Any = Counter()  # Of seconds too, which its annotations forbid.
         #: Sends at once, from any thread, for output that cannot wait for the step's end. Set by the host.
         self.send_now: Callable[[str, list[Note]], object] | None = None
         self._outbox: Outbox = defaultdict(list)
@@ -141,6 +143,8 @@ class Stage(ABC, Generic[S]):
         self.abort(task.key)
 
     def fail(self, task: Task[S], error: Exception) -> None:
+        if isinstance(error, torch.AcceleratorError):
+            raise error  # The device is unusable for every request, so the replica must be replaced.
         shown = public_error(error, self.pool, task.job.request_id)
         self._outbox[task.job.ingress].append(Failed(task.key, self.pool, shown.code, shown.message, shown.param))
         self.abort(task.key)

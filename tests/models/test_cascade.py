@@ -1,5 +1,7 @@
 """The cascade's parts: chat models of several shapes, and the two halves of Piper."""
 
+import asyncio
+
 import numpy as np
 import pytest
 import torch
@@ -17,7 +19,7 @@ from ray_omni.models.cascade.piper import Voice, load_onnxruntime
 from ray_omni.models.family import Site
 from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.messages import CODES, Chunk, Prompt
-from tests.support.hearing import CPU_DEFAULT
+from tests.support.hearing import CPU_DEFAULT, word_error_rate
 from tests.support.rig import CPU, Rig
 from tests.support.samples import greedy, picture
 
@@ -130,6 +132,15 @@ async def test_the_cpu_default_in_process():
     assert not np.array_equal(other.audio.samples[:9000], first.audio.samples[:9000]) and silent.audio is None
     assert (len(cut.audio.samples), cut.finish_reason) == (50 * 256, "length")
     assert isinstance(refused, BadRequest) and refused.param == "messages[0].content[1]"
+
+    rig.held = {"listener"}
+    hearing = asyncio.ensure_future(rig.transcribe(first.audio))
+    await rig.until(lambda: rig.hosts["listener"].report()["leases"])
+    await rig.idle(5)
+    rig.crash("listener")
+    rig.held = set()
+    await rig.until(hearing.done)
+    assert rig.failovers["listener"] == 1 and word_error_rate(text, hearing.result()) < 0.1
 
     reply = await rig.one(greedy("Name three rivers.", 20, 0))
     tokenizer = transformers.AutoTokenizer.from_pretrained(CPU_DEFAULT)

@@ -148,6 +148,14 @@ async def test_an_exception_is_its_requests_own(qwen3, caplog, pool, raised, sho
 
 
 @pytest.mark.parametrize("pool", ["thinker", "talker", "vocoder"])
+async def test_a_device_fault_breaks_the_stage_so_that_it_is_replaced(qwen3, pool):
+    rig = Rig(qwen3)
+    _raise_for_victim(rig, pool, torch.AcceleratorError("illegal memory access"))
+    with pytest.raises(torch.AcceleratorError):
+        await rig.run(replace(greedy(), request_id="victim"))
+
+
+@pytest.mark.parametrize("pool", ["thinker", "talker", "vocoder"])
 async def test_a_nan_is_its_requests_own_and_leaves_no_trace_in_the_cache(qwen3, pool):
     small = {"kv_cache_tokens": 160, "prefix_caching": False}
     rig = Rig(qwen3, stages={"thinker": small, "talker": small})

@@ -39,7 +39,8 @@ TEMPLATE = """
 {%- for message in messages -%}
   {{ '<|im_start|>' + message.role + '\\n' }}
   {%- if message.content is string -%}{{ message.content }}
-  {%- else -%}{%- for part in message.content -%}{{ part.text if part.type == 'text' else MEDIA[part.type] }}{%- endfor -%}
+  {%- else -%}
+    {%- for part in message.content -%}{{ part.text if part.type == 'text' else MEDIA[part.type] }}{%- endfor -%}
   {%- endif -%}
   {{ '<|im_end|>\\n' }}
 {%- endfor -%}

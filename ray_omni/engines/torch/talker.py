@@ -4,7 +4,7 @@ import hashlib
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -141,7 +141,7 @@ class TalkerStage(Stage[_Speech]):
         if TALKER_KV in task.inputs:
             (seq.prefilled,) = task.inputs[TALKER_KV].read()
         else:
-            rows = task.inputs[PROMPT_ROWS].read() if PROMPT_ROWS in task.inputs else []
+            rows: Any = task.inputs[PROMPT_ROWS].read() if PROMPT_ROWS in task.inputs else []
             if len(rows) != len(prompt.row_positions):
                 raise HandoffError(f"The talker got {len(rows)} rows for {len(prompt.row_positions)} prompt places.")
             identity = {position: prompt.token_ids[position] for position in kept}
