@@ -6,6 +6,7 @@ A request carries those as one flat vector, which makes a batch a matrix.
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -92,7 +93,6 @@ class Code2Wav:
         self._table, self._offsets = model.code_embedding.weight, model.code_offset.flatten()
         self._upsample = _streaming([model.upsample, model.decoder])
         self._graphs = graphs
-        self._carried_size = self.step(*self.example(1, 1, first=True))[1].shape[1]
         shapes = [(rows, 1, True) for rows in graphs.row_buckets]
         shapes += [(r, size, False) for r in graphs.row_buckets for size in _CUT_SIZES if r * size <= self.batch_frames]
         self._step = graphs.compile("vocoder", self.step, shapes, self.example)
@@ -132,6 +132,10 @@ class Code2Wav:
         x = F.embedding(frames + self._offsets, self._table).mean(2).flatten(0, 1)
         x = self._transformer(x, positions.view(1, -1), slide)[0].view(rows, steps, -1)
         return self._upsample(x, memory)[..., 0].clamp(-1, 1).float(), torch.cat(memory.kept, 1)
+
+    @cached_property
+    def _carried_size(self) -> int:
+        return self.step(*self.example(1, 1, first=True))[1].shape[1]
 
     def example(self, rows: int, steps: int, first: bool) -> tuple[Any, ...]:
         device, config = self._transformer.device, self._config
