@@ -1,4 +1,3 @@
-import gc
 import os
 import sys
 
@@ -9,8 +8,6 @@ from ray_omni.environment import stay_local
 stay_local()
 # A reference pickled inside a message would never be freed. This makes Ray refuse to pickle one.
 os.environ["RAY_allow_out_of_band_object_ref_serialization"] = "0"  # noqa: SIM112
-# Ray runs Python between fork and exec. Collecting an object that owns threads there, as PyAV's do, waits for ever.
-os.register_at_fork(after_in_child=gc.disable)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -89,7 +89,8 @@ def decode_video(data: bytes, limits: Limits, fps: float, *, sound: bool = False
     with _open(data, "video", limits) as (container, stream):
         kept = []
         for frame, times in _on_screen(_frames(container, stream), fps, count, limits):
-            pixels = frame.to_ndarray(width=width, height=height, format="rgb24", interpolation="AREA")
+            # PyAV keeps the scaler for each thread, and one with threads of its own hangs a forked child.
+            pixels = frame.to_ndarray(width=width, height=height, format="rgb24", interpolation="AREA", threads=1)
             kept += [pixels] * times
             quarter_turns = round(frame.rotation / 90)
     if not kept:
