@@ -57,8 +57,8 @@ class Journal:
         self.timings["stages"][pool] = marks | totals
 
     def _is_founded(self, chunk: Chunk) -> bool:
-        logged = self.streams
-        return all(logged[name].length + logged[name].complete >= count for name, count in chunk.basis.items())
+        others = ((self.streams[name], count) for name, count in chunk.basis.items() if name != chunk.stream)
+        return all(logged.length + logged.complete >= count for logged, count in others)
 
     def _announce(self, stream: str, items: Any) -> None:
         if stream == ANSWER:

@@ -87,7 +87,7 @@ class Chunk:
     items: Any
     finish: str | None = None
     total: int | None = None
-    #: How much of each other logged stream this chunk rests on. A stream's end counts as one more item.
+    #: How much of each logged stream this chunk rests on, itself included. A stream's end counts as one more item.
     basis: dict[str, int] = field(default_factory=dict)
 
     @property

@@ -127,12 +127,11 @@ class Stage(ABC, Generic[S]):
             return
         offset = task.sent[stream]
         end = task.sent[stream] = offset + len(items)
-        basis = {name: count for name, count in task.basis.items() if name != stream}
-        chunk = Chunk(task.key, stream, offset, items, finish, end if finish else None, basis)
-        for address in addresses:
-            self._outbox[address].append(chunk)
         if task.job.ingress in addresses:
             task.basis[stream] = end + bool(finish)
+        chunk = Chunk(task.key, stream, offset, items, finish, end if finish else None, dict(task.basis))
+        for address in addresses:
+            self._outbox[address].append(chunk)
         task.timings.setdefault("first_output", time.time())
         task.timings["transfer_bytes"] += chunk.tensor_bytes
         self.counters[f"sent_{stream}"] += len(items)

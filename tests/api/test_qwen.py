@@ -10,6 +10,7 @@ from ray_omni.config import parse_config
 from ray_omni.local import open_pipeline
 from tests.api.harness import RATE, SPEECH, audio_part, refusal, serving, url_part
 from tests.media.files import audio_file, grey, image_file, play, video_file
+from tests.support.equality import WAVEFORM_TOLERANCE
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 SHORT = {"sampling_params_list": [{"max_tokens": 8, "ignore_eos": True}, {"max_tokens": 12, "ignore_eos": True}]}
@@ -51,7 +52,9 @@ async def test_speech_in_two_voices(api):
         await api.sdk.audio.speech.create(**request, voice=voice, extra_body={"seed": 1, "max_new_tokens": 12})
         for voice in ("alloy", voices[0].upper(), voices[1])
     ]
-    assert first.content == again.content != other.content
+    # Chunk sizes follow the clock and change the last bits, so the same speech need not be the same bytes.
+    np.testing.assert_allclose(play(first.content)[3], play(again.content)[3], rtol=0, atol=WAVEFORM_TOLERANCE)
+    assert abs(play(first.content)[3][:1000] - play(other.content)[3][:1000]).max() > 0.01
     assert play(first.content)[:3] == ("flac", "flac", 24_000)
 
 

@@ -8,6 +8,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ray_omni.engines.torch import sampler
 from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.family import Site
@@ -56,6 +57,8 @@ async def test_replayed_steps_with_padded_batches_give_the_eager_result(qwen, mo
     requests, made = varied(3), {}
     expected = await Rig(qwen).run(*requests)
     monkeypatch.setattr(Site, "graphs", lambda site: made.setdefault(site.name, Graphs(record, max_rows=4)))
+    # As on a GPU. The CPU's goes through NumPy, which no recording sees.
+    monkeypatch.setattr(sampler, "_best", lambda scores: scores.argmax(-1))
     with caplog.at_level(logging.WARNING, "ray_omni"):
         rig = Rig(qwen)
     for request, reply, eager in zip(requests, await rig.run(*requests), expected, strict=True):

@@ -1,5 +1,6 @@
 """Crashes, and faults that belong to one request, in process."""
 
+import asyncio
 import logging
 from dataclasses import replace
 
@@ -71,6 +72,28 @@ async def test_a_crash_between_two_sends_changes_nothing_that_was_heard(qwen, mo
 
     rig.tamper = force
     assert abs((await rig.one(request)).audio.samples - reply.audio.samples).max() < 1e-4
+
+
+@pytest.mark.parametrize("logged", [0, 1, 2, 5])
+@pytest.mark.parametrize("stream", [ANSWER, CODES])
+async def test_no_sound_is_released_past_what_is_logged(qwen3, stream, logged):
+    """Frame n is made from token n, so either stream bounds the sound."""
+    rig, heard = Rig(qwen3), []
+
+    def lose(address, note):
+        to_log = isinstance(note, Chunk) and address == "ingress" and note.stream == stream
+        return [] if to_log and note.offset >= logged else [note]
+
+    async def listen():
+        async for event in rig.stream(greedy(frames=8)):
+            heard.extend(getattr(event, "samples", ()))
+
+    rig.tamper = lose
+    call = asyncio.create_task(listen())
+    await rig.until(lambda: rig.link.counters["received_audio"] > 7 * 1920)
+    await rig.idle()
+    call.cancel()
+    assert len(heard) <= logged * 1920 and bool(heard) == bool(logged)
 
 
 async def test_a_request_that_keeps_killing_its_stage_fails_alone(qwen3):
