@@ -10,8 +10,15 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from bench.scenarios import SCENARIOS, Comparison, Setup, Side
+from bench.comparison import Comparison, Setup, Side
+from bench.overheads import overhead, scale, transfer
+from bench.scenarios import cpu, failover, first_audio, int8, qwen3, qwen25, split
 from ray_omni.load import spread
+
+SCENARIOS = {
+    scenario.__name__: scenario
+    for scenario in (qwen3, qwen25, cpu, int8, overhead, transfer, scale, first_audio, split, failover)
+}
 
 
 def summarise(side: Side) -> dict[str, dict[str, float]]:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 import transformers
@@ -18,6 +19,7 @@ from ray_omni.pipeline.settings import Talker
 from tests.support.reference import Reference
 from tests.support.samples import endless
 
+T = TypeVar("T")
 #: Answers a question, and returns the seconds of speech.
 Answerer = Callable[[str], float]
 
@@ -76,8 +78,13 @@ def measure(
     make: Callable[..., Answerer], model: object, tokens: int, frames: int | None, questions: Sequence[str]
 ) -> tuple[list[tuple[float, float]], float]:
     """(seconds taken, seconds of speech) for each question, and the peak memory of a process that does only this."""
+    return in_own_process(_measure, make, str(model), tokens, frames, questions)
+
+
+def in_own_process(function: Callable[..., T], *args: object) -> T:
+    """So that its threads, caches and memory are gone before the other side is measured."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, make, str(model), tokens, frames, questions).result()
+        return pool.submit(function, *args).result()
 
 
 def as_run(timings: Sequence[tuple[float, float]], tokens: int) -> Run:

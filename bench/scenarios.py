@@ -6,71 +6,16 @@ import shutil
 import signal
 import statistics
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 from bench import baselines, servers
+from bench.comparison import Comparison, Setup, Side, medians, under_load
 from bench.servers import Server
 from ray_omni import load
 from ray_omni.cli import DEFAULT_MODEL
 from tests.support.checkpoints import write_qwen3, write_qwen25
-
-
-@dataclass
-class Side:
-    name: str
-    #: For each round, its measures.
-    rounds: list[dict[str, float]]
-    details: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass
-class Comparison:
-    title: str
-    ours: Side
-    baseline: Side | None
-
-
-@dataclass
-class Setup:
-    folder: Path
-    rounds: int
-
-    def questions(self, round_: int, count: int, group: int = 0) -> list[str]:
-        """Each load level has its own questions, or the prefix cache would know them from the level before."""
-        return [load.question(1000 * (group + 1) + 50 * round_ + n) for n in range(count)]
-
-
-def _medians(run: load.Run) -> dict[str, float]:
-    return {name: value["median"] if isinstance(value, dict) else value for name, value in run.summary().items()}
-
-
-def _totals(server: Server) -> Counter[str]:
-    status, totals = server.status(), Counter[str]()
-    reports = [(pool, report) for pool, stage in status["stages"].items() for report in stage["replicas"]]
-    for pool, report in [*reports, ("ingress", status["ingress"])]:
-        wanted = ("busy_s", "steps", "messages", "inline_bytes", "stored_bytes", "send_s", "receive_s")
-        totals.update({f"{pool}.{key}": value for key, value in (report | report["link"]).items() if key in wanted})
-    return totals
-
-
-def _load(name: str, server: Server, setup: Setup, count: int, body: Callable[[str], dict], ours: bool = True) -> Side:
-    def run(round_: int) -> load.Run:
-        bodies = list(map(body, setup.questions(round_, count, count)))
-        made = load.run(server.url, bodies, count)
-        assert all(trace.tokens == bodies[0]["max_tokens"] for trace in made.traces), "an answer has another length"
-        return made
-
-    details: dict[str, Any] = {"peak_memory_mb": server.peak_memory_mb(lambda: run(setup.rounds))}
-    before = _totals(server) if ours else Counter()
-    rounds = [_medians(run(round_)) for round_ in range(setup.rounds)]
-    if ours:
-        details["per_round"] = {key: value / setup.rounds for key, value in sorted((_totals(server) - before).items())}
-    return Side(name, rounds, details)
 
 
 def _against_transformers(
@@ -86,11 +31,11 @@ def _against_transformers(
                 baselines.as_run([taken[q] for q in setup.questions(r, count, count)], tokens)
                 for r in range(setup.rounds)
             ]
-            ours = _load("ray_omni", server, setup, count, lambda q: load.chat_body(q, tokens, True, frames))
+            ours = under_load("ray_omni", server, setup, count, lambda q: load.chat_body(q, tokens, True, frames))
             yield Comparison(
                 f"{title}, {count} at once",
                 ours,
-                Side("transformers", list(map(_medians, runs)), {"peak_memory_mb": memory}),
+                Side("transformers", list(map(medians, runs)), {"peak_memory_mb": memory}),
             )
 
 
@@ -121,11 +66,13 @@ def int8(setup: Setup) -> Iterator[Comparison]:
     with servers.llama_server(
         baselines.write_gguf(DEFAULT_MODEL, setup.folder / "q8.gguf"), max(counts), cores
     ) as server:
-        theirs = [_load("llama-server", server, setup, count, body, ours=False) for count in counts]
+        theirs = [under_load("llama-server", server, setup, count, body, ours=False) for count in counts]
     with servers.ray_omni(DEFAULT_MODEL, "stages.thinker.quantization=int8") as server:
         for count, baseline in zip(counts, theirs, strict=True):
             yield Comparison(
-                f"CPU default, text, int8, {count} at once", _load("ray_omni", server, setup, count, body), baseline
+                f"CPU default, text, int8, {count} at once",
+                under_load("ray_omni", server, setup, count, body),
+                baseline,
             )
 
 
@@ -135,7 +82,7 @@ def first_audio(setup: Setup) -> Iterator[Comparison]:
     for switch in ("false", "true"):
         with servers.ray_omni(model, f"stages.talker.first_audio={switch}") as server:
             for count in counts:
-                sides[switch, count] = _load(
+                sides[switch, count] = under_load(
                     f"first_audio: {switch}", server, many, count, lambda q: load.chat_body(q, 32, True, 25)
                 )
     for count in counts:
@@ -196,6 +143,3 @@ def failover(setup: Setup) -> Iterator[Comparison]:
         failovers = server.status()["ingress"]["failovers"]
     assert failovers == dict.fromkeys(pools, setup.rounds), f"some kills missed their stream: {failovers}"
     yield Comparison("Tiny Qwen3-Omni, pause after SIGKILL", Side("ray_omni", rounds), None)
-
-
-SCENARIOS = {scenario.__name__: scenario for scenario in (qwen3, qwen25, cpu, int8, first_audio, split, failover)}

@@ -1,10 +1,13 @@
 """Whatever the mail and the scheduler do, a request that survives gets what it gets alone."""
 
+import asyncio
 import random
+from contextlib import aclosing
 from dataclasses import replace
 
 import pytest
 
+from ray_omni.pipeline.events import collect
 from ray_omni.pipeline.messages import Abort, Chunk
 from tests.support.equality import assert_equal
 from tests.support.rig import Rig
@@ -42,6 +45,15 @@ class Chaos:
             scheduler.preempt(self.random.choice(running))
 
 
+async def leaving(stream, events):
+    """The caller is cancelled once it has had this many events."""
+    async with aclosing(stream):
+        async for event in stream:
+            yield event
+            if not (events := events - 1):
+                raise asyncio.CancelledError
+
+
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 8))])
 async def test_survivors_equal_their_solo_runs(qwen, seed):
     if qwen not in _alone:
@@ -53,13 +65,15 @@ async def test_survivors_equal_their_solo_runs(qwen, seed):
         qwen, stages={"thinker": tight | split, "talker": tight | split}, flow={"tokens_ahead": 3, "seconds_ahead": 0.3}
     )
     chaos, calls = Chaos(rig, seed), []
-    doomed = set(chaos.random.sample(range(len(REQUESTS)), 3))
+    # Every reply has a second event before its last, so one abort is certain. The others come at any turn, or never.
+    doomed = dict(zip(chaos.random.sample(range(len(REQUESTS)), 3), (2, 6, 12), strict=True))
 
     def turn():
         chaos.turn()
         if len(calls) < len(REQUESTS) and chaos.random.random() < 0.3:
-            calls.append(rig.begin(REQUESTS[len(calls)]))
-        for number in doomed.intersection(range(len(calls))):
+            stream = leaving(rig.stream(REQUESTS[len(calls)]), doomed.get(len(calls), -1))
+            calls.append(asyncio.create_task(collect(stream)))
+        for number in doomed.keys() & range(len(calls)):
             if chaos.random.random() < 0.03:
                 calls[number].cancel()
 
