@@ -8,6 +8,24 @@ from ray_omni.environment import stay_local
 stay_local()
 # A reference pickled inside a message would never be freed. This makes Ray refuse to pickle one.
 os.environ["RAY_allow_out_of_band_object_ref_serialization"] = "0"  # noqa: SIM112
+# By default Ray's workers yield to every other process, and the tests that run beside them would starve them.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
+
+_near_ties_by_worker = []
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under xdist, tests that share something costly stay in one process. Ray's take longest, so they start first."""
+
+    def group(item):
+        if "cluster" in item.fixturenames or item.get_closest_marker("ray"):
+            return "ray"
+        return "vllm" if item.path.parent.name == "vllm" else f"{item.path.parent.name}.{item.path.stem}"
+
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item)))
+    items.sort(key=lambda item: group(item) != "ray")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -32,9 +50,9 @@ def qwen25(tmp_path_factory):
     return write_qwen25(tmp_path_factory.mktemp("qwen25"))
 
 
-@pytest.fixture(scope="session", params=["qwen3", "qwen25"])
+@pytest.fixture(scope="session", params=["qwen3", pytest.param("qwen25", marks=pytest.mark.slow)])
 def qwen(request):
-    """Each tiny checkpoint in turn."""
+    """Each tiny checkpoint in turn. Qwen2.5-Omni's vocoder is slow even when tiny."""
     return request.getfixturevalue(request.param)
 
 
@@ -53,6 +71,21 @@ def deploy(cluster):
     return cluster.deploy
 
 
+def _own_near_ties():
+    equality = sys.modules.get("tests.support.equality")
+    return len(equality.near_ties) if equality else 0
+
+
+def pytest_sessionfinish(session):
+    if hasattr(session.config, "workeroutput"):
+        session.config.workeroutput["near_ties"] = _own_near_ties()
+
+
+def pytest_testnodedown(node, error):
+    if not error:
+        _near_ties_by_worker.append(node.workeroutput["near_ties"])
+
+
 def pytest_terminal_summary(terminalreporter):
-    if equality := sys.modules.get("tests.support.equality"):
-        terminalreporter.write_line(f"Outputs that differed after a near-tie: {len(equality.near_ties)}")
+    count = _own_near_ties() + sum(_near_ties_by_worker)
+    terminalreporter.write_line(f"Outputs that differed after a near-tie: {count}")

@@ -16,7 +16,7 @@ import pytest
 from tests.support.cluster import ROOT, free_port, wait_until
 from tests.support.hearing import CPU_DEFAULT, hear, word_error_rate
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
 
 @pytest.fixture(scope="module")

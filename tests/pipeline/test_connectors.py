@@ -16,7 +16,7 @@ from tests.support.cluster import stored_objects, wait_until
 LARGE = (600, 300)
 
 
-@pytest.fixture(params=[InlineConnector, pytest.param(ObjectStoreConnector, marks=pytest.mark.slow)])
+@pytest.fixture(params=[InlineConnector, pytest.param(ObjectStoreConnector, marks=[pytest.mark.slow, pytest.mark.ray])])
 def connector(request):
     if request.param is ObjectStoreConnector:
         request.getfixturevalue("cluster")
