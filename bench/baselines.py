@@ -16,7 +16,7 @@ import transformers
 from ray_omni.load import Run, Trace
 from ray_omni.models.cascade.piper import Voice, load_onnxruntime
 from ray_omni.pipeline.settings import Talker
-from tests.support.reference import Reference
+from tests.support.reference import reference_for
 from tests.support.samples import endless
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ Answerer = Callable[[str], float]
 
 
 def qwen(model: str, tokens: int, frames: int | None) -> Answerer:
-    reference = Reference(model)
+    reference = reference_for(model)
 
     def answer(question: str) -> float:
         made = reference.answer(endless(question, tokens, frames), vocode=True)

@@ -8,11 +8,10 @@ from pathlib import Path
 import torch
 
 from ray_omni.cli import DEFAULT_MODEL
-from ray_omni.engines.noise import noise_by_position
 from ray_omni.engines.torch.attention import additive_mask, attend
+from ray_omni.models.reference import decibels
 from tests.support.checkpoints import write_qwen25
-from tests.support.equality import decibels
-from tests.support.reference import Reference
+from tests.support.reference import reference_for
 from tests.support.rig import CPU, Rig, family_of
 from tests.support.samples import endless
 
@@ -43,10 +42,10 @@ def int8_cost() -> None:
 
 
 async def window_cost(model: Path) -> None:
-    request, reference = endless("text", 32, 300), Reference(model)
+    request, reference = endless("text", 32, 300), reference_for(model)
     for back, ahead in [(1, 1), (2, 1), (4, 2)]:
         reply = await Rig(model, stages={"vocoder": {"blocks_back": back, "blocks_ahead": ahead}}).one(request)
-        whole = reference.waveform(reply.codes, noise=noise_by_position(request.vocoder.seed, 0, 600, 80))
+        whole = reference.waveform(request, reply.codes)
         print(f"DiT window {back} back, {ahead} ahead: {decibels(whole, reply.audio.samples):.0f} dB from one piece")
 
 

@@ -5,6 +5,7 @@ import base64
 import json
 import os
 import sys
+import warnings
 import wave
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ import httpx
 import yaml
 
 from ray_omni.environment import stay_local
-from ray_omni.pipeline.errors import ConfigError
+from ray_omni.pipeline.errors import ConfigError, OmniError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PCM_RATE = 24_000
@@ -30,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         options.run(options)
     except httpx.TransportError as error:
         sys.exit(f"ray-omni: no answer from {options.url} ({error}). Is the service running?")
-    except (ConfigError, _Failure, OSError, httpx.InvalidURL) as error:
+    except (ConfigError, OmniError, _Failure, OSError, httpx.InvalidURL) as error:
         sys.exit(f"ray-omni: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
@@ -43,16 +44,21 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
         own = commands.add_parser(name, help=summary, description=summary)
         own.set_defaults(run=run)
-        if name != "serve":
+        if name in ("serve", "verify"):
+            source = f"a hub id, a folder or a Serve config file (default: {DEFAULT_MODEL})"
+            own.add_argument("model", nargs="?", help=source)
+            own.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="config keys, such as dtype=bfloat16")
+        else:
             own.add_argument("--url", default="http://127.0.0.1:8000", help="the service (default: %(default)s)")
         return own
 
     serve = command("serve", _serve, "Run the service on this machine.")
-    serve.add_argument("model", nargs="?", help=f"a hub id, a folder or a Serve config file (default: {DEFAULT_MODEL})")
-    serve.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="such as stages.talker.replicas=2")
     serve.add_argument("--host", default="127.0.0.1")
     serve.add_argument("--port", type=int, default=8000)
     serve.add_argument("--metrics-port", type=int, help="where Prometheus can scrape")
+
+    verify = command("verify", _verify, "Run a few prompts here and in transformers, and report where they differ.")
+    verify.add_argument("--device", help="such as cpu or cuda:1 (default: the accelerator, if there is one)")
 
     chat = command("chat", _chat, "Ask a question, print the answer and save its speech.")
     chat.add_argument("question", nargs="?", default="")
@@ -102,14 +108,35 @@ def serve_args(model: str | None, settings: Sequence[str]) -> dict[str, Any]:
     return args
 
 
-def _serve(options: argparse.Namespace) -> None:
+def _local_args(options: argparse.Namespace) -> dict[str, Any]:
+    """The config for a run on this machine, which from here on contacts nothing but the model hub."""
     args = serve_args(options.model, options.settings)
     if isinstance(args.get("model"), str):
         args["model"] = os.path.expanduser(args["model"])  # Before the home folder changes.
     stay_local()
+    return args
+
+
+def _serve(options: argparse.Namespace) -> None:
+    args = _local_args(options)
     from ray_omni.launcher import serve_until_stopped
 
     serve_until_stopped(args, options.host, options.port, options.metrics_port)
+
+
+def _verify(options: argparse.Namespace) -> None:
+    args = _local_args(options)
+    from ray_omni.verify import verify
+
+    # What transformers says of how it is called is nothing that a user can act on.
+    warnings.filterwarnings("ignore", module="transformers")
+    differing = 0
+    for found in verify(args, options.device):
+        print(f"{found.prompt:<7}{found.part:<11}{'ok' if found.agrees else 'DIFFERS':<9}{found.detail}", flush=True)
+        differing += not found.agrees
+    if differing:
+        raise _Failure(f"{differing} of these differ from transformers")
+    print("All agree with transformers.")
 
 
 def _headers() -> dict[str, str]:

@@ -1,7 +1,7 @@
 """What a model family supplies: a frontend for the ingress, and the stages."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -15,6 +15,7 @@ from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.engines.torch.text_engine import TextModel, TorchEngine
 from ray_omni.models.chat import ChatFormat
 from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.models.reference import Reference
 from ray_omni.pipeline.messages import Prompt
 from ray_omni.pipeline.request import Audio, Message, Sampling
 from ray_omni.pipeline.service import ModelInfo
@@ -47,6 +48,8 @@ class Family(ABC):
     gpu_shares: ClassVar[dict[str, float]]
     #: See `EngineSpec.tap`.
     tap: int | None = None
+    #: Loads the model in transformers, given its name, a device and a dtype.
+    reference_class: ClassVar[Callable[[str, torch.device, torch.dtype], Reference]]
 
     info: ModelInfo
     frame_seconds: float
@@ -87,13 +90,18 @@ class Family(ABC):
     def speech_stage(self, site: Site) -> Stage:
         """Any stage but the thinker."""
 
+    def dtype_on(self, device: torch.device) -> torch.dtype:
+        return getattr(torch, self.settings.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
+
+    def reference(self, device: torch.device) -> Reference:
+        return type(self).reference_class(self.checkpoint.name, device, self.dtype_on(device))
+
     @torch.inference_mode()
     def build_stage(self, name: str, device: torch.device, threads: int = 1) -> Stage:
-        dtype = getattr(torch, self.settings.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
         pool = self.settings.pool(name)
         gpus = float(device.type != "cpu") if pool.gpus is None else pool.gpus
         pool = pool.model_copy(update={"gpus": gpus, "threads": pool.threads or threads})
-        site = Site(name, pool, device, dtype)
+        site = Site(name, pool, device, self.dtype_on(device))
         if not name.startswith("thinker"):
             return self.speech_stage(site)
         listed = self.generation_config.get("eos_token_id")

@@ -5,13 +5,15 @@ differs. Two outputs that differ pass only if the reference, forced along each, 
 of its best, sampling noise included.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from ray_omni.engines.noise import noise_by_position
 from ray_omni.engines.torch.sampler import draw_id, gumbel, is_greedy
 from ray_omni.models.qwen3_omni.code_predictor import group_draws, predictor_sampling
+from ray_omni.models.reference import decibels
 from tests.support.reference import reference_for
 
 NEAR_TIE = 1e-4
@@ -23,22 +25,21 @@ near_ties = []
 def assert_best_choices(folder, request, reply):
     """Every token and code of the reply is the reference's best, or within a near-tie of it."""
 
-    def rescore(part, scores, position):
-        sampling = request.thinker if part == "thinker" else request.talker
+    def shortfall(choice):
+        sampling = request.thinker if choice.part == "thinker" else request.talker
         if is_greedy(sampling):
-            return scores
-        if part == "predictor":
-            sampling = predictor_sampling(False, sampling.seed)
-            draws = group_draws(torch.tensor([draw_id(sampling.seed, position[0])]), position[1])
-        else:
-            draws = torch.tensor([draw_id(sampling.seed, position)])
-        scores = TemperatureLogitsWarper(float(sampling.temperature))(None, scores)
+            return choice.shortfall
+        draws = torch.tensor([draw_id(sampling.seed, choice.position)])
+        if choice.part == "predictor":
+            sampling, draws = predictor_sampling(False, sampling.seed), group_draws(draws, choice.group)
+        scores = TemperatureLogitsWarper(float(sampling.temperature))(None, choice.scores[None])
         scores = TopPLogitsWarper(sampling.top_p)(None, TopKLogitsWarper(sampling.top_k)(None, scores))
-        return scores + gumbel(draws, torch.arange(scores.shape[-1]))
+        return replace(choice, scores=(scores + gumbel(draws, torch.arange(scores.shape[-1])))[0]).shortfall
 
-    forced = reference_for(folder).answer(request, along=(reply.token_ids, reply.codes), rescore=rescore)
+    forced = reference_for(folder).answer(request, along=(reply.token_ids, reply.codes))
     assert (forced.token_ids, forced.codes) == (reply.token_ids, reply.codes), "the reference ends elsewhere"
-    assert max(forced.shortfalls) <= NEAR_TIE, f"a choice is {max(forced.shortfalls):.2g} below the reference's best"
+    worst = max(map(shortfall, forced.choices))
+    assert worst <= NEAR_TIE, f"a choice is {worst:.2g} below the reference's best"
 
 
 def assert_equal(folder, request, reply, other):
@@ -64,15 +65,10 @@ def assert_matches_reference(folder, request, reply, *, listen=True):
     assert reply.text == reference.processor.tokenizer.decode(reply.token_ids, skip_special_tokens=True)
     if not (listen and reply.codes):
         return
-    noise = noise_by_position(request.vocoder.seed, 0, 2 * len(reply.codes), 80)
-    whole = reference.waveform(reply.codes, request.voice, noise)
+    whole = reference.waveform(request, reply.codes)
     assert whole.std() > 0.02, "a silent waveform would match anything"
     assert len(reply.audio.samples) == len(whole)
     if reference.is_qwen3:
         np.testing.assert_allclose(reply.audio.samples, whole, rtol=0, atol=WAVEFORM_TOLERANCE)
     else:
         assert decibels(whole, reply.audio.samples) >= 40
-
-
-def decibels(signal, copy):
-    return 10 * np.log10(signal.var() / max(np.square(signal - copy).mean(), 1e-20))

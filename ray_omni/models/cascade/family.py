@@ -7,6 +7,7 @@ from ray_omni.engines.torch.text_engine import TextModel
 from ray_omni.engines.vocoder import VocoderStage
 from ray_omni.models.cascade import listener, piper
 from ray_omni.models.cascade.chat_model import load_chat_model
+from ray_omni.models.cascade.reference import ChatReference
 from ray_omni.models.cascade.talker import PiperTalker
 from ray_omni.models.cascade.vocoder import PiperVocoder
 from ray_omni.models.chat import ChatFormat
@@ -22,6 +23,7 @@ from ray_omni.pipeline.stage import Stage
 
 class Cascade(Family):
     samples_codes = False
+    reference_class = ChatReference
     unused_keys = ("talker.prefill", "talker.first_audio", "vocoder.blocks_back", "vocoder.blocks_ahead")
     gpu_shares: ClassVar = {"thinker": 0.85, "listener": 0.15}
 

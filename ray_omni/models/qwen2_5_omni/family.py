@@ -12,6 +12,7 @@ from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.family import Site
 from ray_omni.models.qwen.family import SAMPLE_RATE, QwenFamily, word_table
 from ray_omni.models.qwen.prompts import MediaRules
+from ray_omni.models.qwen2_5_omni.reference import Qwen25Reference
 from ray_omni.models.qwen2_5_omni.talker import Qwen25Talker
 from ray_omni.models.qwen2_5_omni.token2wav import Token2Wav
 from ray_omni.pipeline.messages import Prompt
@@ -34,6 +35,7 @@ class Qwen25Omni(QwenFamily):
         modeling.Qwen2_5OmniAudioEncoder,
         modeling.Qwen2_5OmniVisionEncoder,
     )
+    reference_class = Qwen25Reference
     unused_keys = ("listener", "talker.voices", "talker.first_audio")
     gpu_shares: ClassVar = {"thinker": 0.65, "talker": 0.2, "vocoder": 0.15}
 

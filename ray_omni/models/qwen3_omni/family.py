@@ -13,6 +13,7 @@ from ray_omni.models.family import Site
 from ray_omni.models.qwen.family import SAMPLE_RATE, QwenFamily, word_table
 from ray_omni.models.qwen.prompts import MediaRules
 from ray_omni.models.qwen3_omni.code2wav import Code2Wav
+from ray_omni.models.qwen3_omni.reference import Qwen3Reference
 from ray_omni.models.qwen3_omni.talker import OPENING_LENGTH, Qwen3Talker, user_positions
 from ray_omni.pipeline.messages import Prompt
 from ray_omni.pipeline.request import Sampling
@@ -26,6 +27,7 @@ class Qwen3Omni(QwenFamily):
         modeling.Qwen3OmniMoeAudioEncoder,
         modeling.Qwen3OmniMoeVisionEncoder,
     )
+    reference_class = Qwen3Reference
     unused_keys = ("listener", "talker.voices", "vocoder.blocks_back", "vocoder.blocks_ahead")
     # The published thinker's weights are 63 GB, its talker's 7 GB.
     gpu_shares: ClassVar = {"thinker": 0.8, "talker": 0.15, "vocoder": 0.05}

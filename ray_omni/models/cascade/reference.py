@@ -1,0 +1,26 @@
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from ray_omni.models.reference import Choice
+from ray_omni.pipeline.events import Reply
+from ray_omni.pipeline.request import Request
+
+
+class ChatReference:
+    """The thinker alone, for text prompts with no penalties."""
+
+    def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
+        self._tokenizer = AutoTokenizer.from_pretrained(name)
+        self._model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval()
+
+    @torch.no_grad()
+    def follow(self, request: Request, reply: Reply) -> list[Choice]:
+        conversation = [{"role": message.role, "content": message.content} for message in request.messages]
+        prompt = self._tokenizer.apply_chat_template(conversation, add_generation_prompt=True)["input_ids"]
+        tokens = torch.tensor([prompt + reply.token_ids[:-1]], device=self._model.device)
+        scores = self._model(tokens).logits[0, len(prompt) - 1 :].float().cpu()
+        return [Choice("thinker", position, token, scores[position]) for position, token in enumerate(reply.token_ids)]
+
+    def waveform(self, request: Request, codes: list[list[int]]) -> np.ndarray:
+        raise NotImplementedError("Piper has no codes.")

@@ -1,0 +1,175 @@
+"""`ray-omni verify`: a few prompts through the pipeline, then through transformers, forced along the same choices."""
+
+import asyncio
+import gc
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from ray_omni.config import Config, parse_config
+from ray_omni.engines.thinker import ThinkerStage
+from ray_omni.engines.torch.talker import TalkerStage
+from ray_omni.engines.torch.text_engine import TorchEngine
+from ray_omni.local import open_pipeline
+from ray_omni.models import check_settings, open_family
+from ray_omni.models.family import Family
+from ray_omni.models.reference import Choice, decibels
+from ray_omni.pipeline.errors import ConfigError
+from ray_omni.pipeline.events import Reply
+from ray_omni.pipeline.request import Audio, Image, Message, Request, Sampling, Video
+from ray_omni.pipeline.stage import Stage
+
+#: In float32, how far below the reference's best score a choice may be.
+NEAR_TIE = 1e-4
+#: In lower precision, the error that three steps in four stay within, relative to the spread of the logits. Not all
+#: steps, since rounding can send a token to another expert.
+_ROUNDING = 0.1
+_FLOAT32_DECIBELS, _ROUNDED_DECIBELS = 40, 15
+_TOKENS, _SPEECH_SECONDS = 16, 2
+#: Every stage shares one device here, so none may take all of its memory.
+_KV_CACHE_TOKENS = 2048
+
+Logits = dict[str, list[torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Finding:
+    prompt: str
+    part: str
+    agrees: bool
+    detail: str
+
+
+def verify(args: Mapping[str, Any], device_name: str | None = None) -> Iterator[Finding]:
+    """The two are loaded one after the other, so the device needs room for only one."""
+    transformers.logging.set_verbosity_error()
+    config, device = parse_config(args), _find_device(device_name)
+    check_settings(config)
+    family = open_family(config)
+    dtype, requests = family.dtype_on(device), _requests(family)
+    exact = dtype == torch.float32 and not config.stages.thinker.quantization
+    results = asyncio.run(_run_pipeline(_with_small_caches(config), device, list(requests.values())))
+    gc.collect()
+    if device.type != "cpu":
+        torch.accelerator.empty_cache()
+    reference = family.reference(device)
+    for (name, request), (reply, logits) in zip(requests.items(), results, strict=True):
+        parts = defaultdict(list)
+        # transformers cannot speak an empty answer.
+        for choice in reference.follow(replace(request, speak=bool(reply.codes)), reply):
+            parts[choice.part].append(choice)
+        made = {"thinker": len(reply.token_ids), "talker": len(reply.codes)}
+        made["predictor"] = sum(len(frame) - 1 for frame in reply.codes)
+        for part, count in made.items():
+            if count != len(parts[part]):
+                yield Finding(name, part, False, f"{count} choices, but transformers ends after {len(parts[part])}")
+            elif count:
+                yield Finding(name, part, *_compare_choices(parts[part], logits.get(part, [])[:count], exact))
+        if reply.codes and reply.audio:
+            whole = reference.waveform(request, reply.codes)
+            least = _FLOAT32_DECIBELS if dtype == torch.float32 else _ROUNDED_DECIBELS
+            yield Finding(name, "vocoder", *_compare_sound(reply.audio.samples, whole, least))
+
+
+def _find_device(name: str | None) -> torch.device:
+    try:
+        return torch.empty(1, device=name or torch.accelerator.current_accelerator(check_available=True)).device
+    except (RuntimeError, AssertionError, ImportError):
+        raise ConfigError(f"--device: torch cannot use {name} here") from None
+
+
+def _requests(family: Family) -> dict[str, Request]:
+    time = np.arange(32_000) / 16_000
+    sweep = Audio((0.3 * np.sin(1500 * time * (1 + time))).astype(np.float32), 16_000)
+    stripes = (np.indices((4, 112, 140, 3)).T @ np.array([40, 3, 5, 90])).T.astype(np.uint8)
+    prompts = {
+        "text": [Message("user", "Tell me about the sea.")],
+        "turns": [Message("user", "Name a river."), Message("assistant", "The Nile."), Message("user", "Describe it.")],
+    }
+    media = {"audio": sweep, "image": Image(stripes[0]), "video": Video(stripes, 2.0, sweep)}
+    for kind, item in media.items():
+        if kind in family.info.inputs and "listener" not in family.stages:
+            prompts[kind] = [Message("user", [item, "Describe this in detail."])]
+    speak = family.samples_codes and bool(family.info.voices)
+    frames = round(_SPEECH_SECONDS / family.frame_seconds)
+    thinker = Sampling(temperature=0, repetition_penalty=1, max_tokens=_TOKENS)
+    talker = Sampling(temperature=0, max_tokens=frames, ignore_eos=True)
+    return {
+        name: Request(
+            messages, speak=speak, thinker=thinker, talker=talker, vocoder=Sampling(seed=0), return_codes=True
+        )
+        for name, messages in prompts.items()
+    }
+
+
+def _with_small_caches(config: Config) -> Config:
+    tree = config.model_dump()
+    for stage in ("thinker", "talker"):
+        for pool in filter(None, (tree["stages"][stage], tree["stages"][stage]["prefill"])):
+            pool["kv_cache_tokens"] = pool["kv_cache_tokens"] or _KV_CACHE_TOKENS
+    return Config.model_validate(tree)
+
+
+async def _run_pipeline(config: Config, device: torch.device, requests: list[Request]) -> list[tuple[Reply, Logits]]:
+    """One request at a time, so that each row of logits is that request's."""
+    async with open_pipeline(config, str(device)) as pipeline:
+        logits: Logits = {pool: [] for pool in pipeline.hosts}
+        for pool, host in pipeline.hosts.items():
+            _record_logits(host.stage, logits[pool])
+        results = []
+        for request in requests:
+            reply = await pipeline.generate(request)
+            results.append((reply, {pool: [row.cpu() for row in rows] for pool, rows in logits.items()}))
+            for rows in logits.values():
+                rows.clear()
+        return results
+
+
+def _record_logits(stage: Stage, rows: list[torch.Tensor]) -> None:
+    """vLLM and the code predictor keep their logits to themselves, so those are judged by their choices."""
+
+    def recording(head: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., torch.Tensor]:
+        def record(hidden: torch.Tensor) -> torch.Tensor:
+            # Not a copy: the sampler then applies its penalties to it, as transformers has to its own.
+            scores = head(hidden).float()
+            rows.append(scores[0])
+            return scores
+
+        return record
+
+    if isinstance(stage, TalkerStage):
+        stage.model.logits = recording(stage.model.logits)  # type: ignore[method-assign]
+    elif isinstance(stage, ThinkerStage) and isinstance(stage.engine, TorchEngine):
+        stage.engine.model = replace(stage.engine.model, head=recording(stage.engine.model.head))
+
+
+def _compare_choices(choices: Sequence[Choice], logits: Sequence[torch.Tensor], exact: bool) -> tuple[bool, str]:
+    errors = [_error(choice, logits[index] if logits else None) for index, choice in enumerate(choices)]
+    typical = statistics.quantiles(errors, method="inclusive")[2] if len(errors) > 1 else errors[0]
+    others = [choice for choice in choices if not choice.shortfall <= NEAR_TIE]
+    detail = f"{len(choices) - len(others)} of {len(choices)} choices the same"
+    detail += f", {'logit' if logits else 'choice'} error {typical:.1e}"
+    if others:
+        unit = "token" if others[0].part == "thinker" else "frame"
+        detail += f", first other at {unit} {others[0].position} ({others[0].shortfall:.2g} below the best)"
+    return typical <= _ROUNDING and not (exact and others), detail
+
+
+def _error(choice: Choice, ours: torch.Tensor | None) -> float:
+    """In standard deviations of the reference's logits."""
+    allowed = choice.scores.isfinite() if ours is None else choice.scores.isfinite() & ~ours.isneginf()
+    theirs = choice.scores[allowed]
+    return float((choice.shortfall if ours is None else (ours[allowed] - theirs).std()) / theirs.std())
+
+
+def _compare_sound(ours: np.ndarray, whole: np.ndarray, least_decibels: float) -> tuple[bool, str]:
+    if len(ours) != len(whole):
+        return False, f"{len(ours)} samples, but a one-piece decode has {len(whole)}"
+    level = decibels(whole, ours)
+    return level >= least_decibels, f"{level:.0f} dB from a one-piece decode"

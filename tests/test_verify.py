@@ -1,0 +1,52 @@
+"""`ray-omni verify` passes what is right, and finds the stage in which a fault is planted."""
+
+import pytest
+
+from ray_omni import cli
+from ray_omni.engines.torch.talker import TalkerStage
+from ray_omni.models.qwen3_omni.code2wav import Code2Wav
+from ray_omni.pipeline.messages import WORDS
+from ray_omni.verify import verify
+from tests.support.hearing import CPU_DEFAULT
+
+pytestmark = pytest.mark.slow
+
+
+def test_qwen3_agrees_in_every_part(qwen3, capsys):
+    cli.main(["verify", str(qwen3)])
+    *lines, verdict = capsys.readouterr().out.splitlines()
+    prompts, parts = ("text", "turns", "audio", "image", "video"), ("thinker", "talker", "predictor", "vocoder")
+    assert [line.split()[:3] for line in lines] == [[prompt, part, "ok"] for prompt in prompts for part in parts]
+    assert verdict.startswith("All agree")
+
+
+def test_qwen25_agrees_in_bfloat16_by_its_logits(qwen25):
+    findings = list(verify({"model": str(qwen25), "dtype": "bfloat16"}))
+    assert len(findings) == 15 and all(found.agrees for found in findings)
+    assert all("logit error" in found.detail for found in findings if found.part != "vocoder")
+
+
+def test_a_chat_model_agrees():
+    assert [(found.part, found.agrees) for found in verify({"model": CPU_DEFAULT})] == [("thinker", True)] * 2
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_dropped_word_and_a_wrong_vocoder_are_found(qwen3, monkeypatch, dtype):
+    feed, decode = TalkerStage.feed, Code2Wav.decode
+
+    def drop_third_word(stage, chunk):
+        if chunk.stream == WORDS:
+            chunk.items = [item for at, item in enumerate(chunk.items, chunk.offset) if at != 2]
+            chunk.offset, chunk.total = chunk.offset - (chunk.offset > 2), chunk.total and chunk.total - 1
+        feed(stage, chunk)
+
+    monkeypatch.setattr(TalkerStage, "feed", drop_third_word)
+    monkeypatch.setattr(Code2Wav, "decode", lambda *args: [(0.7 * sound, state) for sound, state in decode(*args)])
+    findings = verify({"model": str(qwen3), "dtype": dtype})
+    first = {found.part: found for found in (next(findings) for _ in range(4))}
+    assert [first[part].agrees for part in ("thinker", "talker", "vocoder")] == [True, False, False], first
+
+
+def test_a_device_that_is_not_here_is_named(qwen3):
+    with pytest.raises(SystemExit, match="--device"):
+        cli.main(["verify", str(qwen3), "--device", "cuda:99"])
