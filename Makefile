@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
+# Without bytecode files, every Ray worker starts several times slower.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: serve test quick lint bench
 
 serve: .venv/.voice
@@ -27,8 +30,7 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 
-# Without bytecode files, every Ray worker starts several times slower.
-INSTALL = $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable
+INSTALL = $(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt --editable
 
 .venv/.voice: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) ".[voice]"

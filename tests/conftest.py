@@ -1,5 +1,6 @@
 import os
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -19,7 +20,7 @@ def pytest_collection_modifyitems(items):
     """Under xdist, tests that share something costly stay in one process. Ray's take longest, so they start first."""
 
     def group(item):
-        if "cluster" in item.fixturenames or item.get_closest_marker("ray"):
+        if {"cluster", "launcher"} & set(item.fixturenames) or item.get_closest_marker("ray"):
             return "ray"
         return "vllm" if item.path.parent.name == "vllm" else f"{item.path.parent.name}.{item.path.stem}"
 
@@ -69,6 +70,14 @@ def cluster():
 def deploy(cluster):
     """`deploy(model, **args)` runs the application on the shared cluster, in place of any other."""
     return cluster.deploy
+
+
+@pytest.fixture(scope="session")
+def launcher(tmp_path_factory):
+    from tests.support.launcher import Launcher
+
+    with closing(Launcher(tmp_path_factory.mktemp("serve"))) as shared:
+        yield shared
 
 
 def _own_near_ties():

@@ -65,6 +65,8 @@ class Host:
         """Hold a place until an `Abort` comes or the call is cancelled. Only one `alone` lease is held at a time."""
         loop, released = asyncio.get_running_loop(), asyncio.Event()
         async with self._quarantine if alone else nullcontext():
+            if self.fault or self._stopping:
+                return
             self._places[key] = _Place(ingress, lambda: loop.call_soon_threadsafe(released.set))
             try:
                 yield Grant(self.link.address, self.stage.context)

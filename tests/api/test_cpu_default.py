@@ -23,8 +23,8 @@ PAUSE = bytes(2 * RATE)
 
 
 @pytest.fixture(scope="module")
-def url(deploy):
-    return deploy(CPU_DEFAULT).url
+def url(launcher):
+    return launcher.running().url
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")

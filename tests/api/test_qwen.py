@@ -54,7 +54,7 @@ async def test_speech_in_two_voices(api):
     ]
     # Chunk sizes follow the clock and change the last bits, so the same speech need not be the same bytes.
     np.testing.assert_allclose(play(first.content)[3], play(again.content)[3], rtol=0, atol=WAVEFORM_TOLERANCE)
-    assert abs(play(first.content)[3][:1000] - play(other.content)[3][:1000]).max() > 0.01
+    assert max(abs(a - b) for a, b in zip(play(first.content)[3], play(other.content)[3], strict=False)) > 0.01
     assert play(first.content)[:3] == ("flac", "flac", 24_000)
 
 

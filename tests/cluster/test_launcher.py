@@ -2,10 +2,7 @@
 
 import base64
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 import numpy as np
@@ -13,24 +10,15 @@ import openai
 import psutil
 import pytest
 
-from tests.support.cluster import ROOT, free_port, wait_until
+from tests.support.cluster import wait_until
 from tests.support.hearing import CPU_DEFAULT, hear, word_error_rate
 
-pytestmark = [pytest.mark.slow, pytest.mark.ray]
+pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("serve"), free_port()
-    command = [Path(sys.executable).with_name("ray-omni"), "serve", ROOT / "deployments/cpu.yaml", "--port", str(port)]
-    with (folder / "log").open("w") as log, subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process:
-        try:
-            wait_until(lambda: "Ready at" in (folder / "log").read_text() or process.poll() is not None, 500)
-            assert process.poll() is None, (folder / "log").read_text()
-            process.url, process.log = f"http://127.0.0.1:{port}", folder / "log"
-            yield process
-        finally:
-            process.terminate()
+@pytest.fixture
+def server(launcher):
+    return launcher.running()
 
 
 def converse(server, content, on_audio=lambda: None, **options):

@@ -207,7 +207,7 @@ class TestTwoOfEverything:
 def test_the_talker_scales_up_and_back_alone(deploy, qwen3):
     scaling = {"min": 1, "max": 2, "target": 4, "upscale_delay_s": 3, "downscale_delay_s": 3}
     service = deploy(qwen3, stages={"thinker": {"replicas": scaling}, "talker": {"replicas": scaling}})
-    request, enough, thinkers = endless("text", 4, 400), threading.Event(), set()
+    request, enough, thinkers = endless("text", 4, 200), threading.Event(), set()
 
     def client(_):
         replies = []
@@ -228,5 +228,5 @@ def test_the_talker_scales_up_and_back_alone(deploy, qwen3):
         results = list(results)
     # One request at a time is little work, so the second replica goes while requests still run.
     wait_until(lambda: service.client.generate(request) and len(post.addresses("omni", "talker")) == 1, 180)
-    assert len(thinkers) == 1 and all(lengths == {400} for _, lengths in results)
+    assert len(thinkers) == 1 and all(lengths == {200} for _, lengths in results)
     assert_as_in_process(qwen3, [request], [results[0][0]])

@@ -96,6 +96,15 @@ async def test_no_sound_is_released_past_what_is_logged(qwen3, stream, logged):
     assert len(heard) <= logged * 1920 and bool(heard) == bool(logged)
 
 
+async def test_a_suspect_that_waits_its_turn_gets_no_place_in_a_broken_stage(qwen3):
+    rig = Rig(qwen3)
+    first, second = (rig.hosts["talker"].lease(key, "ingress", alone=True) for key in ("first", "second"))
+    await anext(first)
+    waiting = asyncio.ensure_future(anext(second, None))
+    rig.crash("talker")
+    assert await anext(first, None) is None and await waiting is None
+
+
 async def test_a_request_that_keeps_killing_its_stage_fails_alone(qwen3):
     rig = Rig(qwen3)
     requests = [replace(greedy(f"Request {n}", 20, 30), request_id=str(n)) for n in range(4)]

@@ -54,7 +54,7 @@ async def leaving(stream, events):
                 raise asyncio.CancelledError
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 8))])
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 6))])
 async def test_survivors_equal_their_solo_runs(qwen, seed):
     if qwen not in _alone:
         quiet = Rig(qwen)

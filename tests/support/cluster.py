@@ -31,12 +31,13 @@ def free_port():
         return server.getsockname()[1]
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=240):
     """The limit only ends a test that has failed. It measures nothing."""
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.02
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.05)
+        # Asking costs CPU that a starting replica needs.
+        time.sleep(pause := min(1.3 * pause, 1))
     return result
 
 

@@ -57,6 +57,7 @@ class Rig(LocalPipeline):
         """The replica dies with all that it holds, and a new one takes its place."""
         dead = self.hosts[pool]
         self.hosts[pool] = Host(self.family.build_stage(pool, CPU), self.connect(pool))
+        dead.fault = SystemExit()
         dead.evict()
 
     async def turn(self):
@@ -64,7 +65,7 @@ class Rig(LocalPipeline):
         await asyncio.sleep(0 if any(moved) else 0.0005)
 
     async def until(self, condition, each_turn=lambda: None):
-        async with asyncio.timeout(60):
+        async with asyncio.timeout(300):  # It only ends a test that has failed.
             while not condition():
                 each_turn()
                 await self.turn()

@@ -1,0 +1,29 @@
+"""`ray-omni serve deployments/cpu.yaml` as a child process, which the tests of the CPU default share."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.cluster import ROOT, free_port, wait_until
+
+
+class Launcher:
+    def __init__(self, folder):
+        self._folder, self._process = folder, None
+
+    def running(self):
+        """The process, with its `url` and `log`. It is started again if a test has stopped it."""
+        if self._process is None or self._process.poll() is not None:
+            port, log = free_port(), self._folder / "log"
+            command = [Path(sys.executable).with_name("ray-omni"), "serve", ROOT / "deployments/cpu.yaml"]
+            with log.open("w") as file:
+                process = subprocess.Popen([*command, "--port", str(port)], cwd=self._folder, stdout=file, stderr=file)
+            process.url, process.log, self._process = f"http://127.0.0.1:{port}", log, process
+            wait_until(lambda: "Ready at" in log.read_text() or process.poll() is not None, 500)
+            assert process.poll() is None, log.read_text()
+        return self._process
+
+    def close(self):
+        if self._process:
+            self._process.terminate()
+            self._process.wait()
