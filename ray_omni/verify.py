@@ -22,7 +22,7 @@ from ray_omni.models.family import Family
 from ray_omni.models.reference import Choice, decibels
 from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.events import Reply
-from ray_omni.pipeline.request import Audio, Image, Message, Request, Sampling, Video
+from ray_omni.pipeline.request import Audio, Image, Message, Part, Request, Sampling, Video
 from ray_omni.pipeline.stage import Stage
 
 #: In float32, how far below the reference's best score a choice may be.
@@ -60,7 +60,7 @@ def verify(args: Mapping[str, Any], device_name: str | None = None) -> Iterator[
         torch.accelerator.empty_cache()
     reference = family.reference(device)
     for (name, request), (reply, logits) in zip(requests.items(), results, strict=True):
-        parts = defaultdict(list)
+        parts: dict[str, list[Choice]] = defaultdict(list)
         # transformers cannot speak an empty answer.
         for choice in reference.follow(replace(request, speak=bool(reply.codes)), reply):
             parts[choice.part].append(choice)
@@ -92,7 +92,7 @@ def _requests(family: Family) -> dict[str, Request]:
         "text": [Message("user", "Tell me about the sea.")],
         "turns": [Message("user", "Name a river."), Message("assistant", "The Nile."), Message("user", "Describe it.")],
     }
-    media = {"audio": sweep, "image": Image(stripes[0]), "video": Video(stripes, 2.0, sweep)}
+    media: dict[str, Part] = {"audio": sweep, "image": Image(stripes[0]), "video": Video(stripes, 2.0, sweep)}
     for kind, item in media.items():
         if kind in family.info.inputs and "listener" not in family.stages:
             prompts[kind] = [Message("user", [item, "Describe this in detail."])]

@@ -1,7 +1,7 @@
 """What a model family supplies: a frontend for the ingress, and the stages."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -48,8 +48,7 @@ class Family(ABC):
     gpu_shares: ClassVar[dict[str, float]]
     #: See `EngineSpec.tap`.
     tap: int | None = None
-    #: Loads the model in transformers, given its name, a device and a dtype.
-    reference_class: ClassVar[Callable[[str, torch.device, torch.dtype], Reference]]
+    reference_class: ClassVar[type[Reference]]
 
     info: ModelInfo
     frame_seconds: float
@@ -94,7 +93,7 @@ class Family(ABC):
         return getattr(torch, self.settings.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
 
     def reference(self, device: torch.device) -> Reference:
-        return type(self).reference_class(self.checkpoint.name, device, self.dtype_on(device))
+        return self.reference_class(self.checkpoint.name, device, self.dtype_on(device))
 
     @torch.inference_mode()
     def build_stage(self, name: str, device: torch.device, threads: int = 1) -> Stage:

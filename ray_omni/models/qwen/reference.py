@@ -5,7 +5,7 @@ It shares no code with the stages, or it could not show their mistakes.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 from unittest import mock
@@ -119,13 +119,13 @@ class QwenReference(ABC):
         if along:
             options["thinker_logits_processor"] = forcing(along[0], "thinker", choices)
             options["talker_logits_processor"] = forcing([frame[0] for frame in along[1]], "talker", choices)
-        with (
-            self._keeping_codes(vocode) if request.speak else nullcontext([]) as codes,
-            self._forcing_frames(along[1], choices) if along and request.speak else nullcontext(),
-        ):
+        with ExitStack() as patches:
+            codes = patches.enter_context(self._keeping_codes(vocode)) if request.speak else []
+            if along and request.speak:
+                patches.enter_context(self._forcing_frames(along[1], choices))
             made = self.model.generate(**inputs, **options)
         tokens = (made[0] if request.speak else made)[0, inputs["input_ids"].shape[1] :]
-        return Expected(tokens.tolist()[: thinker.max_tokens], list(codes), choices)
+        return Expected(tokens.tolist()[: thinker.max_tokens], codes, choices)
 
     @abstractmethod
     def _vocoder_call(self) -> tuple[object, str]:
