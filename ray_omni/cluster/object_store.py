@@ -1,5 +1,6 @@
 """The connector between Ray actors: msgpack for small tensors, the object store for large ones."""
 
+import os
 import warnings
 from typing import Any
 
@@ -11,6 +12,8 @@ from ray_omni.pipeline.connector import InlineConnector
 
 # torch warns that it cannot keep such an array safe. `ReadOnly` does.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
+# Ray warns that a get blocks the event loop, even on the threads that `Link` fetches on.
+os.environ.setdefault("RAY_WARN_BLOCKING_GET_INSIDE_ASYNC", "0")
 
 
 class ObjectStoreConnector(InlineConnector):

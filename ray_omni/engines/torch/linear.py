@@ -47,7 +47,7 @@ def _int8(weight: torch.Tensor, bias: torch.Tensor | None) -> Projection:
     levels = 127 if torch.cpu._is_vnni_supported() else 63
 
     def apply(x: torch.Tensor) -> torch.Tensor:
-        peaks = x.abs().amax(-1, keepdim=True).clamp_min_(1e-12)
+        peaks = torch.linalg.vector_norm(x, torch.inf, -1, keepdim=True).clamp_min_(1e-12)
         y = product(x / peaks, 1 / levels, levels + 1, packed).mul_(peaks)
         return y if bias is None else y.add_(bias)
 
