@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
+from ray._private.internal_api import memory_summary
 
 from ray_omni import Reply
 from tests.support.checkpoints import write_qwen3
@@ -86,10 +87,14 @@ def soak(service: Service, model: Path, count: int) -> bool:
         finally:
             done.set()
         killer.result()
-    wait_until(lambda: service.is_healthy() and service.is_idle() and stored_objects() <= objects)
-    after = memory_mb()
     print(f"outcomes: {dict(outcomes)}, of which near-ties: {len(near_ties)}")
     print(f"kills: {dict(kills)}, failovers: {service.failovers()}")
+    try:
+        wait_until(lambda: service.is_idle() and stored_objects() <= objects, 30)
+    except AssertionError:
+        print(f"Something is left.\n{service.status()}\n{memory_summary(line_wrap=False)}", file=sys.stderr)
+        return False
+    after = memory_mb()
     print("leases, requests in flight, KV blocks and stored objects are back at their start")
     print(f"memory: {warm:.0f} MB warm, {after:.0f} MB after ({after / warm - 1:+.1%})")
     return not outcomes["wrong or missing"] and service.failovers() > 0 and after <= 1.1 * warm

@@ -14,6 +14,7 @@ import ray
 from ray import serve
 from ray._private.internal_api import memory_summary
 from ray.cluster_utils import Cluster
+from ray.serve.context import _get_global_client
 
 from ray_omni.app import build
 from ray_omni.client import Client
@@ -42,9 +43,11 @@ def wait_until(condition, seconds=240):
 
 
 def stored_objects():
-    """The ids of the objects that anyone in the cluster has put and still holds."""
+    """The ids of the large objects that anyone still holds, but Serve's controller: it keeps one for each start."""
+    controller = ray.get(_get_global_client()._controller.get_pid.remote())
     table = memory_summary(stats_only=False, line_wrap=False)
-    return {line.split()[-1] for line in table.splitlines() if re.search(r"\d{6,}\.0 B", line) and " | " in line}
+    rows = [line.split("|") for line in table.splitlines() if re.search(r"\d{6,}\.0 B", line) and " | " in line]
+    return {row[-1].strip() for row in rows if int(row[1]) != controller}
 
 
 class Service:
