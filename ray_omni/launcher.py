@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -52,7 +53,7 @@ def serve_until_stopped(args: Mapping[str, Any], host: str, port: int, metrics_p
         brief = {"thinker": Sampling(max_tokens=4), "talker": Sampling(max_tokens=8)}
         handle.generate.remote(Request([Message("user", "Hello")], speak=bool(family.info.voices), **brief)).result()  # type: ignore[arg-type]
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        command = os.path.relpath(sys.argv[0]) if sys.argv[0].startswith(os.getcwd()) else "ray-omni"
+        command = "ray-omni" if shutil.which("ray-omni") == sys.argv[0] else sys.argv[0]
         _say(
             f"\nReady at {url}. Open it in a browser, point an OpenAI client at {url}/v1, or try:\n\n"
             f'  {command} chat "Why is the sky blue?" --out answer.wav{"" if port == 8000 else f" --url {url}"}\n\n'

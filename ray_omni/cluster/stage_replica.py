@@ -23,12 +23,13 @@ logger = logging.getLogger("ray_omni")
 
 _WATCH_PERIOD_S = 0.5
 _REMEMBERED_CONVERSATIONS = 256
+_CORES_PER_THREAD = {"listener": 1, "thinker": 2}
 
 
 def default_threads(pool: str) -> int:
-    """Stages on one machine run at the same time, so they share its cores. The thinker has most to gain."""
+    """Stages on one machine share its cores. A request's listener runs before the rest, so it may take them all."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(max(1, cores // (2 if pool.startswith("thinker") else 4)), 8)
+    return min(max(1, cores // _CORES_PER_THREAD.get(pool.removesuffix("_prefill"), 4)), 8)
 
 
 class StageReplica:

@@ -80,9 +80,12 @@ class Listener(Stage[_Listening]):
         windows = [task.state.windows[0][1].numpy() for task in tasks]
         features = self._processor(windows, sampling_rate=SAMPLE_RATE, return_tensors="pt", return_attention_mask=True)
         options = {"language": tasks[0].state.language, "task": "transcribe"} if self._languages else {}
+        # Given the features, generate() would encode them twice: for the language, and then for the text.
+        encoded = self._model.get_encoder()(features.input_features.to(self._model.device, self._model.dtype))
         tokens = self._model.generate(
-            features.input_features.to(self._model.device, self._model.dtype),
+            encoder_outputs=encoded,
             attention_mask=features.attention_mask.to(self._model.device),
+            force_unique_generate_call=True,
             max_new_tokens=16 + _TOKENS_PER_SECOND * max(map(len, windows)) // SAMPLE_RATE,
             **options,
         )
