@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from ray_omni.engines.torch.heap import before_copying
 from ray_omni.pipeline.errors import ConfigError
 
 Projection = Callable[[torch.Tensor], torch.Tensor]
@@ -17,6 +18,7 @@ _PACKED_FROM = 1 << 17
 
 def projection(*linears: nn.Linear, quantization: str | None = None) -> Projection:
     """One product that gives the outputs of all `linears`, side by side, for inputs shaped (rows, features)."""
+    before_copying(linears[0].weight)
     weight = (torch.cat([linear.weight for linear in linears]) if len(linears) > 1 else linears[0].weight).detach()
     bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears]).detach()
     if quantization:

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from ray_omni.engines.torch.heap import before_copying
+
 Filter = Callable[[torch.Tensor], torch.Tensor]
 
 #: A signal gets narrower as its rate grows. Kernels need about this many channels to fill a CPU's vectors.
@@ -31,6 +33,7 @@ def convolution(conv: nn.Conv1d | nn.ConvTranspose1d, padding: int | None = None
     """A 1-D convolution as a channels-last 2-D one, which libraries run without reordering the signal."""
     if isinstance(conv, nn.Conv1d) and (conv.kernel_size, conv.stride, conv.groups) == ((1,), (1,), 1):
         return _per_moment(conv.in_channels, lambda moments: _pointwise(conv, moments))
+    before_copying(conv.weight)
     weight = conv.weight.detach()[:, :, None].contiguous(memory_format=torch.channels_last)
     conv.weight = nn.Parameter(weight[:, :, 0], requires_grad=False)  # Frees the first layout.
     bias, groups = conv.bias, conv.groups
