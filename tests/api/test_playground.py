@@ -46,7 +46,8 @@ async def page(service, monkeypatch):
 
 
 async def send(page, text):
-    await page.get_by_label("Message").fill(text)
+    await page.get_by_label("Message").click()
+    await page.keyboard.type(text)
     await page.keyboard.press("Enter")
     return page.locator("article.assistant").last
 
@@ -87,3 +88,17 @@ async def test_interrupt_and_errors(page, service):
     await expect((await send(page, "Listen")).get_by_role("alert")).to_contain_text("not audio")
     service.midway = None
     await expect(await send(page, "And now?")).to_contain_text("Finished")
+
+
+async def test_the_keyboard_edits_moves_and_interrupts(page, service):
+    service.midway, box = asyncio.Event(), page.get_by_label("Message")
+    await box.click()
+    for key in ("H", "i", "x", "Backspace", "Shift+Enter", "u", "ArrowLeft", "y", "o", "Tab"):
+        await page.keyboard.press(key)
+    await expect(box).to_have_value("Hi\nyou")
+    await expect(box).not_to_be_focused()
+    await box.press("Enter")
+    await page.wait_for_function("heard.seconds > 0")
+    await page.keyboard.press("Escape")
+    await expect(page.locator("article.assistant")).to_contain_text("Interrupted")
+    assert service.requests[0].messages[0].parts == ["Hi\nyou"]
