@@ -1,0 +1,101 @@
+"""Compiles a function into a kernel that any thread can run without Python, and keeps the result on disk."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, get_args
+
+import numba
+import torch
+from filelock import FileLock
+from numba import types
+from numba.extending import intrinsic
+
+from ray_omni.kernels.cpu.vectors import F32, I32, INT64S, Int64s
+
+_BODIES: dict[str, Callable[..., bool]] = {}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    #: Takes the number of a task, and the address of the arguments as int64s. Returns whether it went well.
+    function: Any
+    #: For each argument: `int`, `float`, or the type of tensor that it points into.
+    kinds: tuple[type | torch.dtype, ...]
+
+
+def kernel(body: Callable[..., bool]) -> Kernel:
+    """`body(task, ...)` does one of a launch's tasks, which may run in any order and at once.
+
+    It returns False, and touches nothing, if an index that it reads from a tensor is out of range.
+    """
+    name = f"{body.__module__.rpartition('.')[2]}_{body.__name__}"
+    _BODIES[name] = body
+
+    # Numba's cache tells closures apart by their contents, so this one holds a name rather than a function.
+    def entry(task: int, arguments: Int64s) -> int:
+        return _call_body(name, task, arguments)
+
+    entry.__name__ = entry.__qualname__ = name
+    kinds = tuple(get_args(kind)[2] if get_args(kind) else kind for kind in _annotations(body))
+    return Kernel(compile_function(entry, types.int64(types.int64, INT64S)), kinds)
+
+
+def compile_function(function: Callable[..., Any], signature: Any) -> Any:
+    with _caching() as possible:
+        return numba.cfunc(signature, cache=possible, error_model="numpy")(function)
+
+
+def _annotations(body: Callable[..., bool]) -> list[Any]:
+    return list(body.__annotations__.values())[1:-1]
+
+
+@intrinsic(prefer_literal=True)
+def _call_body(typing: Any, name: Any, task: Any, arguments: Any) -> Any:
+    body = _BODIES[name.literal_value]
+    scalars = {int: types.int64, float: types.float32}
+    kinds = [scalars.get(kind) or get_args(kind)[1] for kind in _annotations(body)]
+
+    def emit(context: Any, b: Any, signature: Any, given: Any) -> Any:
+        values = [given[1]]
+        for index, kind in enumerate(kinds):
+            word = b.load(b.gep(given[2], [I32(index)]))
+            if kind == types.float32:
+                word = b.bitcast(b.trunc(word, I32), F32)
+            values.append(b.inttoptr(word, context.get_value_type(kind)) if isinstance(kind, types.CPointer) else word)
+        return context.compile_internal(b, body, types.int64(types.int64, *kinds), values)
+
+    return types.int64(name, task, arguments), emit
+
+
+@cache
+def cache_folder() -> Path | None:
+    """Named after all the kernels' source, since Numba notices a change only in the file of the function it caches."""
+    package = Path(__file__).parent
+    source = b"".join(path.read_bytes() for path in [*sorted(package.glob("*.py")), package.parent / "operands.py"])
+    root = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(root, "ray-omni", "kernels", hashlib.blake2b(source, digest_size=8).hexdigest())
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        return folder
+    return None
+
+
+@contextmanager
+def _caching() -> Iterator[bool]:
+    if not (folder := cache_folder()):
+        yield False
+        return
+    # Of replicas that start together, one compiles and the others load what it made.
+    with FileLock(folder / "lock"):
+        theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        try:
+            yield True
+        finally:
+            numba.config.CACHE_DIR = theirs

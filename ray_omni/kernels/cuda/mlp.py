@@ -1,0 +1,91 @@
+"""The first half of a gated MLP. For a few rows, its norm, product and activation are one launch."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ray_omni.kernels.cuda.launch import launch
+from ray_omni.kernels.operands import Linear, Norm
+
+#: With more rows the product is bound by arithmetic, and torch's is the better one.
+MOST_FUSED_ROWS = 64
+#: The outputs of one program: few, so that even one row's weights are read by the whole card.
+COLUMNS = tl.constexpr(32)
+
+
+def depth_step(x: torch.Tensor) -> int:
+    """The inputs that one turn of a product's loop takes."""
+    return 256 // x.itemsize
+
+
+@triton.jit
+def gated_tile(
+    rows: tl.tensor,
+    live: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    weight: tl.tensor,
+    columns: tl.tensor,
+    WIDTH: tl.constexpr,
+    INNER: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:
+    """silu(gate) * up for the inputs that `rows` point to. With a `gain`, they are normed on the way."""
+    gate = tl.zeros([rows.shape[0], COLUMNS], tl.float32)
+    up, squares = tl.zeros_like(gate), tl.zeros([rows.shape[0], STEP], tl.float32)
+    for start in range(0, WIDTH, STEP):
+        depth = start + tl.arange(0, STEP)
+        x = tl.load(rows[:, None] + depth[None, :], live[:, None] & (depth < WIDTH)[None, :], 0.0)
+        if gain is not None:
+            wide = x.to(tl.float32)
+            squares += wide * wide
+            x = (wide * tl.load(gain + depth, depth < WIDTH, 0.0)[None, :]).to(x.dtype)
+        weights = weight + columns[None, :] * WIDTH + depth[:, None]
+        inside = (columns < INNER)[None, :] & (depth < WIDTH)[:, None]
+        gate = tl.dot(x, tl.load(weights, inside, 0.0), gate, input_precision="ieee")
+        up = tl.dot(x, tl.load(weights + INNER * WIDTH, inside, 0.0), up, input_precision="ieee")
+    if gain is not None:
+        factor = tl.rsqrt(tl.sum(squares, 1) / WIDTH + eps)[:, None]
+        gate, up = gate * factor, up * factor
+    return gate * tl.sigmoid(gate) * up
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _norm_gate_up(
+    x: tl.tensor,
+    gain: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    INNER: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    # The row tiles of one strip of weights run side by side, so that it is read from memory once.
+    rows, columns = tl.program_id(0) * 16 + tl.arange(0, 16), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    y = gated_tile(x + rows * WIDTH, rows < tokens, gain, eps, weight, columns, WIDTH, INNER, STEP)
+    tl.store(out + rows[:, None] * INNER + columns[None, :], y, (rows < tokens)[:, None] & (columns < INNER)[None, :])
+
+
+def norm_gate_up(x: torch.Tensor, norm: Norm, gate_up: Linear) -> torch.Tensor:
+    (tokens, width), inner = x.shape, gate_up.outputs // 2
+    out, grid = x.new_empty(tokens, inner), (triton.cdiv(tokens, 16), triton.cdiv(inner, COLUMNS.value))
+    sizes = {"WIDTH": width, "INNER": inner, "STEP": depth_step(x)}
+    launch(_norm_gate_up, grid, x, norm.gain, gate_up.weight, out, tokens, norm.eps, **sizes)
+    return out
+
+
+@triton.jit
+def _silu_and_mul(gate_up: tl.tensor, out: tl.tensor, INNER: tl.constexpr) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * 1024 + tl.arange(0, 1024)
+    source, inside = gate_up + 2 * row * INNER + columns, columns < INNER
+    gate = tl.load(source, inside).to(tl.float32)
+    tl.store(out + row * INNER + columns, gate * tl.sigmoid(gate) * tl.load(source + INNER, inside), inside)
+
+
+def silu_and_mul(gate_up: torch.Tensor) -> torch.Tensor:
+    tokens, inner = gate_up.shape[0], gate_up.shape[1] // 2
+    out = gate_up.new_empty(tokens, inner)
+    launch(_silu_and_mul, (tokens, triton.cdiv(inner, 1024)), gate_up, out, INNER=inner)
+    return out

@@ -1,0 +1,206 @@
+"""Every operation in plain torch. This is their specification, and serves any device with no kernels of its own.
+
+Activations are contiguous and have the type `Kernels.dtype`. An `add_to` is changed in place, and returned.
+"""
+
+import logging
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+from ray_omni.kernels import sampling
+from ray_omni.kernels.operands import BLOCK_SIZE, Batch, Convolution, Draws, Experts, Linear, Mlp, Norm, Snake
+
+logger = logging.getLogger("ray_omni")
+
+Step = Callable[..., tuple[torch.Tensor, ...]]
+#: Records a step on these inputs, and returns a function that replays it on whatever they then hold.
+Capture = Callable[[Step, tuple], Callable[[], tuple[torch.Tensor, ...]]]
+
+
+def round_to_int8(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Whole numbers, and a float32 scale for each output."""
+    scales = weight.abs().amax(-1).float().clamp_min(1e-30) / 127
+    # In pieces, so that a large matrix is never held in float32.
+    pieces = zip(weight.flatten(0, -2).split(1024), scales.view(-1, 1).split(1024), strict=True)
+    return torch.cat([(rows / scale).round().to(torch.int8) for rows, scale in pieces]).view(weight.shape), scales
+
+
+class Kernels:
+    name = "torch"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        #: Each kernel or graph that is not in use, and why.
+        self.fallbacks: dict[str, str] = {}
+
+    # Setting up.
+
+    def pack(
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        *,
+        gain: torch.Tensor | None = None,
+        gated: bool = False,
+        quantization: str | None = None,
+    ) -> Linear:
+        """`weight` is (outputs, inputs), or a stack of those for experts. `gain` scales each output, bias included.
+
+        `gated` says that it is an `Mlp.gate_up`.
+        """
+        if quantization:
+            whole, scales = round_to_int8(weight)
+            weight = whole * scales[..., None]
+        if gain is not None:
+            weight, bias = weight * gain.float()[:, None], None if bias is None else bias * gain.float()
+        bias = None if bias is None else bias.to(self.dtype)
+        return Linear(weight.to(self.dtype).contiguous(), bias, weight.shape[-1], weight.shape[-2])
+
+    def pack_convolution(self, weight: torch.Tensor, bias: torch.Tensor | None, dilation: int = 1) -> Convolution:
+        """`weight` is (outputs, taps, channels)."""
+        return Convolution(self.pack(weight.flatten(1), bias), weight.shape[1], dilation)
+
+    def keys_and_values(self, cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Views (..., blocks, BLOCK_SIZE, heads, dim) of a cache made as (..., blocks, 2, heads, BLOCK_SIZE, dim)."""
+        values, keys = cache.transpose(-3, -2).unbind(-4)
+        return keys, values
+
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+
+    def recorder(self) -> Capture | None:
+        """How to record a step that calls only these kernels, where doing so is cheap and needs no padding."""
+        return None
+
+    def warm_up(self, work: Callable[[], object]) -> None:
+        """Kernels that are built on first use run `work`, which calls them as requests will, on random inputs."""
+
+    def report_fallback(self, name: str, error: BaseException) -> None:
+        logger.warning("Running without the %s, which failed the check at start: %s", name, error)
+        self.fallbacks[name] = f"{type(error).__name__}: {str(error).strip()[:200]}"
+
+    # The operations.
+
+    def copy(self, x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    def embed(self, table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        """Rows of `table` for int64 `ids` (rows,), or their sums for `ids` (rows, n)."""
+        rows = F.embedding(ids, table).to(self.dtype)
+        return rows if ids.ndim == 1 else rows.sum(1)
+
+    def linear(
+        self, x: torch.Tensor, layer: Linear, add_to: torch.Tensor | None = None, *, silu: bool = False
+    ) -> torch.Tensor:
+        if add_to is not None and layer.bias is None and not silu:
+            add_to.view(-1, layer.outputs).addmm_(x.view(-1, layer.inputs), layer.weight.T)
+            return add_to
+        y = F.linear(x, layer.weight, layer.bias)
+        y = F.silu(y) if silu else y
+        return y if add_to is None else add_to.add_(y)
+
+    def convolution(self, x: torch.Tensor, conv: Convolution, add_to: torch.Tensor | None = None) -> torch.Tensor:
+        """From (rows, time, channels) to (rows, time - reach, outputs)."""
+        if conv.taps == 1:
+            return self.linear(x, conv.linear, add_to)
+        # As a channels-last 2-D one, which libraries run without reordering the signal.
+        weight = conv.linear.weight.view(conv.linear.outputs, 1, conv.taps, -1).permute(0, 3, 1, 2)
+        y = F.conv2d(x[:, None].permute(0, 3, 1, 2), weight, conv.linear.bias, dilation=(1, conv.dilation))
+        y = y.permute(0, 2, 3, 1)[:, 0]
+        return y.contiguous() if add_to is None else add_to.add_(y)
+
+    def rms_norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        return F.rms_norm(x.float(), x.shape[-1:], norm.gain, norm.eps).to(x.dtype)
+
+    def rotate_and_store(
+        self,
+        qkv: torch.Tensor,
+        rotation: torch.Tensor | None,
+        norm: Norm | None,
+        cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> torch.Tensor:
+        """Norm and rotate the queries and keys of `qkv` (tokens, heads, dim), store keys and values, give the queries.
+
+        `rotation` is float32 (tokens, 2, dim / 2): cosines, then sines.
+        """
+        kv_heads = cache.shape[2]
+        *turned, value = qkv.float().split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+        if norm:
+            turned = [F.rms_norm(x, x.shape[-1:], gain, norm.eps) for x, gain in zip(turned, norm.gain, strict=True)]
+        if rotation is not None:
+            cos, sin = rotation.split(1, 1)
+            halves = (x.chunk(2, -1) for x in turned)
+            turned = [torch.cat([low * cos - high * sin, high * cos + low * sin], -1) for low, high in halves]
+        query, key = turned
+        for stored, new in zip(self.keys_and_values(cache), (key, value), strict=True):
+            stored[slot_mapping // BLOCK_SIZE, slot_mapping % BLOCK_SIZE] = new.to(cache.dtype)
+        return query.to(qkv.dtype).contiguous()
+
+    def paged_attention(
+        self, query: torch.Tensor, cache: torch.Tensor, batch: Batch, scale: float, window: int | None = None
+    ) -> torch.Tensor:
+        """Each query (tokens, heads, dim) attends to itself and all before it, or to `window` in all.
+
+        Gives (tokens, heads * dim). Slots that no query attends to may hold anything.
+        """
+        outputs, starts = [], batch.query_start.tolist()
+        for blocks, length, first, last in zip(
+            batch.block_table, batch.seq_lens.tolist(), starts[:-1], starts[1:], strict=True
+        ):
+            reach, past = window or length, length - (last - first)
+            seen = torch.arange(max(past - reach + 1, 0), length, device=query.device)
+            back = torch.arange(past, length, device=query.device)[:, None] - seen
+            keys, values = (x[blocks[seen // BLOCK_SIZE], seen % BLOCK_SIZE] for x in self.keys_and_values(cache))
+            q, k, v = (x.transpose(0, 1).float() for x in (query[first:last], keys, values))
+            mixed = F.scaled_dot_product_attention(q, k, v, (back >= 0) & (back < reach), scale=scale, enable_gqa=True)
+            outputs.append(mixed.transpose(0, 1).flatten(1))
+        return torch.cat(outputs).to(query.dtype)
+
+    def gated_mlp(self, x: torch.Tensor, norm: Norm, mlp: Mlp) -> torch.Tensor:
+        """Add to `x` (tokens, width) the MLP of its norm."""
+        gate, up = self.linear(self.rms_norm(x, norm), mlp.gate_up).chunk(2, -1)
+        return self.linear(F.silu(gate) * up, mlp.down, x)
+
+    def experts(self, x: torch.Tensor, layer: Experts, add_to: torch.Tensor) -> torch.Tensor:
+        """Of experts with equal logits, the first is taken."""
+        logits = self.linear(x, layer.router).float()
+        routed = logits[:, : layer.routed]
+        chosen = routed.argsort(descending=True, stable=True)[:, : layer.top_k]
+        weights = torch.zeros_like(routed).scatter(1, chosen, routed.softmax(-1).gather(1, chosen))
+        if layer.renormalise:
+            weights /= weights.sum(-1, keepdim=True)
+        weights = torch.cat([weights, logits[:, layer.routed :].sigmoid().repeat(1, layer.shared)], 1)
+        mixed = add_to.to(torch.float32, copy=True)
+        for expert in weights.any(0).nonzero().flatten().tolist():
+            (tokens,) = weights[:, expert].nonzero(as_tuple=True)
+            gate, up = F.linear(x[tokens], layer.mlp.gate_up.weight[expert]).chunk(2, -1)
+            mixed[tokens] += weights[tokens, expert, None] * F.linear(F.silu(gate) * up, layer.mlp.down.weight[expert])
+        return add_to.copy_(mixed)
+
+    def sample(
+        self, logits: torch.Tensor, draws: Draws, history: torch.Tensor | None, out: torch.Tensor, stream: int = 0
+    ) -> torch.Tensor:
+        """Write each row's token to `out`, and count it in `history`. Each `stream` has noise of its own."""
+        out.copy_(sampling.draw(sampling.penalise(logits, draws, history), draws, stream))
+        if history is not None:
+            sampling.count(out, draws, history)
+        return out
+
+    def snake(self, x: torch.Tensor, layer: Snake, before: torch.Tensor | None = None) -> torch.Tensor:
+        """For a signal (rows, time, channels). `before`, whose rows may lie apart, is put in front as it is."""
+        y = (x + layer.gain * (layer.frequency * x).sin().square()).to(x.dtype)
+        return y if before is None else torch.cat([before, y], 1)
+
+    def smooth_snake(self, x: torch.Tensor, layer: Snake, filters: torch.Tensor) -> torch.Tensor:
+        """Snake at twice the rate, between the low-pass `filters`, float32 (2, 12). The signal's ends are held."""
+
+        def filtered(signal: torch.Tensor, taps: torch.Tensor, centres: torch.Tensor) -> torch.Tensor:
+            shifted = (signal[:, (centres + n).clamp(0, signal.shape[1] - 1)] for n in range(len(taps)))
+            return sum(map(torch.mul, shifted, taps.view(-1, 1)))  # type: ignore[return-value]
+
+        (up, down), moments = filters, torch.arange(x.shape[1], device=x.device)
+        doubled = torch.stack([filtered(x, up[0::2], moments - 3), filtered(x, up[1::2], moments - 2)], 2)
+        return filtered(Kernels.snake(self, doubled.flatten(1, 2), layer), down, 2 * moments - 5).to(x.dtype)
