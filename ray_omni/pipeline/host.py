@@ -104,14 +104,15 @@ class Host:
     def turn(self, hold_s: float = 0) -> bool:
         """Read all the mail, step once and send. Returns whether any request could move.
 
-        A message costs as much as a small step, so output waits for the next step's if both can leave within `hold_s`.
+        A message costs as much as a small step, so output waits for the next step's if both can leave within `hold_s`,
+        or somewhat longer in a stream that is well under way.
         """
         while self._inbox:
             self._read(self._inbox.popleft())
         began = time.monotonic()
         self._unsent.add(self.stage.step())
         now, moved = time.monotonic(), self.stage.runnable > 0
-        if not moved or self._unsent.is_urgent or (now - self._sent_at) + (now - began) >= hold_s:
+        if not moved or (now - self._sent_at) + (now - began) >= hold_s * self._unsent.patience:
             self._sent_at = now
             self._send(self._unsent.take())
         return moved

@@ -42,7 +42,8 @@ class Stream:
         new = []
         while self._early and self._early[-1].offset <= self.length:
             held = self._early.pop()
-            if len(items := held.items[self.length - held.offset :]):
+            # Slicing a tensor in the object store is slow, and seldom needed.
+            if len(items := held.items[self.length - held.offset :] if held.offset < self.length else held.items):
                 new.append(items)
                 if self._keep:
                     self._starts.append(self.length)

@@ -57,9 +57,9 @@ def test_chunks_that_wait_together_leave_as_one():
     unsent = Unsent()
     unsent.add({"a": [chunk(5, 6)], "b": [chunk(5, 6)]})
     unsent.add({"a": [replace(chunk(6, 8, total=8), basis={"answer": 4}), replace(chunk(9, 10), key="other")]})
-    assert not unsent.is_urgent
+    assert unsent.patience == 1 + 5 / 16
     (joined, other), (alone,) = unsent.take().values()
     assert (joined.offset, joined.items, joined.total, joined.basis) == (5, [5, 6, 7], 8, {"answer": 4})
     assert (other.items, alone.items) == ([9], [5])
     unsent.add({"a": [chunk(0, 1)]})
-    assert unsent.is_urgent
+    assert unsent.patience == 0
