@@ -8,7 +8,10 @@ from pathlib import Path
 import torch
 
 from ray_omni.cli import DEFAULT_MODEL
-from ray_omni.engines.torch.attention import additive_mask, attend
+from ray_omni.engines.torch.batch import counted, paged_batch
+from ray_omni.engines.torch.blocks import blocks_for
+from ray_omni.engines.torch.decoder import cache_shape
+from ray_omni.engines.torch.text_engine import TextModel
 from ray_omni.models.reference import decibels
 from tests.support.checkpoints import write_qwen25
 from tests.support.reference import reference_for
@@ -18,8 +21,12 @@ from tests.support.samples import endless
 PASSAGES, LENGTH = 12, 256
 
 
-def causal(layer: int, query: torch.Tensor, kv: torch.Tensor, scale: float, window: int | None = None) -> torch.Tensor:
-    return attend(query, kv[None], additive_mask(torch.ones(1, LENGTH, LENGTH).tril().bool(), torch.float32), scale)
+def log_probabilities(model: TextModel, tokens: torch.Tensor) -> torch.Tensor:
+    decoder, kernels, blocks = model.decoder, model.decoder.kernels, blocks_for(LENGTH)
+    positions = torch.from_numpy(decoder.encode_positions(counted(range(LENGTH))))
+    cache, batch = kernels.empty(*cache_shape(decoder, blocks)), paged_batch([(range(blocks), 0, LENGTH)], CPU)
+    states, _ = decoder(kernels.embed(model.embeddings, tokens), positions, cache.unbind(), batch)
+    return kernels.linear(states[:-1], model.head).log_softmax(-1)
 
 
 @torch.inference_mode()
@@ -31,9 +38,7 @@ def int8_cost() -> None:
         model = family.build_stage("thinker", CPU).engine.model
         texts = (family.tokenize(text)[:LENGTH] for _, text in sorted(pydoc_data.topics.topics.items()))
         passages = torch.tensor([tokens for tokens in texts if len(tokens) == LENGTH][:PASSAGES])
-        positions = torch.arange(LENGTH).expand(3, -1)
-        states = [model.decoder(model.embed(tokens), positions, causal)[0][:-1] for tokens in passages]
-        scores[quantization] = torch.cat([model.head(state).log_softmax(-1) for state in states])
+        scores[quantization] = torch.cat([log_probabilities(model, tokens) for tokens in passages])
         perplexity = torch.nn.functional.nll_loss(scores[quantization], passages[:, 1:].flatten()).exp()
         print(f"{quantization or 'float32'}: perplexity {perplexity:.2f}")
     exact, rough = scores.values()

@@ -17,8 +17,9 @@ from ray_omni.cluster.garbage import Sweeper
 from ray_omni.cluster.metrics import IngressMetrics
 from ray_omni.cluster.replicas import ServeReplicas
 from ray_omni.config import Config, parse_config
-from ray_omni.models import check_settings, family_class, open_family
+from ray_omni.models import family_class, open_family
 from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.models.checks import check_settings
 from ray_omni.pipeline.coordinator import Coordinator
 from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.events import Event, Reply, collect

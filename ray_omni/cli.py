@@ -212,6 +212,10 @@ def _status(options: argparse.Namespace) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+    for name, stage in status["stages"].items():
+        for r in stage["replicas"]:
+            for what, why in r.get("fallbacks", {}).items():
+                print(f"{name} {r['pid']} runs without the {what}: {why!r}")
 
 
 def _bench(options: argparse.Namespace) -> None:

@@ -16,7 +16,8 @@ from ray import serve
 from ray_omni import Message, Request, Sampling
 from ray_omni.app import build
 from ray_omni.config import parse_config
-from ray_omni.models import check_settings, open_family
+from ray_omni.models import open_family
+from ray_omni.models.checks import check_settings
 from ray_omni.pipeline.errors import ConfigError
 
 APP_NAME = "omni"

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,10 +14,14 @@ import transformers
 
 from ray_omni.config import Config, parse_config
 from ray_omni.engines.thinker import ThinkerStage
+from ray_omni.engines.torch.sampler import plan_draws
 from ray_omni.engines.torch.talker import TalkerStage
 from ray_omni.engines.torch.text_engine import TorchEngine
+from ray_omni.engines.torch.transfer import upload
+from ray_omni.kernels.sampling import penalise
 from ray_omni.local import open_pipeline
-from ray_omni.models import check_settings, open_family
+from ray_omni.models import open_family
+from ray_omni.models.checks import check_settings
 from ray_omni.models.family import Family
 from ray_omni.models.reference import Choice, decibels
 from ray_omni.pipeline.errors import ConfigError
@@ -134,19 +138,20 @@ async def _run_pipeline(config: Config, device: torch.device, requests: list[Req
 def _record_logits(stage: Stage, rows: list[torch.Tensor]) -> None:
     """vLLM and the code predictor keep their logits to themselves, so those are judged by their choices."""
 
-    def recording(head: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., torch.Tensor]:
-        def record(hidden: torch.Tensor) -> torch.Tensor:
-            # Not a copy: the sampler then applies its penalties to it, as transformers has to its own.
-            scores = head(hidden).float()
-            rows.append(scores[0])
-            return scores
+    owner = stage.engine if isinstance(stage, ThinkerStage) else stage
+    if isinstance(owner, TalkerStage | TorchEngine):
+        sampler = owner.sampler
 
-        return record
+        def record(logits: torch.Tensor, samplings: Any, histories: Any, positions: Any) -> torch.Tensor:
+            # With the penalties, as transformers' scores are.
+            size, device = logits.shape[1], logits.device
+            history = upload(histories[0].as_row(positions[0], size)[None], device)
+            rows.append(penalise(logits, plan_draws(samplings, positions, size, device, [0]), history)[0])
+            return sampler(logits, samplings, histories, positions)
 
-    if isinstance(stage, TalkerStage):
-        stage.model.logits = recording(stage.model.logits)  # type: ignore[method-assign]
-    elif isinstance(stage, ThinkerStage) and isinstance(stage.engine, TorchEngine):
-        stage.engine.model = replace(stage.engine.model, head=recording(stage.engine.model.head))
+        owner.sampler = record  # type: ignore[assignment]
+        # The host must have every token before the next step, to know its history.
+        owner.runner.looks_ahead = False
 
 
 def _compare_choices(choices: Sequence[Choice], logits: Sequence[torch.Tensor], exact: bool) -> tuple[bool, str]:

@@ -15,6 +15,7 @@ from ray import serve
 from ray_omni.cluster import post
 from ray_omni.cluster.garbage import Sweeper
 from ray_omni.cluster.metrics import StageMetrics
+from ray_omni.engines.torch import heap
 from ray_omni.models import open_family
 from ray_omni.pipeline.host import Grant, Host
 from ray_omni.pipeline.settings import Settings
@@ -23,11 +24,13 @@ logger = logging.getLogger("ray_omni")
 
 _WATCH_PERIOD_S = 0.5
 _REMEMBERED_CONVERSATIONS = 256
-_CORES_PER_THREAD = {"listener": 1, "thinker": 2}
+_CORES_PER_THREAD = {"listener": 1, "thinker": 1}
 
 
 def default_threads(pool: str) -> int:
-    """Stages on one machine share its cores. A request's listener runs before the rest, so it may take them all."""
+    """Stages on one machine share its cores. Some may take them all: a listener runs before the rest of its request,
+    and a thinker's extra threads give way to other work.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(max(1, cores // _CORES_PER_THREAD.get(pool.removesuffix("_prefill"), 4)), 8)
 
@@ -44,6 +47,7 @@ class StageReplica:
         device = accelerator if accelerator and (own.gpus or own.resources) else torch.device("cpu")
         logger.info("Loading the %s on %s...", pool, device)
         self._host = Host(open_family(settings).build_stage(pool, device, threads), link)
+        heap.after_loading()
         self._place = {
             "node": ray.get_runtime_context().get_node_id(),
             "device": str(device),

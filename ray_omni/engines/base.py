@@ -1,18 +1,22 @@
 """The interface through which the thinker stage drives either engine.
 
 An engine knows nothing of stop tokens or text. It samples until the stage removes the request, which the stage
-does between two steps, so no token is wasted.
+does between two steps. An engine that has launched a step ahead may still give one output for a stalled request.
 """
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
 from ray_omni.pipeline.messages import Prompt
 from ray_omni.pipeline.request import Sampling
-from ray_omni.pipeline.settings import Pool, Thinker
+
+if TYPE_CHECKING:
+    from ray_omni.pipeline.settings import Pool, Thinker
 
 #: The KV cache and hidden rows of every prompt position but the last, on the host, in the engine's own layout.
 Prefilled = dict[str, torch.Tensor]
@@ -72,7 +76,7 @@ class Engine(Protocol):
     def step(self, runnable: Sequence[str]) -> list[Output]:
         """Advance these requests as one batch. The others are stalled: they wait, and may lose their blocks."""
 
-    def stats(self) -> dict[str, int]:
+    def stats(self) -> dict[str, Any]:
         """`kv_blocks_used` and `kv_blocks_total` now; `computed_tokens`, `cached_tokens` and `preemptions` so far."""
 
     def close(self) -> None:

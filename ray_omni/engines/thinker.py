@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -30,7 +31,7 @@ class ThinkerStage(Stage[_Writing]):
         self._decode = decode
         self._eos_tokens = eos_tokens
 
-    def stats(self) -> dict[str, int]:
+    def stats(self) -> dict[str, Any]:
         return super().stats() | self.engine.stats()
 
     def close(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import torch
 
+from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.pipeline.errors import NumericalError
 from ray_omni.pipeline.faults import isolate
 from ray_omni.pipeline.messages import AUDIO, CODES, Job
@@ -52,9 +53,12 @@ class _Decoding:
 class VocoderStage(Stage[_Decoding]):
     paced_input = CODES
 
-    def __init__(self, vocoder: Vocoder) -> None:
+    def __init__(self, vocoder: Vocoder, graphs: Graphs | None = None) -> None:
         super().__init__("vocoder")
-        self.vocoder = vocoder
+        self.vocoder, self._graphs = vocoder, graphs
+
+    def stats(self) -> dict[str, Any]:
+        return super().stats() | (self._graphs.stats() if self._graphs else {})
 
     def _open(self, task: Task[_Decoding]) -> None:
         task.state = _Decoding()

@@ -49,6 +49,13 @@ class Checkpoint:
             for shard in sorted(set(self._shards.values())):
                 self.path(shard)
 
+    def stores_bfloat16(self, prefix: str) -> bool:
+        """Whether every tensor under `prefix` is stored so. It reads only their headers."""
+        with suppress(MissingFile, SafetensorError):  # Loading says what is wrong.
+            shards = ((name, shard) for name, shard in self._shards.items() if name.startswith(prefix))
+            return all(self._open(shard).get_slice(name).get_dtype() == "BF16" for name, shard in shards)
+        return False
+
     def load(self, build: Callable[[], M], prefix: str, device: torch.device, dtype: torch.dtype) -> M:
         """Build a module with no weights, then read each of its tensors straight to the device."""
         module = _without_weights(build)

@@ -1,11 +1,14 @@
 """What a model family supplies: a frontend for the ingress, and the stages."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
-from typing import ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
@@ -13,14 +16,17 @@ from ray_omni.engines.base import Engine, EngineSpec
 from ray_omni.engines.thinker import ThinkerStage
 from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.engines.torch.text_engine import TextModel, TorchEngine
+from ray_omni.kernels import Kernels, load_kernels
 from ray_omni.models.chat import ChatFormat
 from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.reference import Reference
 from ray_omni.pipeline.messages import Prompt
 from ray_omni.pipeline.request import Audio, Message, Sampling
 from ray_omni.pipeline.service import ModelInfo
-from ray_omni.pipeline.settings import Pool, Settings
 from ray_omni.pipeline.stage import Stage
+
+if TYPE_CHECKING:
+    from ray_omni.pipeline.settings import Pool, Settings
 
 
 @dataclass(frozen=True)
@@ -32,10 +38,21 @@ class Site:
     device: torch.device
     dtype: torch.dtype
 
+    @cached_property
+    def kernels(self) -> Kernels:
+        return load_kernels(self.device, self.dtype)
+
+    def weight_dtype(self, checkpoint: Checkpoint, prefix: str) -> torch.dtype:
+        """For weights that only kernels will use. The CPU's widen bfloat16 as they go, which loses nothing."""
+        return torch.bfloat16 if self.device.type == "cpu" and checkpoint.stores_bfloat16(prefix) else self.dtype
+
+    def load(self, checkpoint: Checkpoint, build: Callable[[], Any], prefix: str) -> Any:
+        return checkpoint.load(build, prefix, self.device, self.weight_dtype(checkpoint, prefix))
+
     def graphs(self) -> Graphs:
         # A prefill pool takes no single steps.
         wanted = self.pool.cuda_graphs and not self.name.endswith("_prefill")
-        return Graphs.on(self.device, wanted, self.pool.max_requests)
+        return Graphs.on(self.kernels, wanted, self.pool.max_requests)
 
 
 class Family(ABC):

@@ -111,7 +111,7 @@ class Stage(ABC, Generic[S]):
         outbox, self._outbox = self._outbox, defaultdict(list)
         return outbox
 
-    def stats(self) -> dict[str, int]:
+    def stats(self) -> dict[str, Any]:
         return {"in_flight": len(self.tasks), "runnable": self.runnable, "kv_blocks_used": 0, **self.counters}
 
     def close(self) -> None:

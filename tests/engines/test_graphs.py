@@ -1,105 +1,87 @@
-"""The GPU path, as far as a CPU can show: steps that replay from a recording, and that stay on their device."""
-
-import logging
+"""Graphs and the step that is launched ahead: a GPU's way of running, as far as a CPU can show it."""
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ray_omni.engines.torch import sampler
+from ray_omni.engines.torch import runner
 from ray_omni.engines.torch.graphs import Graphs
-from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.kernels import load_kernels
 from ray_omni.models.family import Site
-from tests.support.equality import assert_equal
-from tests.support.rig import Rig, family_of
-from tests.support.samples import varied
-
-#: Each reads from the device, or copies from the host, which a CUDA graph cannot hold.
-SYNCHRONISING = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "lift_fresh", "masked_select", "unique"}
+from tests.support.equality import assert_equal, assert_same
+from tests.support.recording import record_operators
+from tests.support.rig import CPU, Rig
+from tests.support.samples import endless, seeded, varied
 
 
-class Recording(TorchDispatchMode):
-    """Like a CUDA graph, it keeps the operations and nothing of the Python around them."""
-
-    def __init__(self):
-        super().__init__()
-        self.operations = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        assert op.overloadpacket.__name__ not in SYNCHRONISING, op
-        result = op(*args, **(kwargs or {}))
-        self.operations.append((op, (args, kwargs or {}), result))
-        return result
+def compiled(step, shapes=((3,),), capture=record_operators, **options):
+    graphs = Graphs(load_kernels(CPU, torch.float32), capture)
+    return graphs, graphs.compile("test step", step, shapes, lambda size: (torch.randn(size),), **options)
 
 
-def record(step, inputs):
-    with Recording() as recording:
-        outputs = step(*inputs)
+async def test_replayed_steps_with_padded_batches_give_the_eager_result(qwen, monkeypatch):
+    requests = varied(3)
+    with monkeypatch.context() as patch:
+        patch.setattr(Graphs, "compile", lambda self, name, step, *args, **options: step)
+        expected = await Rig(qwen).run(*requests)
 
-    def replay():
-        made = {}
+    def graphs(site):
+        # A vocoder's step has torch operators too, which the CPU's recorder would miss.
+        again = site.name == "vocoder" and (lambda step, inputs: lambda: step(*inputs))
+        return Graphs(site.kernels, again or site.kernels.recorder(), max_rows=4)
 
-        def current(value):
-            return tree_map_only(torch.Tensor, lambda tensor: made.get(id(tensor), tensor), value)
-
-        for op, arguments, recorded in recording.operations:
-            args, kwargs = current(arguments)
-            made.update(zip(map(id, tree_leaves(recorded)), tree_leaves(op(*args, **kwargs)), strict=True))
-        return current(outputs)
-
-    return replay
+    monkeypatch.setattr(Site, "graphs", graphs)
+    rig = Rig(qwen)
+    before = {pool: rig.stage(pool).stats()["graph_replays"] for pool in rig.pools}
+    for reply, eager in zip(await rig.run(*requests), expected, strict=True):
+        assert_same(reply, eager)
+    for pool, replays in before.items():
+        assert rig.stage(pool).stats()["graph_replays"] > replays and not rig.stage(pool).stats()["fallbacks"]
 
 
-@pytest.mark.slow
-async def test_replayed_steps_with_padded_batches_give_the_eager_result(qwen, monkeypatch, caplog):
-    requests, made = varied(3), {}
-    expected = await Rig(qwen).run(*requests)
-    monkeypatch.setattr(Site, "graphs", lambda site: made.setdefault(site.name, Graphs(record, max_rows=4)))
-    # As on a GPU. The CPU's goes through NumPy, which no recording sees.
-    monkeypatch.setattr(sampler, "_best", lambda scores: scores.argmax(-1))
-    with caplog.at_level(logging.WARNING, "ray_omni"):
-        rig = Rig(qwen)
-    for request, reply, eager in zip(requests, await rig.run(*requests), expected, strict=True):
-        assert_equal(qwen, request, reply, eager)
-    assert "CUDA graphs" not in caplog.text and all(made[stage].replayed for stage in rig.pools)
+async def test_by_default_a_cpu_replays_every_single_step(qwen3):
+    rig = Rig(qwen3)
+    await rig.one(endless("text", 8, 14))
+    # All but the step that reads the prompt. The talker's frames also replay the predictor.
+    assert [rig.stage(pool).stats()["graph_replays"] for pool in ("thinker", "talker")] == [7, 13 + 14]
+    assert {(stage["replicas"][0]["kernels"]) for stage in (await rig.status())["stages"].values()} == {"numba"}
 
 
 @pytest.mark.parametrize(
-    "step", [lambda x: (x + x.tolist()[0],), lambda x: (x + x[0].item(),)], ids=["frozen", "synchronising"]
+    "fault", [lambda x: x + x.tolist()[0], lambda x: x + x[0].item()], ids=["frozen", "synchronising"]
 )
-def test_a_graph_that_differs_or_cannot_be_captured_is_not_used(step, caplog):
-    compiled = Graphs(record).compile("test step", step, [(3,)], lambda size: (torch.randn(size),))
-    assert "test step runs without CUDA graphs" in caplog.text
-    assert compiled(torch.ones(3))[0].tolist() == [2, 2, 2]
+def test_a_graph_that_differs_or_cannot_be_captured_falls_back_alone(fault, caplog):
+    graphs, step = compiled(lambda x: (fault(x) if len(x) == 3 else 2 * x,), [(3,), (2,)])
+    assert step(torch.ones(3))[0].tolist() == [2, 2, 2] and graphs.replayed == 0
+    assert step(torch.ones(2))[0].tolist() == [2, 2] and graphs.replayed == 1
+    assert list(graphs.stats()["fallbacks"]) == ["graph of the test step for 3"]
+    assert "without the graph of the test step for 3" in caplog.text
 
 
-def test_fixed_shape_steps_stay_on_a_gpu(qwen, monkeypatch):
-    """Fake CUDA tensors refuse to mix with the host's, and have no values to synchronise on."""
-    checked = []
+def test_a_cpu_does_not_replay_a_step_that_computes_outside_its_kernels():
+    graphs, step = compiled(lambda x: (2 * x,), capture=None, kernels_only=True)
+    assert step(torch.ones(3))[0].tolist() == [2, 2, 2] and graphs.stats()["fallbacks"]
 
-    def run_once(self, name, step, shapes, example):
-        first, *_, last = shapes
-        for shape in (first, last):
-            assert all(output.device.type == "cuda" for output in step(*example(*shape)))
-            checked.append(name)
-        return step
 
-    small = {"kv_cache_tokens": 64}
-    family = family_of(qwen, stages={"thinker": small | {"engine": "torch"}, "talker": small})
-    monkeypatch.setattr(Checkpoint, "read", lambda self, name, into: None)
-    monkeypatch.setattr(Checkpoint, "_shards", {})
-    monkeypatch.setattr(Graphs, "compile", run_once)
-    monkeypatch.setattr(Site, "graphs", lambda site: Graphs(record, max_rows=2))
-    # Left to itself, it computes one-element tensors for real.
-    monkeypatch.setattr(FakeTensorMode, "may_turn_const", lambda self, tensor: False)
-    with FakeTensorMode(allow_non_fake_inputs=True) as fake:
-        # Tensors that the family has read already.
-        vars(family).update(tree_map_only(torch.Tensor, fake.from_tensor, vars(family)))
-        for stage in family.stages:
-            family.build_stage(stage, torch.device("cuda"))
-    assert set(checked) in ({"decode step", "code predictor", "vocoder"}, {"decode step", "DiT"})
+@pytest.mark.parametrize("cache_tokens", [None, 160], ids=["roomy", "preempting"])
+async def test_launching_a_step_ahead_changes_nothing(qwen, monkeypatch, cache_tokens):
+    requests = [*varied(6)[3:], *(endless(f"Go on, {n}.", 40 + 12 * n, 110 - 20 * n, seeded) for n in range(3))]
+    pool = {"kv_cache_tokens": cache_tokens}
+    rig = Rig(qwen, stages={"thinker": pool, "talker": pool})
+    expected, ahead, wait = await rig.run(*requests), [], runner.Download.wait
+    runners = [rig.runner("thinker"), rig.runner("talker")]
+    for one in runners:
+        one.looks_ahead = True
+
+    def note_what_is_queued(download):
+        ahead.extend(one for one in runners if one._ahead)
+        return wait(download)
+
+    monkeypatch.setattr(runner.Download, "wait", note_what_is_queued)
+    for reply, plain in zip(await rig.run(*requests), expected, strict=True):
+        assert_same(reply, plain)
+    assert all(ahead.count(one) > 10 for one in runners)
+    assert not cache_tokens or all(one.scheduler.preemptions for one in runners)
+    await rig.assert_empty()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -115,3 +97,4 @@ async def test_real_cuda_graphs_give_the_cpus_result(qwen, monkeypatch):
     )
     for request, reply, on_cpu in zip(requests, await rig.run(*requests), expected, strict=True):
         assert_equal(qwen, request, reply, on_cpu)
+    assert not any(rig.stage(pool).stats()["fallbacks"] for pool in rig.pools)

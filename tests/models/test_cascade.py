@@ -10,8 +10,6 @@ import transformers
 from ray_omni import BadRequest, Message, Request, Sampling
 from ray_omni.config import parse_config
 from ray_omni.engines.base import EngineSpec, Generation
-from ray_omni.engines.torch.graphs import Graphs
-from ray_omni.engines.torch.linear import projection
 from ray_omni.engines.torch.text_engine import TorchEngine
 from ray_omni.models.cascade.chat_model import load_chat_model
 from ray_omni.models.cascade.listener import SAMPLE_RATE, split_at_pauses
@@ -33,6 +31,8 @@ SIZES = {
 GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 0}
 SHAPES = {
     "llama": GROUPED,
+    "llama with biases": GROUPED | {"attention_bias": True, "mlp_bias": True},
+    "llama with YaRN": GROUPED | {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}},
     "qwen2": GROUPED | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
     "qwen3": GROUPED,
     "qwen3_moe": GROUPED | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
@@ -43,17 +43,24 @@ SHAPES = {
 }
 
 
-def tiny_engine(folder, model_type, options, quantization=None):
+def tiny_engine(folder, model_type, options, quantization=None, stored=torch.float32):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **SIZES, **options)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    model.save_pretrained(folder)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_(std=0.3)
+    model.to(stored).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     thinker = parse_config(
         {"model": "-", "stages.thinker": {"max_batch_tokens": 11, "kv_cache_tokens": 256}}
     ).stages.thinker
     with torch.inference_mode():
-        text_model = load_chat_model(str(folder), 256, Site("thinker", thinker, CPU, torch.float32), quantization)
-        return model, TorchEngine(text_model, EngineSpec("-", torch.float32, CPU, thinker, thinker, None), Graphs())
+        site = Site("thinker", thinker, CPU, torch.float32)
+        text_model = load_chat_model(str(folder), 256, site, quantization)
+        return model, TorchEngine(
+            text_model, EngineSpec("-", torch.float32, CPU, thinker, thinker, None), site.graphs()
+        )
 
 
 @torch.inference_mode()
@@ -73,9 +80,12 @@ def write(engine, prompts, count=12):
 PROMPTS = [list(range(3, 40)), [7, 8, 9], list(range(100, 120))]
 
 
-@pytest.mark.parametrize("model_type", SHAPES)
-def test_chat_models_of_any_shape_match_transformers(tmp_path, model_type):
-    model, engine = tiny_engine(tmp_path, model_type, SHAPES[model_type])
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_chat_models_of_any_shape_match_transformers(tmp_path, shape, stored):
+    model, engine = tiny_engine(tmp_path, shape.partition(" ")[0], SHAPES[shape], stored=stored)
+    if engine.model.decoder.kernels_only:
+        assert engine.model.head.weight.dtype == engine.model.embeddings.dtype == stored
     for prompt, answer in zip(PROMPTS, write(engine, PROMPTS), strict=True):
         expected = model.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False, eos_token_id=None)
         assert answer == expected[0, len(prompt) :].tolist()
@@ -154,9 +164,15 @@ async def test_the_cpu_default_in_process():
     )
 
 
-def test_int8_is_close_and_does_not_depend_on_the_batch():
-    torch.manual_seed(0)
-    linear, x = torch.nn.Linear(96, 40), torch.randn(5, 96) * torch.tensor([[1e-3], [1], [50], [1], [0]])
-    rough, exact = projection(linear, quantization="int8"), linear(x).detach()
-    assert ((rough(x) - exact).norm(dim=1) < 0.03 * exact.norm(dim=1)).all()
-    assert torch.equal(rough(x), torch.cat([rough(row) for row in x.split(1)]))
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
+@torch.inference_mode()
+def test_int8_computes_exactly_what_its_rounded_weights_do(tmp_path, model_type):
+    model, engine = tiny_engine(tmp_path, model_type, SHAPES[model_type], "int8")
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1 and not name.endswith(("embed_tokens.weight", "gate.weight")):
+            step = weight.abs().amax(-1, keepdim=True) / 127
+            weight.copy_((weight / step).round() * step)
+    assert engine.model.head.weight.dtype == torch.int8
+    for prompt, answer in zip(PROMPTS, write(engine, PROMPTS), strict=True):
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False, eos_token_id=None)
+        assert answer == expected[0, len(prompt) :].tolist()

@@ -7,9 +7,9 @@ import torch
 
 from ray_omni import Audio, BadRequest, Image, Message, Request, Sampling
 from ray_omni.pipeline.messages import WORDS, Chunk
-from tests.support.equality import assert_best_choices, assert_equal, assert_matches_reference
+from tests.support.equality import assert_best_choices, assert_matches_reference, assert_same
 from tests.support.reference import reference_for
-from tests.support.rig import Rig, family_of
+from tests.support.rig import Rig, edited_copy, family_of
 from tests.support.samples import PROMPTS, clip, endless, film, greedy, picture, seeded, varied
 
 
@@ -82,7 +82,7 @@ async def test_a_batch_gives_each_request_what_it_gets_alone(qwen):
     assert rig.stage("talker").counters["stepped_requests"] > 2 * rig.stage("talker").counters["steps"]
     fresh = Rig(qwen)
     for request, reply in zip(requests, together, strict=True):
-        assert_equal(qwen, request, reply, await fresh.one(request))
+        assert_same(reply, await fresh.one(request))
 
 
 async def test_forced_text_is_spoken_as_if_the_thinker_had_written_it(qwen):
@@ -116,6 +116,15 @@ async def test_a_picture_that_the_model_cannot_take_is_named(qwen):
     sliver = Image(picture(height=1, width=900).pixels)
     (error,) = await Rig(qwen).run(greedy([Message("user", ["Look", sliver])]))
     assert isinstance(error, BadRequest) and error.param == "messages[0].content[1]"
+
+
+async def test_a_bfloat16_checkpoint_stays_so_and_is_computed_as_in_float32(qwen, tmp_path):
+    folder = edited_copy(qwen, tmp_path, lambda tensors: tensors.update({n: t.bfloat16() for n, t in tensors.items()}))
+    rig, request = Rig(folder), greedy("turns")
+    assert {rig.stage("thinker").engine.model.head.weight.dtype, rig.stage("talker").model.head.weight.dtype} == {
+        torch.bfloat16
+    }
+    assert_matches_reference(folder, request, await rig.one(request))
 
 
 async def test_bfloat16_runs(qwen):

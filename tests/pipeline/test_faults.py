@@ -11,7 +11,7 @@ from ray_omni import OmniError, Reply
 from ray_omni.engines.torch import sampler
 from ray_omni.pipeline.errors import NumericalError, OutOfMemory, StageLost
 from ray_omni.pipeline.messages import ANSWER, AUDIO, CODES, Chunk, Job
-from tests.support.equality import assert_equal
+from tests.support.equality import assert_equal, assert_same
 from tests.support.rig import Rig
 from tests.support.samples import greedy, seeded
 
@@ -35,8 +35,8 @@ async def test_a_crash_changes_nothing(qwen, pool):
     rig.crash(pool)
     await rig.until(lambda: all(call.done() for call in calls))
     assert rig.failovers[pool]
-    for request, call, undisturbed in zip(requests, calls, expected, strict=True):
-        assert_equal(qwen, request, call.result(), undisturbed)
+    for call, undisturbed in zip(calls, expected, strict=True):
+        assert_same(call.result(), undisturbed)
     await rig.assert_empty()
 
 

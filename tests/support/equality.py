@@ -1,8 +1,8 @@
 """What "equal" means: the same in float32, except after a near-tie.
 
-A matrix product's last bits change with the batch size, so a near-tie can flip, and the rest of that request then
-differs. Two outputs that differ pass only if the reference, forced along each, scores every choice within `NEAR_TIE`
-of its best, sampling noise included.
+The last bits of a matrix product differ between libraries, and on a GPU between batch sizes. So a near-tie can flip,
+and the rest of that request then differs. Two outputs that differ pass only if the reference, forced along each, scores
+every choice within `NEAR_TIE` of its best, sampling noise included.
 """
 
 from dataclasses import replace
@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from ray_omni.engines.torch.sampler import draw_id, gumbel, is_greedy
-from ray_omni.models.qwen3_omni.code_predictor import group_draws, predictor_sampling
+from ray_omni.engines.torch.sampler import draw_id, is_greedy
+from ray_omni.kernels.sampling import gumbel
+from ray_omni.models.qwen3_omni.code_predictor import predictor_sampling
 from ray_omni.models.reference import decibels
 from tests.support.reference import reference_for
 
@@ -29,12 +30,12 @@ def assert_best_choices(folder, request, reply):
         sampling = request.thinker if choice.part == "thinker" else request.talker
         if is_greedy(sampling):
             return choice.shortfall
-        draws = torch.tensor([draw_id(sampling.seed, choice.position)])
+        draws, stream = torch.tensor([draw_id(sampling.seed, choice.position)]), 0
         if choice.part == "predictor":
-            sampling, draws = predictor_sampling(False, sampling.seed), group_draws(draws, choice.group)
+            sampling, stream = predictor_sampling(False, sampling.seed), choice.group
         scores = TemperatureLogitsWarper(float(sampling.temperature))(None, choice.scores[None])
         scores = TopPLogitsWarper(sampling.top_p)(None, TopKLogitsWarper(sampling.top_k)(None, scores))
-        return replace(choice, scores=(scores + gumbel(draws, torch.arange(scores.shape[-1])))[0]).shortfall
+        return replace(choice, scores=(scores + gumbel(draws, torch.arange(scores.shape[-1]), stream))[0]).shortfall
 
     forced = reference_for(folder).answer(request, along=(reply.token_ids, reply.codes))
     assert (forced.token_ids, forced.codes) == (reply.token_ids, reply.codes), "the reference ends elsewhere"
@@ -49,6 +50,12 @@ def assert_equal(folder, request, reply, other):
         assert_best_choices(folder, request, other)
         near_ties.append(request)
         return
+    assert_same(reply, other)
+
+
+def assert_same(reply, other):
+    """With no allowance for near-ties, as the CPU's kernels promise."""
+    assert (reply.token_ids, reply.codes) == (other.token_ids, other.codes)
     assert (reply.text, reply.finish_reason) == (other.text, other.finish_reason)
     assert (reply.audio is None) == (other.audio is None)
     if reply.audio:

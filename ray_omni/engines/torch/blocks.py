@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-BLOCK_SIZE = 16
+from ray_omni.kernels.operands import BLOCK_SIZE
 
 
 def blocks_for(positions: int) -> int:

@@ -1,26 +1,28 @@
-"""CUDA graphs for steps with fixed shapes. Each is checked against the eager step before it is used."""
+"""Steps with fixed shapes, recorded once and then replayed with no Python. Each is first checked against its step."""
 
-import logging
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
 
-logger = logging.getLogger("ray_omni")
-
-Step = Callable[..., tuple[torch.Tensor, ...]]
-#: Records a step on these inputs, and returns a function that replays it on whatever they then hold.
-Capture = Callable[[Step, tuple[Any, ...]], Callable[[], tuple[torch.Tensor, ...]]]
+from ray_omni.kernels import Kernels
+from ray_omni.kernels.reference import Capture, Step
 
 
-def cuda_capture() -> Capture:
-    memory = torch.cuda.graph_pool_handle()
+def cuda_capture(device: torch.device) -> Capture:
+    memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def capture(step: Step, inputs: tuple[Any, ...]) -> Callable[[], tuple[torch.Tensor, ...]]:
         # Libraries set up their workspaces on first use, which must not be recorded.
         step(*inputs)
+        # A step that makes the host wait must fail here. During a capture, that could spoil the stream.
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            step(*inputs)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=memory, capture_error_mode="thread_local"):
+        with torch.cuda.device(device), torch.cuda.graph(graph, memory, stream, capture_error_mode="thread_local"):
             outputs = step(*inputs)
 
         def replay() -> tuple[torch.Tensor, ...]:
@@ -33,49 +35,76 @@ def cuda_capture() -> Capture:
 
 
 class Graphs:
-    """The graphs of one thread. With no `capture`, every step runs eagerly and nothing is padded."""
+    """The graphs of one thread.
 
-    def __init__(self, capture: Capture | None = None, max_rows: int = 64) -> None:
+    With a `capture`, they are made at start for a few batch sizes, and batches are padded to those. Without one,
+    nothing is padded, and kernels that can record a step do so for each size as it comes.
+    """
+
+    def __init__(self, kernels: Kernels, capture: Capture | None = None, max_rows: int = 64) -> None:
+        self.kernels = kernels
+        self.pads = capture is not None
+        #: The batch sizes to prepare for, largest first, so that the others fit in its memory.
+        self.row_buckets = [1 << bit for bit in range((max_rows - 1).bit_length(), -1, -1)]
+        self.replayed = 0
         self._capture = capture
-        #: The batch sizes that have graphs, largest first, so that the others fit in its memory.
-        self.row_buckets = [1 << bit for bit in range((max_rows - 1).bit_length(), -1, -1)] if capture else []
-        self.captured = self.replayed = 0
 
     @classmethod
-    def on(cls, device: torch.device, wanted: bool, max_rows: int) -> "Graphs":
-        return cls(cuda_capture() if wanted and device.type == "cuda" else None, max_rows)
+    def on(cls, kernels: Kernels, wanted: bool, max_rows: int) -> "Graphs":
+        return cls(
+            kernels, cuda_capture(kernels.device) if wanted and kernels.device.type == "cuda" else None, max_rows
+        )
 
     def rows(self, count: int) -> int:
         """The batch size to pad to."""
-        return min((bucket for bucket in self.row_buckets if bucket >= count), default=count)
+        return min((bucket for bucket in self.row_buckets if self.pads and bucket >= count), default=count)
 
-    def compile(self, name: str, step: Step, shapes: Iterable[Any], example: Callable[..., tuple[Any, ...]]) -> Step:
+    def stats(self) -> dict[str, Any]:
+        return {"kernels": self.kernels.name, "fallbacks": dict(self.kernels.fallbacks), "graph_replays": self.replayed}
+
+    def compile(
+        self,
+        name: str,
+        step: Step,
+        shapes: Iterable[tuple[Any, ...]],
+        example: Callable[..., tuple[Any, ...]],
+        *,
+        kernels_only: bool = False,
+    ) -> Step:
         """`step`, replayed from a graph when its inputs are shaped like `example(*shape)`, which must be random."""
+        shapes = list(shapes)
+        for shape in shapes:
+            self.kernels.warm_up(lambda shape=shape: step(*example(*shape)))  # type: ignore[misc]
+        recorder = self.kernels.recorder() if kernels_only and not self.pads else None
+        capture = self._capture or recorder
+        if not capture:
+            return step
         graphs = {}
-        try:
-            for shape in shapes if self._capture else ():
+        for shape in shapes[-1:] if recorder else shapes:
+            try:
                 inputs = example(*shape)
-                graph = _Graph(self._capture(step, inputs), inputs)  # type: ignore[misc]
+                graph = _Graph(capture, step, inputs)
                 # Other values than it was recorded with, or a value frozen into the graph would pass.
                 trial = example(*shape)
                 torch.testing.assert_close(graph(*trial), tuple(step(*trial)))
                 graphs[_signature(inputs)] = graph
-        except Exception as error:
-            logger.warning("The %s runs without CUDA graphs, as one failed its check: %s", name, error)
-            return step
-        self.captured += len(graphs)
+            except Exception as error:
+                self.kernels.report_fallback(f"graph of the {name} for {'x'.join(map(str, shape))}", error)
 
         def run(*inputs: Any) -> tuple[torch.Tensor, ...]:
-            graph = graphs.get(_signature(inputs))
-            self.replayed += graph is not None
-            return (graph or step)(*inputs)
+            signature = _signature(inputs)
+            if recorder and signature not in graphs:
+                graphs[signature] = _Graph(recorder, step, inputs)
+            self.replayed += signature in graphs
+            return graphs.get(signature, step)(*inputs)
 
         return run if graphs else step
 
 
 class _Graph:
-    def __init__(self, replay: Callable[[], tuple[torch.Tensor, ...]], inputs: tuple[Any, ...]) -> None:
-        self._replay, self._inputs = replay, inputs
+    def __init__(self, capture: Capture, step: Step, inputs: tuple[Any, ...]) -> None:
+        self._inputs = tuple(item.clone() if isinstance(item, torch.Tensor) else item for item in inputs)
+        self._replay = capture(step, self._inputs)
 
     def __call__(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
         for fixed, given in zip(self._inputs, inputs, strict=True):

@@ -1,15 +1,25 @@
-"""Keeps a model's first layout from lingering in host memory while its weights are rearranged."""
+"""Tells glibc when to give freed host memory back, and when to keep it."""
 
 import ctypes
 import platform
 
 import torch
 
-_trim = ctypes.CDLL(None).malloc_trim if platform.libc_ver()[0] == "glibc" else None
+_libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _WORTH_BYTES = 1 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def before_copying(weight: torch.Tensor) -> None:
     """glibc keeps what earlier copies freed, in holes too small for the next, unless it is told to give them back."""
-    if _trim and weight.is_cpu and weight.nbytes >= _WORTH_BYTES:
-        _trim(0)
+    if _libc and weight.is_cpu and weight.nbytes >= _WORTH_BYTES:
+        _libc.malloc_trim(0)
+
+
+def after_loading() -> None:
+    """Give back what loading freed. From now on keep a step's buffers, which cost more to fault in than to fill."""
+    if _libc:
+        _libc.malloc_trim(0)
+        # The most that glibc would raise these to by itself.
+        _libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)

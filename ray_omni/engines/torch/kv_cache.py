@@ -1,15 +1,21 @@
 """The memory behind the blocks: keys and values, and the hidden rows that a talker may want."""
 
+from __future__ import annotations
+
 import math
+from typing import TYPE_CHECKING
 
 import torch
 
 from ray_omni.engines.base import Prefilled
 from ray_omni.engines.torch.blocks import BLOCK_SIZE, blocks_for
-from ray_omni.engines.torch.decoder import Decoder
+from ray_omni.engines.torch.decoder import Decoder, cache_shape
 from ray_omni.engines.torch.scheduler import Seq
+from ray_omni.engines.torch.transfer import upload
 from ray_omni.pipeline.errors import ConfigError, HandoffError
-from ray_omni.pipeline.settings import Pool
+
+if TYPE_CHECKING:
+    from ray_omni.pipeline.settings import Pool
 
 #: On a CPU the cache competes with everything else on the machine, so it is modest unless set.
 _HOST_BYTES, _HOST_TOKENS = 1 << 30, 32768
@@ -32,38 +38,35 @@ def cache_blocks(pool: Pool, device: torch.device, token_bytes: int, context: in
 
 
 class KvCache:
-    def __init__(self, decoder: Decoder, pool: Pool, context: int, keep_rows: bool) -> None:
-        layers, heads, dim = decoder.kv_shape
-        row_width = decoder.width if keep_rows else 0
-        token_bytes = (2 * math.prod(decoder.kv_shape) + row_width) * decoder.dtype.itemsize
-        self.blocks = cache_blocks(pool, decoder.device, token_bytes, context)
-        shape = (layers, self.blocks + 1, BLOCK_SIZE, 2 * heads, dim)
-        self.kv = torch.empty(shape, dtype=decoder.dtype, device=decoder.device)
-        self.layers = self.kv.unbind()
-        self.rows = self.kv.new_empty((self.blocks + 1) * BLOCK_SIZE, row_width)
-        self.clear([0])
+    """It is never cleared, since no kernel looks at a slot that its sequence has not written."""
 
-    def clear(self, blocks: list[int]) -> None:
-        """A mask hides a stale number but not a stale NaN, so a block starts as zeros."""
-        if blocks:
-            self.kv.index_fill_(1, torch.tensor(blocks, device=self.kv.device), 0)
+    def __init__(self, decoder: Decoder, pool: Pool, context: int, keep_rows: bool) -> None:
+        kernels, row_width = decoder.kernels, decoder.width if keep_rows else 0
+        token_bytes = (2 * math.prod(decoder.kv_shape) + row_width) * kernels.dtype.itemsize
+        self.blocks = cache_blocks(pool, kernels.device, token_bytes, context)
+        self.kv = kernels.empty(*cache_shape(decoder, self.blocks + 1))
+        self.layers = self.kv.unbind()
+        self.rows = kernels.empty((self.blocks + 1) * BLOCK_SIZE, row_width)
+        self._keys_and_values = kernels.keys_and_values(self.kv)
 
     def read_rows(self, slots: list[int]) -> torch.Tensor:
-        return self.rows.index_select(0, torch.tensor(slots, device=self.kv.device)).cpu()
+        return self.rows.index_select(0, upload(slots, self.kv.device)).cpu()
 
     def export(self, seq: Seq) -> Prefilled:
+        """As (layers, positions, keys then values, dim), since the decode pool's kernels may have another layout."""
         slots = self._slots(seq, 0, seq.computed)
-        return {"kv": self.kv.flatten(1, 2).index_select(1, slots).cpu(), "rows": self.rows[slots].cpu()}
+        kv = torch.cat([part[:, slots // BLOCK_SIZE, slots % BLOCK_SIZE] for part in self._keys_and_values], 2)
+        return {"kv": kv.cpu(), "rows": self.rows[slots].cpu()}
 
     def load(self, seq: Seq, end: int) -> None:
         """Fill in what the sequence has not computed, up to `end`, from what a prefill pool did."""
         assert seq.prefilled
-        kv, rows = seq.prefilled["kv"], seq.prefilled["rows"]
-        if end >= seq.length or kv.dtype != self.kv.dtype:
+        if end >= seq.length:
             raise HandoffError("The prefilled KV cache does not fit its prompt.")
-        slots = self._slots(seq, seq.computed, end)
-        self.kv.flatten(1, 2).index_copy_(1, slots, kv[:, seq.computed : end].to(self.kv.device))
-        self.rows.index_copy_(0, slots, rows[seq.computed : end].to(self.kv.device))
+        slots, kv = self._slots(seq, seq.computed, end), seq.prefilled["kv"][:, seq.computed : end].to(self.kv)
+        for part, given in zip(self._keys_and_values, kv.chunk(2, 2), strict=True):
+            part[:, slots // BLOCK_SIZE, slots % BLOCK_SIZE] = given
+        self.rows[slots] = seq.prefilled["rows"][seq.computed : end].to(self.rows)
 
     def _slots(self, seq: Seq, start: int, end: int) -> torch.Tensor:
-        return torch.tensor([seq.slot(p) for p in range(start, end)], dtype=torch.long, device=self.kv.device)
+        return upload([seq.slot(position) for position in range(start, end)], self.kv.device)

@@ -1,152 +1,192 @@
-"""One step of a decoder over many sequences: embeddings in, hidden states out. Thinkers and talkers share it."""
+"""One step of a decoder over many sequences: embeddings in, choices out. Thinkers and talkers share it."""
 
+from __future__ import annotations
+
+import math
+import random
 import time
 from collections.abc import Sequence
-from itertools import accumulate, product
-from typing import Protocol
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
 import torch
 
-from ray_omni.engines.torch.attention import Group, PagedAttention
+from ray_omni.engines.torch.batch import Extent, counted, paged_batch
 from ray_omni.engines.torch.blocks import BLOCK_SIZE, blocks_for
 from ray_omni.engines.torch.decoder import Decoder
 from ray_omni.engines.torch.graphs import Graphs, pad_rows
 from ray_omni.engines.torch.kv_cache import KvCache
 from ray_omni.engines.torch.scheduler import Scheduler, Seq, Span
+from ray_omni.engines.torch.transfer import Download, upload
+from ray_omni.kernels.operands import Batch
 from ray_omni.pipeline.errors import NumericalError
 from ray_omni.pipeline.faults import isolate
-from ray_omni.pipeline.settings import Pool
 
-#: The table widths that have graphs. Longer sequences run eagerly.
-_BLOCK_BUCKETS = (256, 128, 64, 32, 16)
-#: Attention pads a group to its longest member. Past this many wasted blocks, a new group is cheaper.
-_PADDING_BLOCKS = {"cpu": 128}
-_ACCELERATOR_PADDING_BLOCKS = 8192
+if TYPE_CHECKING:
+    from ray_omni.pipeline.settings import Pool
+
+#: A row that pads a batch: one position in the block that belongs to nobody.
+_PADDING: Extent = ([0], 0, 1)
+#: Prompts of these lengths reach every variant of the kernels that single steps do not.
+_WARM_UP_LENGTHS = (9, 40, 300)
 
 
 class Driver(Protocol):
-    """The owner of the sequences."""
+    """The owner of the sequences. Only `advance` and `fail` change them."""
 
-    def embed(self, spans: Sequence[Span]) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
-        """The spans' inputs, one after another, and the decoder's `boosts`."""
+    def embed(self, spans: Sequence[Span], last: torch.Tensor | None) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
+        """The spans' inputs, one after another, and the decoder's `boosts`.
 
-    def choose(self, spans: Sequence[Span], hidden: torch.Tensor) -> Sequence[list[int] | None]:
-        """What each span samples from its last hidden state, or None if it is not its turn. Changes nothing."""
+        If `last` is given, each span is one position, whose input follows from that row of the last step's choices.
+        """
+
+    def is_due(self, span: Span) -> bool:
+        """Whether the span ends where its sequence samples."""
+
+    def choose(self, spans: Sequence[Span], hidden: torch.Tensor) -> torch.Tensor:
+        """What spans that are due sample from their last hidden states: (spans, n), on the device."""
+
+    def can_follow(self, span: Span) -> bool:
+        """Whether all that the next position needs is known, but for what this span samples."""
 
     def advance(self, seq: Seq, chosen: list[int] | None) -> None: ...
 
     def fail(self, seq: Seq, error: Exception) -> None: ...
 
 
+@dataclass
+class _Step:
+    """A step that the device has been given."""
+
+    spans: Sequence[Span]
+    #: The numbers of the spans that sample.
+    due: list[int]
+    chosen: torch.Tensor
+    results: Download
+
+
 class Runner:
     def __init__(self, decoder: Decoder, pool: Pool, context: int, graphs: Graphs, tap: int | None = None) -> None:
-        self.decoder = decoder
+        self.decoder, self.graphs, self._kernels = decoder, graphs, decoder.kernels
         self.cache = KvCache(decoder, pool, context, keep_rows=tap is not None)
         self.scheduler = Scheduler(self.cache.blocks, pool.max_batch_tokens, pool.prefix_caching)
         self.context = min(context, self.cache.blocks * BLOCK_SIZE)
-        self.graphs = graphs
+        #: Whether to launch a step before reading the results of the last. On a CPU, nothing would overlap.
+        self.looks_ahead = self._kernels.device.type != "cpu"
+        self._ahead: _Step | None = None
         self._tap = tap
-        self._padding = _PADDING_BLOCKS.get(decoder.device.type, _ACCELERATOR_PADDING_BLOCKS)
-        shapes = product(graphs.row_buckets, _BLOCK_BUCKETS)
-        self._decode = graphs.compile("decode step", self.decode_step, shapes, self.decode_example)
+        for length in _WARM_UP_LENGTHS:
+            self._kernels.warm_up(lambda length=length: self._forward(*self._example(1, length)))  # type: ignore[misc]
+        shapes = [(rows,) for rows in graphs.row_buckets]
+        self._decode = graphs.compile(
+            "decode step", self._forward, shapes, self._example, kernels_only=decoder.kernels_only
+        )
 
     def step(self, runnable: Sequence[Seq], driver: Driver) -> None:
-        spans, fresh_blocks = self.scheduler.schedule(runnable)
-        self.cache.clear(fresh_blocks)
-        # Single steps first and by length, so that each attention group is one run of tokens.
-        spans.sort(key=lambda span: (span.end - span.start, span.end))
-        isolate(spans, lambda some: self._run(some, driver), lambda span, error: driver.fail(span.seq, error))
+        if ahead := self._ahead:
+            self._ahead = None
+            self._finish(ahead, runnable, driver)
+            return
+        spans = self.scheduler.schedule(runnable)
+        isolate(
+            spans,
+            lambda some: self._finish(self._launch(some, driver), runnable, driver),
+            lambda span, error: driver.fail(span.seq, error),
+        )
         if runnable and not spans:
             time.sleep(0.002)  # All wait for blocks that a stalled sequence will soon lose.
 
-    def stats(self) -> dict[str, int]:
+    def stats(self) -> dict[str, Any]:
         scheduler = self.scheduler
-        return {
+        return self.graphs.stats() | {
             "kv_blocks_used": scheduler.pool.used,
             "kv_blocks_total": scheduler.pool.total,
             "computed_tokens": scheduler.computed_tokens,
             "cached_tokens": scheduler.cached_tokens,
             "preemptions": scheduler.preemptions,
-            "graph_replays": self.graphs.replayed,
         }
 
-    def decode_step(
-        self, x: torch.Tensor, positions: torch.Tensor, table: torch.Tensor, indices: torch.Tensor
-    ) -> tuple[torch.Tensor]:
-        """One token for each row, in fixed shapes."""
-        return (self._forward(x, positions.T, [Group(table, indices)], ()),)
-
-    def decode_example(self, rows: int, blocks: int) -> tuple[torch.Tensor, ...]:
-        device, owners = self.decoder.device, min(rows, self.cache.blocks)
-        self.cache.kv[:, 1 : owners + 1].normal_()
-        x = torch.randn(owners, self.decoder.width, device=device, dtype=self.decoder.dtype)
-        table = torch.arange(1, owners + 1, device=device)[:, None].repeat(1, blocks)
-        indices = torch.randint(blocks * BLOCK_SIZE, (owners, 1), device=device)
-        return tuple(pad_rows(part, rows) for part in (x, indices.float().repeat(1, 3), table, indices))
-
-    def _run(self, spans: Sequence[Span], driver: Driver) -> None:
+    def _launch(self, spans: Sequence[Span], driver: Driver, last: torch.Tensor | None = None) -> _Step:
         for seq, start, _ in spans:
-            if seq.computed < start:
+            if seq.computed < start and last is None:
                 self.cache.load(seq, start)
-        hidden = self._last_states(spans, *driver.embed(spans))
-        chosen = driver.choose(spans, hidden)
-        healthy = hidden.sum(-1, dtype=torch.float32).isfinite().tolist()
-        for span, choice, is_healthy in zip(spans, chosen, healthy, strict=True):
-            if not is_healthy:
+        hidden = self._last_states(spans, *driver.embed(spans, last))
+        sums, due = hidden.sum(-1, dtype=torch.float32), [n for n, span in enumerate(spans) if driver.is_due(span)]
+        if not due:
+            return _Step(spans, due, sums[:0], Download(sums, sums[:0]))
+        chosen = driver.choose([spans[n] for n in due], self._select(hidden, due))
+        return _Step(spans, due, chosen, Download(sums, chosen))
+
+    def _finish(self, step: _Step, runnable: Sequence[Seq], driver: Driver) -> None:
+        # While the batch stays the same, the device gets its next step before the host waits for this one.
+        steady = self.looks_ahead and len(step.due) == len(runnable) and set(runnable) == {s.seq for s in step.spans}
+        if steady and all(map(driver.can_follow, step.spans)) and (spans := self.scheduler.follow(step.spans)):
+            with suppress(Exception):  # It is then tried as an ordinary step, which finds the request at fault.
+                self._ahead = self._launch(spans, driver, step.chosen)
+        sums, choices = (tensor.tolist() for tensor in step.results.wait())
+        chosen = dict(zip(step.due, choices, strict=True))
+        for number, span in enumerate(step.spans):
+            if self.scheduler.seqs.get(span.seq.key) is not span.seq:
+                continue  # It ended after this step was launched.
+            if not math.isfinite(sums[number]):
                 driver.fail(span.seq, NumericalError("The model's state for this request is not a number."))
                 continue
             self.scheduler.commit(span)
             try:
-                driver.advance(span.seq, choice)
+                driver.advance(span.seq, chosen.get(number))
             except Exception as error:
                 driver.fail(span.seq, error)
 
     def _last_states(self, spans: Sequence[Span], x: torch.Tensor, boosts: Sequence[torch.Tensor]) -> torch.Tensor:
-        positions = _positions(spans).to(x.device)
-        members = self._group(spans)
-        if len(members) == 1 and len(spans) == x.shape[0] and not boosts:
-            group = _tabulate(spans, x.device, _BLOCK_BUCKETS if self.graphs.row_buckets else ())
-            rows = self.graphs.rows(len(spans))
-            return self._decode(*(pad_rows(part, rows) for part in (x, positions.T, *group)))[0][: len(spans)]
-        hidden = self._forward(x, positions, [_tabulate(some, x.device) for some in members], boosts)
-        return hidden[[end - 1 for end in accumulate(span.end - span.start for span in spans)]]
+        tokens, device = x.shape[0], self._kernels.device
+        extents: list[Extent] = [(seq.blocks, start, end) for seq, start, end in spans]
+        decodes = tokens == len(spans) and not boosts
+        padding = self.graphs.rows(tokens) - tokens if decodes else 0
+        positions = upload(self.decoder.encode_positions(_positions(spans, padding)), device, np.float32)
+        batch = paged_batch(extents + [_PADDING] * padding, device, blocks_for(self.context) if decodes else None)
+        if decodes:
+            hidden, *tapped = self._decode(pad_rows(x, tokens + padding), positions, *batch)
+        else:
+            hidden, *tapped = self._forward(x, positions, *batch, boosts=boosts)
+        if tapped:
+            self.cache.rows[batch.slot_mapping] = tapped[0]
+        return self._select(hidden[:tokens], [n - 1 for n in accumulate(end - start for _, start, end in spans)])
 
     def _forward(
-        self, x: torch.Tensor, positions: torch.Tensor, groups: list[Group], boosts: Sequence[torch.Tensor]
-    ) -> torch.Tensor:
-        attention = PagedAttention(self.cache.layers, groups)
-        hidden, tapped = self.decoder(x, positions, attention, self._tap, boosts)
-        if self._tap is not None:
-            self.cache.rows.index_copy_(0, attention.slots, tapped)
-        return hidden
+        self, x: torch.Tensor, positions: torch.Tensor, *batch: Any, boosts: Sequence[torch.Tensor] = ()
+    ) -> tuple[torch.Tensor, ...]:
+        states = self.decoder(x, positions, self.cache.layers, Batch(*batch), self._tap, boosts)
+        return states[:1] if self._tap is None else states
 
-    def _group(self, spans: Sequence[Span]) -> list[list[Span]]:
-        groups: list[list[Span]] = []
-        for span in spans:
-            last = groups[-1] if groups else []
-            waste = sum(span.end - member.end for member in last) // BLOCK_SIZE
-            if last and span.end - span.start == last[0].end - last[0].start and waste <= self._padding:
-                last.append(span)
-            else:
-                groups.append([span])
-        return groups
+    def _select(self, rows: torch.Tensor, numbers: list[int]) -> torch.Tensor:
+        return rows if len(numbers) == rows.shape[0] else self._kernels.embed(rows, upload(numbers, rows.device))
 
-
-def _tabulate(spans: Sequence[Span], device: torch.device, widths: Sequence[int] = ()) -> Group:
-    needed = blocks_for(max(span.end for span in spans))
-    width = min((width for width in widths if width >= needed), default=needed)
-    table = [(span.seq.blocks + [0] * width)[:width] for span in spans]
-    indices = [list(range(span.start, span.end)) for span in spans]
-    return Group(torch.tensor(table, device=device), torch.tensor(indices, device=device))
+    def _example(self, rows: int, steps: int = 1) -> tuple[Any, ...]:
+        """Inputs of `_forward`: sequences of random lengths, over the first few blocks of the cache."""
+        device, longest = self._kernels.device, min(self.context, 320)
+        steps, blocks = min(steps, longest), min(self.cache.blocks, blocks_for(longest) + rows)
+        self.cache.kv[:, : blocks + 1].normal_()
+        extents: list[Extent] = []
+        for row in range(rows):
+            end = random.randint(steps, longest)
+            # Each writes to a last block of its own. If the cache has too few, the rest are padding.
+            table = [*range(1, blocks_for(end)), blocks_for(longest) + row]
+            extents.append((table, end - steps, end) if table[-1] <= blocks else _PADDING)
+        x = torch.randn(rows * steps, self.decoder.width, device=device, dtype=self._kernels.dtype)
+        x[[extent is _PADDING for extent in extents for _ in range(steps)]] = 0
+        positions = self.decoder.encode_positions(counted([n for _, start, end in extents for n in range(start, end)]))
+        return x, upload(positions, device, np.float32), *paged_batch(extents, device, blocks_for(self.context))
 
 
-def _positions(spans: Sequence[Span]) -> torch.Tensor:
-    counted = [seq.shift + index for seq, start, end in spans for index in range(start, end)]
-    positions = torch.tensor([counted] * 3, dtype=torch.float32)
+def _positions(spans: Sequence[Span], padding: int) -> np.ndarray:
+    positions = counted([seq.shift + index for seq, start, end in spans for index in range(start, end)] + [0] * padding)
     at = 0
     for seq, start, end in spans:
         if seq.positions is not None and start < seq.positions.shape[1]:
             given = seq.positions[:, start:end]
-            positions[:, at : at + given.shape[1]] = given
+            positions[:, at : at + given.shape[1]] = given.numpy()
         at += end - start
     return positions

@@ -1,25 +1,31 @@
-"""Batched sampling whose draws depend only on the seed, the position and the token.
-
-Each token's score gets Gumbel noise from a hash of those three, and the best score wins. That is an exact draw
-from the softmax, needs no generator state, and is the same in any batch, after any replay and on any device.
-"""
+"""Batched sampling whose draws depend only on the seed, the position and the token. The kernels do the drawing."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from itertools import count
 
+import numpy as np
 import torch
 
+from ray_omni.engines.torch.transfer import upload
+from ray_omni.kernels import Kernels
+from ray_omni.kernels.operands import BANNED, IN_PROMPT, OUTPUT, Draws
 from ray_omni.pipeline.request import Sampling
 
-_LOW_32 = 0xFFFFFFFF
 #: Below this, dividing by the temperature could overflow, and the draw is greedy in all but name.
 _COLDEST = 1e-5
+_NO_PENALTIES = (1, 0, 0)
+_serials = count()
 
 
 def is_greedy(sampling: Sampling) -> bool:
     return (sampling.temperature or 0) < _COLDEST
+
+
+def penalties(sampling: Sampling) -> tuple[float, float, float] | None:
+    given = (sampling.repetition_penalty or 1, sampling.presence_penalty or 0, sampling.frequency_penalty or 0)
+    return None if given == _NO_PENALTIES else given
 
 
 def draw_id(seed: int | None, position: int) -> int:
@@ -27,111 +33,97 @@ def draw_id(seed: int | None, position: int) -> int:
     return int.from_bytes(digest, "little")
 
 
-def _mix(x: torch.Tensor) -> torch.Tensor:
-    """Scramble 32-bit values. The multiplier is small enough for no product to overflow int64."""
-    x = ((x >> 16) ^ x) * 0x45D9F3B & _LOW_32
-    x = ((x >> 16) ^ x) * 0x45D9F3B & _LOW_32
-    return (x >> 16) ^ x
-
-
-def gumbel(draw_ids: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    """Noise (rows, candidates) for draws (rows,) and candidate tokens (rows or 1, candidates)."""
-    ids = draw_ids[:, None]
-    bits = _mix(_mix((tokens ^ ids) & _LOW_32) ^ (ids >> 24))
-    uniform = ((bits >> 9).float() + 0.5) / 2**23
-    return -torch.log(-torch.log(uniform))
-
-
-class Draws(NamedTuple):
-    """One row for each request. A greedy row has a top-k of 1."""
-
-    temperature: torch.Tensor
-    top_k: torch.Tensor
-    top_p: torch.Tensor
-    ids: torch.Tensor
-
-
 def plan_draws(
-    samplings: Sequence[Sampling], positions: Sequence[int], vocabulary: int, device: torch.device
-) -> tuple[Draws, int]:
-    """The draws, and how many of the best tokens they need ranked: 0 if no row filters."""
-    rows = []
-    for s in samplings:
+    samplings: Sequence[Sampling],
+    positions: Sequence[int],
+    vocabulary: int,
+    device: torch.device,
+    history_rows: Sequence[int] | None = None,
+) -> Draws:
+    reals, integers = [], []
+    for s, position, row in zip(samplings, positions, history_rows or [-1] * len(samplings), strict=True):
         top_k = min(s.top_k, vocabulary) if s.top_k and s.top_k > 0 else vocabulary
-        rows.append((1.0, 1, 1.0) if is_greedy(s) else (s.temperature, top_k, 1.0 if s.top_p is None else s.top_p))
-    temperatures, top_ks, top_ps = zip(*rows, strict=True)
-    ids = [draw_id(s.seed, position) for s, position in zip(samplings, positions, strict=True)]
-    draws = Draws(
-        torch.tensor(temperatures, dtype=torch.float32, device=device),
-        torch.tensor(top_ks, device=device),
-        torch.tensor(top_ps, dtype=torch.float32, device=device),
-        torch.tensor(ids, device=device),
-    )
-    filters = min(top_ks) < vocabulary or min(top_ps) < 1
-    return draws, max(top_ks) if filters else 0
-
-
-def _best(scores: torch.Tensor) -> torch.Tensor:
-    # On a CPU, NumPy's argmax is ten times as fast as torch's.
-    return torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
-
-
-def pick(logits: torch.Tensor, draws: Draws, ranked: int) -> torch.Tensor:
-    """One token for each row of float32 logits, with no host synchronisation."""
-    if ranked == 1:
-        return _best(logits)
-    scores = logits / draws.temperature[:, None]
-    if ranked == 0:
-        return (scores + gumbel(draws.ids, torch.arange(scores.shape[-1], device=scores.device))).argmax(-1)
-    scores, tokens = scores.topk(ranked)
-    rank = torch.arange(ranked, device=scores.device)
-    scores = scores.masked_fill(rank >= draws.top_k[:, None], -torch.inf)
-    share = scores.softmax(-1)
-    top_p = draws.top_p[:, None]
-    outside = (share.cumsum(-1) - share >= top_p) & (top_p < 1) & (rank > 0)
-    scores = scores.masked_fill(outside, -torch.inf) + gumbel(draws.ids, tokens)
-    return tokens.gather(-1, scores.argmax(-1, keepdim=True))[:, 0]
+        shape = (1, 1) if is_greedy(s) else (s.temperature, 1 if s.top_p is None else s.top_p)
+        reals.append((*shape, *(penalties(s) or _NO_PENALTIES)))
+        integers.append((1, 0, row) if is_greedy(s) else (top_k, draw_id(s.seed, position), row))
+    return Draws(upload(reals, device, np.float32), upload(integers, device))
 
 
 class History:
-    """The tokens that a request's penalties apply to."""
+    """What a request's penalties apply to. `tokens` gives its prompt, then its output so far."""
 
-    def __init__(self, prompt: Iterable[int], output: Iterable[int] = ()) -> None:
-        self.counts = Counter(output)
-        self.seen = {*prompt, *self.counts}
+    def __init__(self, tokens: Callable[[], Sequence[int]], prompt_length: int, banned: Sequence[int] = ()) -> None:
+        self.serial = next(_serials)
+        self.banned = list(banned)
+        self._tokens, self._prompt_length = tokens, prompt_length
 
-    def add(self, token: int) -> None:
-        self.counts[token] += 1
-        self.seen.add(token)
-
-
-def penalise(logits: torch.Tensor, samplings: Sequence[Sampling], histories: Sequence[History]) -> None:
-    """Apply the repetition, presence and frequency penalties in place."""
-    places: list[int] = []
-    factors: list[float] = []
-    costs: list[float] = []
-    for row, (s, history) in enumerate(zip(samplings, histories, strict=True)):
-        factor, once, each = s.repetition_penalty or 1.0, s.presence_penalty or 0, s.frequency_penalty or 0
-        tokens = history.seen if factor != 1 else history.counts if once or each else ()
-        start = row * logits.shape[-1]
-        places += [start + token for token in tokens]
-        factors += [factor] * len(tokens)
-        if once or each:
-            costs += [once + each * n if (n := history.counts[token]) else 0.0 for token in tokens]
-        else:
-            costs += [0.0] * len(tokens)
-    if places:
-        index = torch.tensor(places, device=logits.device)
-        scale, cost = logits.new_tensor(factors), logits.new_tensor(costs)
-        scores = logits.take(index)
-        logits.put_(index, torch.where(scores < 0, scores * scale, scores / scale) - cost)
+    def as_row(self, position: int, vocabulary: int) -> np.ndarray:
+        tokens = np.asarray(self._tokens(), np.int64)
+        prompt, output = tokens[: self._prompt_length], tokens[self._prompt_length :][:position]
+        row = np.bincount(output, minlength=vocabulary)[:vocabulary] * OUTPUT
+        row[prompt[prompt < vocabulary]] |= IN_PROMPT
+        row[self.banned] |= BANNED
+        return row
 
 
-def sample(
-    logits: torch.Tensor, samplings: Sequence[Sampling], histories: Sequence[History], positions: Sequence[int]
-) -> torch.Tensor:
-    """The next token of each row. `positions` counts each request's output so far. Changes `logits`."""
-    penalise(logits, samplings, histories)
-    if all(map(is_greedy, samplings)):
-        return _best(logits)
-    return pick(logits, *plan_draws(samplings, positions, logits.shape[-1], logits.device))
+class Sampler:
+    """Keeps each request's history on the device, where the kernel adds the token that it draws.
+
+    A row is made again from the `History` unless it has counted just the tokens before the position asked for. That
+    covers a new request, a step that is tried again, and a row that went to another request in between.
+    """
+
+    def __init__(self, kernels: Kernels, vocabulary: int, requests: int) -> None:
+        self._kernels, self._vocabulary = kernels, vocabulary
+        self._table = torch.empty(requests, vocabulary, dtype=torch.int32, device=kernels.device)
+        #: By serial, the longest unused first: its row, and how many output tokens that has counted.
+        self._rows: OrderedDict[int, tuple[int, int]] = OrderedDict()
+        kernels.warm_up(self._sample_at_random)
+
+    def __call__(
+        self,
+        logits: torch.Tensor,
+        samplings: Sequence[Sampling],
+        histories: Sequence[History],
+        positions: Sequence[int],
+    ) -> torch.Tensor:
+        """The next token of each row. `positions` counts each request's output so far."""
+        tokens = self._kernels.empty(len(samplings), dtype=torch.int64)
+        try:
+            self._kernels.sample(logits, self.plan(samplings, histories, positions), self._table, tokens)
+        except BaseException:
+            self._rows.clear()  # There is no telling what was counted.
+            raise
+        return tokens
+
+    def plan(self, samplings: Sequence[Sampling], histories: Sequence[History], positions: Sequence[int]) -> Draws:
+        if len(samplings) > len(self._table):
+            self._table = self._table.new_empty(len(samplings), self._vocabulary)
+            self._rows.clear()
+        for history in histories:
+            if history.serial in self._rows:
+                self._rows.move_to_end(history.serial)
+        rows = [
+            self._row(history, position) if history.banned or penalties(sampling) else -1
+            for sampling, history, position in zip(samplings, histories, positions, strict=True)
+        ]
+        return plan_draws(samplings, positions, self._vocabulary, self._kernels.device, rows)
+
+    def _row(self, history: History, position: int) -> int:
+        row, counted = self._rows.get(history.serial, (len(self._rows), -1))
+        if row == len(self._table):
+            _, (row, _) = self._rows.popitem(last=False)
+        if counted != position:
+            self._table[row] = upload(history.as_row(position, self._vocabulary), self._kernels.device, np.int32)
+        self._rows[history.serial] = (row, position + 1)
+        return row
+
+    def _sample_at_random(self) -> None:
+        device, size = self._kernels.device, self._vocabulary
+        filters = [(0, 0, 1), (1, 0, 1), (0.7, 50, 1), (1, 0, 0.9), (0.9, 40, 0.8)]
+        penalised = Sampling(repetition_penalty=1.1, presence_penalty=0.5, frequency_penalty=0.5)
+        samplings = [Sampling(temperature=t, top_k=k, top_p=p).over(penalised) for t, k, p in filters]
+        draws = plan_draws(samplings, range(len(filters)), size, device, range(len(filters)))
+        history = torch.randint(4 * OUTPUT, (len(filters), size), dtype=torch.int32, device=device)
+        logits = 3 * torch.randn(len(filters), size, device=device, dtype=self._kernels.dtype)
+        self._kernels.sample(logits, draws, history, self._kernels.empty(len(filters), dtype=torch.int64))

@@ -68,14 +68,13 @@ class Scheduler:
         if seq := self.seqs.pop(key, None):
             self._free(seq)
 
-    def schedule(self, runnable: Sequence[Seq]) -> tuple[list[Span], list[int]]:
-        """The step's spans, and the blocks newly taken for them. Running streams come before new prompts."""
+    def schedule(self, runnable: Sequence[Seq]) -> list[Span]:
+        """The step's spans. Running streams come before new prompts."""
         now = time.monotonic()
         for seq in runnable:
             seq.last_runnable = now
         waiting = [seq for seq in self.seqs.values() if seq.last_runnable == now and seq.computed < seq.length]
         spans: dict[str, Span] = {}
-        taken: list[int] = []
         budget = self._max_batch_tokens
         for seq in sorted(waiting, key=lambda seq: not seq.blocks or seq.length - seq.computed > 1):
             if not budget:
@@ -91,13 +90,23 @@ class Scheduler:
                 continue
             if admitting:
                 self.cached_tokens += seq.computed
-            fresh = [self.pool.take() for _ in range(blocks_for(seq.length) - len(seq.blocks))]
-            seq.blocks += fresh
-            taken += fresh
+            seq.blocks += [self.pool.take() for _ in range(blocks_for(seq.length) - len(seq.blocks))]
             start = max(seq.computed, len(seq.prefilled["kv"][0])) if seq.prefilled else seq.computed
             spans[seq.key] = span = Span(seq, start, min(seq.length, start + budget))
             budget -= span.end - span.start
-        return list(spans.values()), taken
+        return list(spans.values())
+
+    def follow(self, spans: Sequence[Span]) -> list[Span]:
+        """The position after each of these spans, or none if that would need a preemption."""
+        full = [seq for seq, _, end in spans if end == len(seq.blocks) * BLOCK_SIZE]
+        if len(full) > self.pool.free:
+            return []
+        for seq in full:
+            seq.blocks.append(self.pool.take())
+        now = time.monotonic()
+        for span in spans:
+            span.seq.last_runnable = now
+        return [Span(seq, end, end + 1) for seq, _, end in spans]
 
     def commit(self, span: Span) -> None:
         seq = span.seq

@@ -1,7 +1,5 @@
-"""The layers of vocoders, on signals shaped (rows, time, channels)."""
+"""Packs the layers of vocoders, which work on signals shaped (rows, time, channels)."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,62 +7,46 @@ import torch.nn.functional as F
 from torch import nn
 
 from ray_omni.engines.torch.heap import before_copying
-
-Filter = Callable[[torch.Tensor], torch.Tensor]
-
-#: A signal gets narrower as its rate grows. Kernels need about this many channels to fill a CPU's vectors.
-_VECTOR_CHANNELS = 32
+from ray_omni.kernels import Kernels
+from ray_omni.kernels.operands import Convolution, Snake
 
 
-def _per_moment(channels: int, make: Callable[[int], Filter]) -> Filter:
-    """A filter that treats each moment alone. `make(n)` gives it for n moments side by side, as one wider one."""
-    folds = {1 << bit: make(1 << bit) for bit in range(max(_VECTOR_CHANNELS // channels, 1).bit_length())}
-    widest = max(folds)
-
-    def apply(x: torch.Tensor) -> torch.Tensor:
-        rows, time, _ = x.shape
-        moments = math.gcd(rows * time, widest)
-        return folds[moments](x.reshape(-1, moments * channels)).view(rows, time, -1)
-
-    return apply
+def _take_weight(conv: nn.Conv1d | nn.ConvTranspose1d) -> torch.Tensor:
+    """The module gives it up, so that it is not held in two layouts."""
+    weight = conv.weight.detach()
+    before_copying(weight)
+    del conv.weight
+    return weight
 
 
-def convolution(conv: nn.Conv1d | nn.ConvTranspose1d, padding: int | None = None) -> Filter:
-    """A 1-D convolution as a channels-last 2-D one, which libraries run without reordering the signal."""
-    if isinstance(conv, nn.Conv1d) and (conv.kernel_size, conv.stride, conv.groups) == ((1,), (1,), 1):
-        return _per_moment(conv.in_channels, lambda moments: _pointwise(conv, moments))
-    before_copying(conv.weight)
-    weight = conv.weight.detach()[:, :, None].contiguous(memory_format=torch.channels_last)
-    conv.weight = nn.Parameter(weight[:, :, 0], requires_grad=False)  # Frees the first layout.
-    bias, groups = conv.bias, conv.groups
-    stride, dilation = (1, conv.stride[0]), (1, conv.dilation[0])
-    pad = (0, int(conv.padding[0]) if padding is None else padding)
-    run = F.conv_transpose2d if isinstance(conv, nn.ConvTranspose1d) else F.conv2d
-
-    def apply(x: torch.Tensor) -> torch.Tensor:
-        y = run(x[:, None].permute(0, 3, 1, 2), weight, bias, stride, pad, groups=groups, dilation=dilation)
-        return y.permute(0, 2, 3, 1)[:, 0]
-
-    return apply
+def convolution(kernels: Kernels, conv: nn.Conv1d) -> Convolution:
+    """Without its padding."""
+    return kernels.pack_convolution(_take_weight(conv).transpose(1, 2), conv.bias, conv.dilation[0])
 
 
-def _pointwise(conv: nn.Conv1d, moments: int) -> Filter:
-    weight = conv.weight[..., 0] if moments == 1 else torch.block_diag(*[conv.weight[..., 0]] * moments)
-    bias = None if conv.bias is None else conv.bias.repeat(moments)
-    return lambda x: F.linear(x, weight, bias)
+class Upsample:
+    """A transposed convolution, as a plain one whose outputs are `stride` moments side by side."""
+
+    def __init__(self, kernels: Kernels, conv: nn.ConvTranspose1d, padding: int) -> None:
+        (size,), (stride,) = conv.kernel_size, conv.stride
+        phases = F.pad(_take_weight(conv), (0, -size % stride)).unflatten(2, (-1, stride))
+        taps, bias = phases.shape[2], None if conv.bias is None else conv.bias.repeat(stride)
+        weight = phases.flip(2).permute(3, 1, 2, 0).reshape(stride * conv.out_channels, taps, -1)
+        self._kernels, self._conv = kernels, kernels.pack_convolution(weight, bias)
+        self._stride, self._growth = stride, size - stride - 2 * padding
+        self._zeros, self._skipped = taps - 1 - padding // stride, padding % stride
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        rows, length, _ = x.shape
+        y = self._kernels.convolution(with_silence(x, self._zeros), self._conv)
+        y = y.view(rows, y.shape[1] * self._stride, -1)
+        return y.narrow(1, self._skipped, length * self._stride + self._growth).contiguous()
 
 
-def snake(module: Any) -> Filter:
-    """x + sin(ax)^2 / b, with the exponentials of a and b taken once."""
+def with_silence(x: torch.Tensor, moments: int) -> torch.Tensor:
+    """On each side."""
+    return F.pad(x, (0, 0, moments, moments)) if moments else x
 
-    def make(moments: int) -> Filter:
-        frequency = module.alpha.exp().repeat(moments)
-        gain = (1 / (module.beta.exp() + module.no_div_by_zero)).repeat(moments)
 
-        def apply(x: torch.Tensor) -> torch.Tensor:
-            wave = (x * frequency).sin_().square_()
-            return torch.addcmul(x, wave, gain, out=wave)
-
-        return apply
-
-    return _per_moment(len(module.alpha), make)
+def snake(module: Any) -> Snake:
+    return Snake(module.alpha.float().exp(), 1 / (module.beta.float().exp() + module.no_div_by_zero))

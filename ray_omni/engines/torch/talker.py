@@ -1,10 +1,12 @@
 """The talker stage for models that sample codec frames, each fed with the next word of the answer."""
 
+from __future__ import annotations
+
 import hashlib
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
@@ -12,14 +14,18 @@ from ray_omni.engines.first_audio import FirstAudio
 from ray_omni.engines.torch.decoder import Decoder
 from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.engines.torch.runner import Runner
-from ray_omni.engines.torch.sampler import History, sample
+from ray_omni.engines.torch.sampler import History, Sampler
 from ray_omni.engines.torch.scheduler import Seq, Span
+from ray_omni.engines.torch.transfer import move, upload
 from ray_omni.engines.vocoder import Vocoder
+from ray_omni.kernels.operands import Linear
 from ray_omni.pipeline.errors import HandoffError
 from ray_omni.pipeline.messages import ANSWER_ROWS, CODES, PROMPT_ROWS, TALKER_KV, WORDS, Job, Prompt
 from ray_omni.pipeline.request import Sampling
-from ray_omni.pipeline.settings import Pool
 from ray_omni.pipeline.stage import Stage, Task, most_urgent
+
+if TYPE_CHECKING:
+    from ray_omni.pipeline.settings import Pool
 
 
 class TalkerModel(Protocol):
@@ -29,6 +35,8 @@ class TalkerModel(Protocol):
     """
 
     decoder: Decoder
+    #: Gives the logits of a frame's first code, with all that is neither sound nor a stop ruled out.
+    head: Linear
     context: int
     frame_seconds: float
     opening_frame: list[int]
@@ -46,9 +54,6 @@ class TalkerModel(Protocol):
 
     def speech_inputs(self, frames: torch.Tensor, tokens: torch.Tensor, rows: torch.Tensor | None) -> torch.Tensor: ...
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """Float32 scores for a frame's first code, with all that is neither sound nor a stop ruled out."""
-
     def complete_frames(
         self, hidden: torch.Tensor, first: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]
     ) -> torch.Tensor:
@@ -64,12 +69,22 @@ class _Speech:
     prompt_inputs: torch.Tensor | None = field(default=None, repr=False)
 
 
+def _words_known(task: Task[_Speech]) -> int:
+    """How many words can be fed. Once all are in, there is no end of padding."""
+    streams = [task.inputs[name] for name in (WORDS, ANSWER_ROWS) if name in task.inputs]
+    lengths = [stream.length for stream in streams]
+    if any(stream.complete and stream.length < max(lengths) for stream in streams):
+        raise HandoffError(f"The talker got {lengths[-1]} rows for {lengths[0]} answer tokens.")
+    return sys.maxsize if all(stream.complete for stream in streams) else min(lengths)
+
+
 class TalkerStage(Stage[_Speech]):
     def __init__(
         self, pool: str, model: TalkerModel, settings: Pool, graphs: Graphs, short_cut: Vocoder | None = None
     ) -> None:
         super().__init__(pool)
         self.model = model
+        self.sampler = Sampler(graphs.kernels, model.head.outputs, settings.max_requests)
         self.runner = Runner(model.decoder, settings, model.context, graphs)
         self.context: int = self.runner.context
         self.first_audio = FirstAudio(short_cut, self) if short_cut else None
@@ -77,7 +92,7 @@ class TalkerStage(Stage[_Speech]):
         self.paced_input = None if self._prefill_only else WORDS
         self._driver = _Driver(self)
 
-    def stats(self) -> dict[str, int]:
+    def stats(self) -> dict[str, Any]:
         return super().stats() | self.runner.stats()
 
     def close(self) -> None:
@@ -88,8 +103,10 @@ class TalkerStage(Stage[_Speech]):
     def _open(self, task: Task[_Speech]) -> None:
         job = task.job
         room = self.context - job.prompt.talker_length
-        history = History(self.model.prompt_codes, (frame[0] for frame in job.forced))
-        task.state = _Speech(list(job.forced), history, min(job.sampling.max_tokens or room, room))
+        frames, opening = list(job.forced), self.model.prompt_codes
+        banned = self.model.stop_codes if job.sampling.ignore_eos else ()
+        history = History(lambda: opening + [frame[0] for frame in frames], len(opening), banned)
+        task.state = _Speech(frames, history, min(job.sampling.max_tokens or room, room))
         self.emit(task, CODES, job.forced)
 
     def _close(self, task: Task[_Speech]) -> None:
@@ -105,7 +122,7 @@ class TalkerStage(Stage[_Speech]):
             return False
         state, before_words = task.state, task.job.prompt.talker_length - 1
         seq = state.seq = state.seq or self._admit(task)
-        seq.length = before_words + (0 if self._prefill_only else min(len(state.frames) + 1, self._words_known(task)))
+        seq.length = before_words + (0 if self._prefill_only else min(len(state.frames) + 1, _words_known(task)))
         # A prefilled prompt is loaded together with the first word.
         return seq.computed < seq.length and (seq.length > before_words or not seq.prefilled)
 
@@ -126,14 +143,6 @@ class TalkerStage(Stage[_Speech]):
             return "stop"
         return task.job.forced_finish or ("length" if len(task.state.frames) >= task.state.limit else None)
 
-    def _words_known(self, task: Task[_Speech]) -> int:
-        """How many words can be fed. Once all are in, there is no end of padding."""
-        streams = [task.inputs[name] for name in (WORDS, ANSWER_ROWS) if name in task.inputs]
-        lengths = [stream.length for stream in streams]
-        if any(stream.complete and stream.length < max(lengths) for stream in streams):
-            raise HandoffError(f"The talker got {lengths[-1]} rows for {lengths[0]} answer tokens.")
-        return sys.maxsize if all(stream.complete for stream in streams) else min(lengths)
-
     def _admit(self, task: Task[_Speech]) -> Seq:
         prompt = task.job.prompt
         kept, positions = self.model.prompt_layout(prompt)
@@ -149,7 +158,8 @@ class TalkerStage(Stage[_Speech]):
                 digest = hashlib.blake2b(row.view(torch.uint8).numpy().data, digest_size=7).digest()
                 identity[position] = -1 - int.from_bytes(digest, "little")
             seq.identity = list(identity.values())
-            on_device = rows.to(self.model.decoder.device, self.model.decoder.dtype) if len(rows) else None
+            kernels = self.model.decoder.kernels
+            on_device = move(rows.to(kernels.dtype), kernels.device) if len(rows) else None
             task.state.prompt_inputs = self.model.prompt_inputs(task.job, on_device)
         self.runner.scheduler.add(seq)
         return seq
@@ -168,7 +178,6 @@ class TalkerStage(Stage[_Speech]):
             self._end(task, "stop")
         elif frame:
             state.frames.append(frame)
-            state.history.add(frame[0])
             task.add_playback(self.model.frame_seconds)
             self.emit(task, CODES, [frame])
             if self.first_audio and len(state.frames) == 1:
@@ -181,10 +190,10 @@ class _Driver:
     """Turns the stage's requests into the runner's inputs, and its hidden states into frames."""
 
     def __init__(self, stage: TalkerStage) -> None:
-        self._stage, self._model = stage, stage.model
+        self._stage, self._model, self._kernels = stage, stage.model, stage.model.decoder.kernels
 
-    def embed(self, spans: Sequence[Span]) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        model, device = self._model, self._model.decoder.device
+    def embed(self, spans: Sequence[Span], last: torch.Tensor | None) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        model, device = self._model, self._kernels.device
         frames: list[list[int]] = []
         tokens: list[int] = []
         rows: list[torch.Tensor | None] = []
@@ -197,7 +206,8 @@ class _Driver:
                 prompts.append((len(tokens), task.state.prompt_inputs[start:end]))
             for index in range(max(start - before_words, 0), end - before_words):
                 words = task.inputs[WORDS]
-                frames.append(task.state.frames[index - 1] if index else model.opening_frame)
+                if last is None:
+                    frames.append(task.state.frames[index - 1] if index else model.opening_frame)
                 if index < words.length:
                     tokens.append(words.read(index, index + 1)[0][0])
                 else:
@@ -209,32 +219,28 @@ class _Driver:
         stacked = None
         if (some_row := next((row for row in rows if row is not None), None)) is not None:
             blank = torch.zeros_like(some_row)
-            stacked = torch.cat([blank if row is None else row for row in rows]).to(device, model.decoder.dtype)
-        x = model.speech_inputs(torch.tensor(frames, device=device), torch.tensor(tokens, device=device), stacked)
+            stacked = move(torch.cat([blank if row is None else row for row in rows]).to(self._kernels.dtype), device)
+        x = model.speech_inputs(upload(frames, device) if last is None else last, upload(tokens, device), stacked)
         if not prompts:
             return x, []
         between = x.tensor_split([at for at, _ in prompts])
         pairs = zip([prompt for _, prompt in prompts], between[1:], strict=True)
         return torch.cat([between[0], *(part for pair in pairs for part in pair)]), []
 
-    def choose(self, spans: Sequence[Span], hidden: torch.Tensor) -> list[list[int] | None]:
+    def is_due(self, span: Span) -> bool:
+        task = self._stage.tasks[span.seq.key]
+        return span.end >= task.job.prompt.talker_length + len(task.state.frames)
+
+    def choose(self, spans: Sequence[Span], hidden: torch.Tensor) -> torch.Tensor:
         tasks = [self._stage.tasks[span.seq.key] for span in spans]
-        due = {
-            row: task
-            for row, (span, task) in enumerate(zip(spans, tasks, strict=True))
-            if span.end == task.job.prompt.talker_length + len(task.state.frames)
-        }
-        if not due:
-            return [None] * len(spans)
-        hidden = hidden if len(due) == len(spans) else hidden[list(due)]
-        samplings = [task.job.sampling for task in due.values()]
-        positions = [len(task.state.frames) for task in due.values()]
-        logits = self._model.logits(hidden)
-        if endless := [[row] for row, sampling in enumerate(samplings) if sampling.ignore_eos]:
-            logits[torch.tensor(endless), torch.tensor(self._model.stop_codes)] = -torch.inf
-        first = sample(logits, samplings, [task.state.history for task in due.values()], positions)
-        frames = dict(zip(due, self._model.complete_frames(hidden, first, samplings, positions).tolist(), strict=True))
-        return [frames.get(row) for row in range(len(spans))]
+        samplings, histories = [task.job.sampling for task in tasks], [task.state.history for task in tasks]
+        positions = [span.end - task.job.prompt.talker_length for span, task in zip(spans, tasks, strict=True)]
+        first = self._stage.sampler(self._kernels.linear(hidden, self._model.head), samplings, histories, positions)
+        return self._model.complete_frames(hidden, first, samplings, positions)
+
+    def can_follow(self, span: Span) -> bool:
+        task = self._stage.tasks[span.seq.key]
+        return len(task.state.frames) + 1 < min(_words_known(task), task.state.limit)
 
     def advance(self, seq: Seq, chosen: list[int] | None) -> None:
         self._stage.take(self._stage.tasks[seq.key], seq, chosen)

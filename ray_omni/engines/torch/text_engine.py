@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -10,8 +11,10 @@ from ray_omni.engines.base import EngineSpec, Generation, Output
 from ray_omni.engines.torch.decoder import Decoder
 from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.engines.torch.runner import Runner
-from ray_omni.engines.torch.sampler import History, sample
+from ray_omni.engines.torch.sampler import History, Sampler
 from ray_omni.engines.torch.scheduler import Seq, Span
+from ray_omni.engines.torch.transfer import upload
+from ray_omni.kernels.operands import Linear
 from ray_omni.pipeline.errors import HandoffError
 from ray_omni.pipeline.messages import MediaItem
 
@@ -20,8 +23,8 @@ from ray_omni.pipeline.messages import MediaItem
 class TextModel:
     decoder: Decoder
     context: int
-    embed: Callable[[torch.Tensor], torch.Tensor]
-    head: Callable[[torch.Tensor], torch.Tensor]
+    embeddings: torch.Tensor
+    head: Linear
     #: A media item's embeddings, then its boosts: (1 + boosts, tokens, width).
     encode: Callable[[MediaItem], torch.Tensor] | None = None
 
@@ -39,7 +42,8 @@ class _Text:
 
 class TorchEngine:
     def __init__(self, model: TextModel, spec: EngineSpec, graphs: Graphs) -> None:
-        self.model = model
+        self.model, self._kernels = model, graphs.kernels
+        self.sampler = Sampler(self._kernels, model.head.outputs, spec.pool.max_requests)
         self.runner = Runner(model.decoder, spec.pool, model.context, graphs, spec.tap)
         self.context = self.runner.context
         self._texts: dict[str, _Text] = {}
@@ -55,7 +59,7 @@ class TorchEngine:
                 identity[index] = -1 - int.from_bytes(item.digest[:7], "little")
         length = len(tokens) - generation.prefill_only
         seq = Seq(generation.key, length, prompt.positions, identity, generation.prefilled)
-        self._texts[seq.key] = _Text(generation, seq, tokens, History(prompt.token_ids, generation.forced))
+        self._texts[seq.key] = _Text(generation, seq, tokens, History(lambda: tokens, len(prompt.token_ids)))
         self.runner.scheduler.add(seq)
 
     def remove(self, key: str) -> None:
@@ -72,7 +76,7 @@ class TorchEngine:
                 output.rows = part
         return self._outputs
 
-    def stats(self) -> dict[str, int]:
+    def stats(self) -> dict[str, Any]:
         return self.runner.stats()
 
     def close(self) -> None:
@@ -80,42 +84,42 @@ class TorchEngine:
 
     # As the runner's driver.
 
-    def embed(self, spans: Sequence[Span]) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    def embed(self, spans: Sequence[Span], last: torch.Tensor | None) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        if last is not None:
+            return self._kernels.embed(self.model.embeddings, last[:, 0]), []
         tokens = [token for seq, start, end in spans for token in self._texts[seq.key].tokens[start:end]]
-        x = self.model.embed(torch.tensor(tokens, device=self.model.decoder.device))
+        x = self._kernels.embed(self.model.embeddings, upload(tokens, self._kernels.device))
         planes, at = [x], 0
         for seq, start, end in spans:
             text = self._texts[seq.key]
             for number, item in enumerate(text.generation.prompt.media):
-                first, last = bisect_left(item.indices, start), bisect_left(item.indices, end)
-                if first == last:
+                first, stop = bisect_left(item.indices, start), bisect_left(item.indices, end)
+                if first == stop:
                     continue
                 encoded = self._encode(text, number, item)
                 planes += [torch.zeros_like(x) for _ in range(len(encoded) - len(planes))]
-                places = torch.tensor(item.indices[first:last], device=x.device) + (at - start)
+                places = upload(item.indices[first:stop], x.device) + (at - start)
                 for plane, values in zip(planes, encoded, strict=False):
-                    plane[places] = values[first:last]
-                if last == len(item.indices):
+                    plane[places] = values[first:stop].to(x.dtype)
+                if stop == len(item.indices):
                     del text.encoded[number]
             at += end - start
         return x, planes[1:]
 
-    def choose(self, spans: Sequence[Span], hidden: torch.Tensor) -> list[list[int] | None]:
-        due = {
-            row: text for row, span in enumerate(spans) if span.end == len((text := self._texts[span.seq.key]).tokens)
-        }
-        chosen: list[list[int] | None] = [None] * len(spans)
-        if due:
-            texts = due.values()
-            tokens = sample(
-                self.model.head(hidden if len(due) == len(spans) else hidden[list(due)]).float(),
-                [text.generation.sampling for text in texts],
-                [text.history for text in texts],
-                [len(text.tokens) - len(text.generation.prompt.token_ids) for text in texts],
-            )
-            for row, token in zip(due, tokens.tolist(), strict=True):
-                chosen[row] = [token]
-        return chosen
+    def is_due(self, span: Span) -> bool:
+        return span.end >= len(self._texts[span.seq.key].tokens)
+
+    def choose(self, spans: Sequence[Span], hidden: torch.Tensor) -> torch.Tensor:
+        texts = [self._texts[span.seq.key] for span in spans]
+        return self.sampler(
+            self._kernels.linear(hidden, self.model.head),
+            [text.generation.sampling for text in texts],
+            [text.history for text in texts],
+            [span.end - len(text.generation.prompt.token_ids) for span, text in zip(spans, texts, strict=True)],
+        )[:, None]
+
+    def can_follow(self, span: Span) -> bool:
+        return span.end < self.context
 
     def advance(self, seq: Seq, chosen: list[int] | None) -> None:
         text, output = self._texts[seq.key], Output(seq.key)
@@ -134,7 +138,6 @@ class TorchEngine:
             (output.token,) = chosen
             text.tokens += chosen
             seq.identity += chosen
-            text.history.add(chosen[0])
             seq.length += 1
         self._outputs.append(output)
 

@@ -1,14 +1,17 @@
 """Loads a Hugging Face chat model for the torch engine."""
 
+import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from ray_omni.engines.torch.any_decoder import AnyDecoder
-from ray_omni.engines.torch.attention import Group, PagedAttention
+from ray_omni.engines.torch.batch import counted, paged_batch
 from ray_omni.engines.torch.blocks import BLOCK_SIZE
-from ray_omni.engines.torch.decoder import FusedDecoder
+from ray_omni.engines.torch.decoder import Decoder, FusedDecoder, cache_shape
 from ray_omni.engines.torch.linear import projection
 from ray_omni.engines.torch.text_engine import TextModel
+from ray_omni.engines.torch.transfer import upload
+from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.family import Site
 from ray_omni.pipeline.errors import ConfigError
 
@@ -17,21 +20,33 @@ _LLAMA_SHAPED = {"llama", "qwen2", "qwen3", "qwen3_moe"}
 
 
 def load_chat_model(name: str, context: int, site: Site, quantization: str | None) -> TextModel:
-    model, report = AutoModelForCausalLM.from_pretrained(name, dtype=site.dtype, output_loading_info=True)
+    config, kernels = AutoConfig.from_pretrained(name), site.kernels
+    # LongRoPE's frequencies change with the length, and only transformers' own module follows that.
+    fuses = config.model_type in _LLAMA_SHAPED and config.hidden_act == "silu"
+    fuses = fuses and config.rope_parameters["rope_type"] != "longrope"
+    if quantization and not fuses:
+        raise ConfigError(f"stages.thinker.quantization: not available for {config.model_type} models")
+    dtype = site.weight_dtype(Checkpoint(name), "") if fuses else site.dtype
+    model, report = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
     if report["missing_keys"]:
         raise ConfigError(f"model: {name} has no tensor {min(report['missing_keys'])}")
     model = model.to(site.device).eval()
-    config, embed = model.config, model.get_input_embeddings()
-    head = projection(model.get_output_embeddings(), quantization=quantization)
-    if config.model_type in _LLAMA_SHAPED and config.hidden_act == "silu":
-        return TextModel(FusedDecoder(model.model, quantization=quantization), context, embed, head)
-    if quantization:
-        raise ConfigError(f"stages.thinker.quantization: not available for {config.model_type} models")
+    head, embed = (
+        projection(kernels, model.get_output_embeddings(), quantization=quantization),
+        model.get_input_embeddings(),
+    )
+    if fuses:
+        decoder: Decoder = FusedDecoder(kernels, model.model, quantization=quantization)
+        # A copy, or this one tensor would keep the whole checkpoint's file mapped.
+        return TextModel(decoder, context, embed.weight.detach().clone(), head)
     tokens = torch.arange(5, 5 + BLOCK_SIZE, device=site.device)
     expected = model(tokens[None], use_cache=False).logits[0, -1].float()
     try:
-        text_model = TextModel(AnyDecoder(model.base_model), context, embed, head)
-        _check(text_model, tokens, expected)
+        # Some models scale their embeddings as they look them up.
+        is_plain = torch.equal(embed(tokens), embed.weight[tokens])
+        table = embed.weight if is_plain else embed(torch.arange(embed.num_embeddings, device=site.device))
+        text_model = TextModel(AnyDecoder(kernels, model.base_model), context, table, head)
+        _check(text_model, tokens, expected, 1e-3 if dtype == torch.float32 else 0.1)
     except Exception as error:
         raise ConfigError(
             f"model: the torch engine cannot run {config.model_type} models ({error}). Try stages.thinker.engine: vllm"
@@ -39,14 +54,13 @@ def load_chat_model(name: str, context: int, site: Site, quantization: str | Non
     return text_model
 
 
-def _check(model: TextModel, tokens: torch.Tensor, expected: torch.Tensor) -> None:
+def _check(model: TextModel, tokens: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
     """A prompt in two steps must give transformers' logits. It does not if the model has state besides keys."""
-    layers, heads, dim = model.decoder.kv_shape
-    x = model.embed(tokens)
-    cache = x.new_zeros(layers, 1, BLOCK_SIZE, 2 * heads, dim).unbind()
-    for indices in torch.arange(len(tokens), device=x.device).split(len(tokens) - 1):
-        attention = PagedAttention(cache, [Group(indices.new_zeros(1, 1), indices[None])])
-        hidden, _ = model.decoder(x[indices], indices.expand(3, -1), attention)
-    tolerance = 1e-3 if x.dtype == torch.float32 else 0.1
-    if not (model.head(hidden)[0].float() - expected).norm() <= tolerance * expected.norm():
+    decoder, kernels = model.decoder, model.decoder.kernels
+    cache, last = kernels.empty(*cache_shape(decoder, 1)).unbind(), len(tokens) - 1
+    for start, end in (0, last), (last, last + 1):
+        positions = upload(decoder.encode_positions(counted(range(start, end))), kernels.device, np.float32)
+        batch = paged_batch([([0], start, end)], kernels.device)
+        hidden, _ = decoder(kernels.embed(model.embeddings, tokens[start:end]), positions, cache, batch)
+    if not (kernels.linear(hidden, model.head)[0].float() - expected).norm() <= tolerance * expected.norm():
         raise NotImplementedError("its output differs from that of transformers")

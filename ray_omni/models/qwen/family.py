@@ -1,8 +1,11 @@
 """The frontend and the thinker, which differ little between the Qwen omni families."""
 
+from __future__ import annotations
+
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import nn
@@ -18,7 +21,9 @@ from ray_omni.models.qwen.prompts import MediaRules, PromptWriter
 from ray_omni.pipeline.messages import MediaItem, Prompt
 from ray_omni.pipeline.request import Message
 from ray_omni.pipeline.service import ModelInfo
-from ray_omni.pipeline.settings import Settings
+
+if TYPE_CHECKING:
+    from ray_omni.pipeline.settings import Settings
 
 SAMPLE_RATE = 24_000
 
@@ -70,10 +75,11 @@ class QwenFamily(Family):
         config, load = self.config.thinker_config, self.checkpoint.load
         text_class, audio_class, vision_class = self.thinker_classes
         words, where = config.text_config, (site.device, site.dtype)
-        text = load(lambda: text_class(words), "thinker.model.", *where)
+        text = site.load(self.checkpoint, lambda: text_class(words), "thinker.model.")
+        linear = partial(nn.Linear, words.hidden_size, words.vocab_size, bias=False)
+        head = site.load(self.checkpoint, linear, "thinker.lm_head.")
         ears = load(lambda: audio_class(config.audio_config), "thinker.audio_tower.", *where)
         eyes = load(lambda: vision_class(config.vision_config), "thinker.visual.", *where)
-        head = load(lambda: nn.Linear(words.hidden_size, words.vocab_size, bias=False), "thinker.lm_head.", *where)
 
         def encode(item: MediaItem) -> torch.Tensor:
             values = item.values.to(*where, copy=True)
@@ -84,17 +90,13 @@ class QwenFamily(Family):
             return torch.stack([seen.pooler_output, *seen.get("deepstack_features", ())])
 
         quantization = self.settings.stages.thinker.quantization
-        decoder = FusedDecoder(text, multi_axis=True, quantization=quantization)
-        logits = projection(head, quantization=quantization)
-        return TextModel(decoder, words.max_position_embeddings, text.embed_tokens, logits, encode)
+        decoder = FusedDecoder(site.kernels, text, multi_axis=True, quantization=quantization)
+        logits = projection(site.kernels, head, quantization=quantization)
+        return TextModel(decoder, words.max_position_embeddings, text.embed_tokens.weight, logits, encode)
 
 
-def word_table(checkpoint: Checkpoint, config: Any, site: Site) -> nn.Embedding:
+def word_table(checkpoint: Checkpoint, config: Any, site: Site) -> torch.Tensor:
     """The talker's copy of the thinker's embeddings, so that a token id can stand for its row."""
     words = config.thinker_config.text_config
-    return checkpoint.load(
-        lambda: nn.Embedding(words.vocab_size, words.hidden_size),
-        "thinker.model.embed_tokens.",
-        site.device,
-        site.dtype,
-    )
+    table = partial(nn.Embedding, words.vocab_size, words.hidden_size)
+    return site.load(checkpoint, table, "thinker.model.embed_tokens.").weight

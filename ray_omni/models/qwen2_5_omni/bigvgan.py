@@ -1,65 +1,58 @@
 """Qwen2.5-Omni's BigVGAN: from a mel spectrogram to samples, channels last."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from ray_omni.engines.torch.signal import Filter, convolution, snake
+from ray_omni.engines.torch.signal import Upsample, convolution, snake, with_silence
+from ray_omni.kernels import Kernels
 
 #: Mel frames on each side of a chunk that make it equal to a one-piece decode.
 CONTEXT_FRAMES = 16
 
-
-def _hold_edges(x: torch.Tensor, before: int, after: int) -> torch.Tensor:
-    return torch.cat([x[:, :1].expand(-1, before, -1), x, x[:, -1:].expand(-1, after, -1)], 1)
+_Layer = Callable[..., torch.Tensor]
 
 
-def _depthwise(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    return F.conv2d(x[:, None].permute(0, 3, 1, 2), weight, groups=weight.shape[0]).permute(0, 2, 3, 1)[:, 0]
-
-
-class _SmoothSnake:
-    """Snake at twice the rate, between two low-pass filters. Even and odd samples are kept apart throughout."""
-
-    def __init__(self, module: Any) -> None:
-        channels = len(module.act.alpha)
-        self._snake = snake(module.act)
-        up, down = 2 * module.upsample.filter.flatten().flip(0), module.downsample.filter.flatten()
-        phases = (up[0::2], up[1::2], down[1::2], down[0::2])
-        self._up_even, self._up_odd, self._down_even, self._down_odd = (
-            taps.expand(channels, 1, 1, -1).contiguous() for taps in phases
+def _convolution(kernels: Kernels, module: Any, activation: Any = None) -> _Layer:
+    """A convolution that keeps the length, after its anti-aliased snake if it has one."""
+    conv = convolution(kernels, module)
+    if activation:
+        weights = snake(activation.act)
+        filters = torch.stack(
+            [2 * activation.upsample.filter.flatten().flip(0), activation.downsample.filter.flatten()]
         )
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        even = self._snake(_depthwise(_hold_edges(x, 3, 2), self._up_even))
-        odd = self._snake(_depthwise(_hold_edges(x, 2, 3), self._up_odd))
-        first, last = even[:, :1], odd[:, -1:]
-        even = torch.cat([first.expand(-1, 2, -1), even, last.expand(-1, 3, -1)], 1)
-        odd = torch.cat([first.expand(-1, 3, -1), odd, last.expand(-1, 2, -1)], 1)
-        return _depthwise(even, self._down_even).add_(_depthwise(odd, self._down_odd))
+    def apply(x: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
+        x = kernels.smooth_snake(x, weights, filters) if activation else x
+        return kernels.convolution(with_silence(x, conv.reach // 2), conv, add_to)
+
+    return apply
 
 
-def _residual_block(block: Any) -> Filter:
-    smooth = [_SmoothSnake(activation) for activation in block.activations]
-    firsts, seconds = map(convolution, block.convs1), map(convolution, block.convs2)
-    units = list(zip(smooth[0::2], firsts, smooth[1::2], seconds, strict=True))
+def _residual_block(kernels: Kernels, block: Any) -> _Layer:
+    convs = [conv for pair in zip(block.convs1, block.convs2, strict=True) for conv in pair]
+    layers = [_convolution(kernels, *pair) for pair in zip(convs, block.activations, strict=True)]
 
     def apply(x: torch.Tensor) -> torch.Tensor:
-        for before, first, between, second in units:
-            x = second(between(first(before(x)))).add_(x)
+        x = x.clone()
+        for first, second in zip(layers[0::2], layers[1::2], strict=True):
+            second(first(x), add_to=x)
         return x
 
     return apply
 
 
 class BigVgan:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, kernels: Kernels, model: Any) -> None:
         self._normalise = model.process_mel_spectrogram
-        self._first, self._last = convolution(model.conv_pre), convolution(model.conv_post)
-        self._last_snake = _SmoothSnake(model.activation_post)
-        blocks, count = [_residual_block(block) for block in model.resblocks], model.num_residual_blocks
-        self._levels = [(convolution(up[0]), blocks[n * count : (n + 1) * count]) for n, up in enumerate(model.ups)]
+        self._first = _convolution(kernels, model.conv_pre)
+        self._last = _convolution(kernels, model.conv_post, model.activation_post)
+        blocks, count = [_residual_block(kernels, block) for block in model.resblocks], model.num_residual_blocks
+        self._levels = [
+            (Upsample(kernels, up, up.padding[0]), blocks[n * count : (n + 1) * count])
+            for n, (up,) in enumerate(model.ups)
+        ]
 
     def __call__(self, mel: torch.Tensor) -> torch.Tensor:
         """Samples (rows, time) for `mel` (rows, frames, bins)."""
@@ -67,4 +60,4 @@ class BigVgan:
         for upsample, blocks in self._levels:
             x = upsample(x)
             x = sum((block(x) for block in blocks[1:]), blocks[0](x)) / len(blocks)
-        return self._last(self._last_snake(x))[..., 0].clamp(-1, 1)
+        return self._last(x)[..., 0].clamp(-1, 1)

@@ -7,20 +7,21 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ray_omni.engines.torch.attention import additive_mask
 from ray_omni.engines.torch.linear import projection
+from ray_omni.kernels import Kernels
 
 # The published sampler: ten times, crowded towards the start, and classifier-free guidance.
 _TIMES, _GUIDANCE = 10, 0.5
 
 
 class _Block:
-    def __init__(self, block: Any, times: torch.Tensor) -> None:
+    def __init__(self, kernels: Kernels, block: Any, times: torch.Tensor) -> None:
         attention = block.attn
         self.reach = (block.look_backward_block, block.look_ahead_block)
-        self._heads = attention.heads
-        self._qkv = projection(attention.to_q, attention.to_k, attention.to_v)
-        self._out, self._feed_forward = projection(attention.to_out[0]), block.ff
+        self._kernels, self._heads = kernels, attention.heads
+        self._qkv = projection(kernels, attention.to_q, attention.to_k, attention.to_v)
+        linears = (attention.to_out[0], block.ff.ff[0], block.ff.ff[-1])
+        self._out, self._widen, self._narrow = (projection(kernels, linear) for linear in linears)
         # The times are fixed, so the shifts, scales and gates are too.
         modulation = block.attn_norm.linear(F.silu(times)).unflatten(1, (6, -1))
         modulation[:, [1, 4]] += 1
@@ -30,22 +31,21 @@ class _Block:
         self, x: torch.Tensor, time: int, rotation: torch.Tensor, size: int, mask: torch.Tensor
     ) -> torch.Tensor:
         shift, scale, gate, shift_after, scale_after, gate_after = self._modulation[time]
-        rows, length, width = x.shape
+        (rows, length, width), linear = x.shape, self._kernels.linear
         normed = F.layer_norm(x, (width,), scale, shift, 1e-6)
-        qkv = self._qkv(normed.flatten(0, 1)).view(rows, length, 3, self._heads, -1)
+        qkv = linear(normed, self._qkv).view(rows, length, 3, self._heads, -1)
         # Only the first head is rotated, in neighbouring pairs.
         torch.view_as_complex(qkv[:, :, :2, 0].unflatten(-1, (-1, 2))).mul_(rotation)
         # Most layers look only within a block, which is then a sequence of its own.
         query, key, value = qkv.view(-1, length if any(self.reach) else size, *qkv.shape[2:]).permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).reshape(rows * length, -1)
-        x = torch.addcmul(x, gate, self._out(mixed).view_as(x))
-        return torch.addcmul(
-            x, gate_after, self._feed_forward(F.layer_norm(x, (width,), scale_after, shift_after, 1e-6))
-        )
+        x.addcmul_(gate, linear(mixed, self._out).view_as(x))
+        wide = linear(F.layer_norm(x, (width,), scale_after, shift_after, 1e-6), self._widen)
+        return x.addcmul_(gate_after, linear(F.gelu(wide, approximate="tanh"), self._narrow))
 
 
 class Dit:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, kernels: Kernels, model: Any) -> None:
         self.block_size, self.repeats, self.mel_bins = model.block_size, model.repeats, model.mel_dim
         self.device = model.proj_out.weight.device
         steps = [1 - math.cos(math.pi / 2 * n / (_TIMES - 1)) for n in range(_TIMES)]
@@ -53,7 +53,7 @@ class Dit:
         thirds = [start + (end - start) * third / 3 for start, end in pairwise(steps) for third in range(3)]
         times = model.time_embed(torch.tensor([*thirds, steps[-1]], device=self.device))
         blocks = model.transformer_blocks
-        self._blocks = [_Block(blocks.pop(0), times) for _ in range(len(blocks))]
+        self._blocks = [_Block(kernels, blocks.pop(0), times) for _ in range(len(blocks))]
         scale, shift = model.norm_out.linear(F.silu(times)).chunk(2, 1)
         self._final = list(zip(1 + scale, shift, strict=True))
         self._to_mel = model.proj_out
@@ -110,4 +110,4 @@ class Dit:
         else:
             ahead = index // self.block_size - index[:, None] // self.block_size
             allowed = (ahead >= -reach[0]) & (ahead <= reach[1]) & (real[:, None] | ~real[..., None])
-        return additive_mask(allowed, torch.float32)[:, None]
+        return torch.where(allowed, 0.0, -torch.inf)[:, None]

@@ -1,5 +1,6 @@
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -81,9 +82,9 @@ class Qwen25Omni(QwenFamily):
             words = word_table(self.checkpoint, self.config, site)
             talker = Qwen25Talker(self.checkpoint, self.config, words, self._speakers, self.frame_seconds, site)
             return TalkerStage(site.name, talker, site.pool, site.graphs())
-        config = self.config.token2wav_config
         # The DiT's integration needs float32, whatever the other stages use.
+        config, graphs = self.config.token2wav_config, replace(site, dtype=torch.float32).graphs()
         model = self.checkpoint.load(
             lambda: modeling.Qwen2_5OmniToken2WavModel(config), "token2wav.", site.device, torch.float32
         )
-        return VocoderStage(Token2Wav(model, self._speakers, self.settings.stages.vocoder, SAMPLE_RATE, site.graphs()))
+        return VocoderStage(Token2Wav(model, self._speakers, self.settings.stages.vocoder, SAMPLE_RATE, graphs), graphs)

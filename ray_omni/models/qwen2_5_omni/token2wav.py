@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 from ray_omni.engines.noise import noise_by_position
 from ray_omni.engines.torch.graphs import Graphs, pad_rows
+from ray_omni.engines.torch.transfer import move
 from ray_omni.engines.vocoder import Cut
 from ray_omni.models.qwen2_5_omni.bigvgan import CONTEXT_FRAMES, BigVgan
 from ray_omni.models.qwen2_5_omni.dit import Dit
@@ -27,8 +28,8 @@ class Token2Wav:
     def __init__(
         self, model: Any, speakers: dict[str, dict[str, Any]], settings: Vocoder, sample_rate: int, graphs: Graphs
     ) -> None:
-        self.dit = dit = Dit(model.code2wav_dit_model)
-        self._bigvgan = BigVgan(model.code2wav_bigvgan_model)
+        self.dit = dit = Dit(graphs.kernels, model.code2wav_dit_model)
+        self._bigvgan = BigVgan(graphs.kernels, model.code2wav_bigvgan_model)
         self._voices = {name: dit.voice(voice["cond"], voice["ref_mel"]) for name, voice in speakers.items()}
         self._block = dit.block_size // dit.repeats
         self._back, self._ahead = settings.blocks_back * self._block, settings.blocks_ahead * self._block
@@ -43,6 +44,7 @@ class Token2Wav:
             (rows, codes) for rows in graphs.row_buckets for size, codes in windows if rows * size <= self.batch_frames
         ]
         self._solve = graphs.compile("DiT", dit.solve, shapes, self.example)
+        graphs.kernels.warm_up(lambda: self._bigvgan(self.example(2, self._block)[1]))
 
     def next_cut(self, codes: Stream, start: int, hurry: bool) -> tuple[int, Hashable] | None:
         end = start + self._chunk(start)
@@ -58,7 +60,7 @@ class Token2Wav:
             return [(torch.zeros(size * dit.repeats * self._hop), None)] * len(cuts)  # Heard already.
         codes = torch.tensor([cut.codes.read(cut.start - back, cut.end + self._ahead) for cut in cuts])[..., 0]
         frames = codes.shape[1] * dit.repeats
-        padded = back + self._chunk(lead.start) + self._ahead if self._graphs.row_buckets else codes.shape[1]
+        padded = back + self._chunk(lead.start) + self._ahead if self._graphs.pads else codes.shape[1]
         codes = F.pad(codes, (0, -(-padded // self._block) * self._block - codes.shape[1]))
         noise = [
             noise_by_position(
@@ -68,7 +70,12 @@ class Token2Wav:
         ]
         voices = torch.stack([self._voices[cut.job.voice] for cut in cuts])
         inputs = (codes, torch.stack(noise), voices, torch.full((len(cuts),), frames))
-        (mel,) = self._solve(*(pad_rows(part.to(dit.device), self._graphs.rows(len(cuts))) for part in inputs))
+        (mel,) = self._solve(
+            *(
+                pad_rows(move(part, dit.device) if part.is_cpu else part, self._graphs.rows(len(cuts)))
+                for part in inputs
+            )
+        )
         first, last = back * dit.repeats, (back + size) * dit.repeats
         before = min(first, CONTEXT_FRAMES)
         samples = self._bigvgan(mel[: len(cuts), first - before : min(last + CONTEXT_FRAMES, frames)])

@@ -5,20 +5,25 @@ A request carries those as one flat vector, which makes a batch a matrix.
 """
 
 import math
+import random
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import nn
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
-from ray_omni.engines.torch.attention import additive_mask, attend
-from ray_omni.engines.torch.decoder import FusedDecoder
-from ray_omni.engines.torch.graphs import Graphs, pad_rows
-from ray_omni.engines.torch.signal import convolution, snake
+from ray_omni.engines.torch.batch import counted, paged_batch
+from ray_omni.engines.torch.blocks import BLOCK_SIZE, blocks_for
+from ray_omni.engines.torch.decoder import FusedDecoder, cache_shape
+from ray_omni.engines.torch.graphs import Graphs
+from ray_omni.engines.torch.linear import projection
+from ray_omni.engines.torch.signal import Upsample, convolution, snake
+from ray_omni.engines.torch.transfer import upload
 from ray_omni.engines.vocoder import Cut
+from ray_omni.kernels import Kernels
+from ray_omni.kernels.operands import Batch, Snake
 from ray_omni.pipeline.stream import Stream
 
 #: The frames in one cut. Few sizes make for large batches and few graphs.
@@ -28,20 +33,23 @@ _CUT_SIZES = (16, 8, 4, 2, 1)
 class _Memory:
     """Hands each layer what it kept from the last chunk, and collects what it keeps from this one."""
 
-    def __init__(self, carried: torch.Tensor | None) -> None:
+    def __init__(self, kernels: Kernels, carried: torch.Tensor, is_first: bool) -> None:
         self.kept: list[torch.Tensor] = []
-        self._carried, self._at = carried, 0
+        self._kernels, self._carried, self._is_first, self._at = kernels, carried, is_first, 0
 
-    def extend(self, x: torch.Tensor, steps: int, *, silence_first: bool = True) -> torch.Tensor:
-        """`x` (rows, time, ...) with the `steps` before it in front."""
-        shape = (x.shape[0], steps, *x.shape[2:])
-        if self._carried is not None:
-            size = math.prod(shape[1:])
-            x = torch.cat([self._carried[:, self._at : self._at + size].view(shape), x], 1)
-            self._at += size
-        elif silence_first:
-            x = torch.cat([x.new_zeros(shape), x], 1)
-        self.kept.append(x[:, -steps:].flatten(1))
+    def extend(self, x: torch.Tensor, steps: int, activation: Snake | None, silence_first: bool = True) -> torch.Tensor:
+        """`x` (rows, time, channels), activated, with the `steps` before it in front."""
+        rows, _, channels = x.shape
+        before: Any = self._carried[:, self._at : self._at + steps * channels].view(rows, steps, channels)
+        self._at += steps * channels
+        if not steps or (self._is_first and not silence_first):
+            before = None
+        if activation:
+            x = self._kernels.snake(x, activation, before)
+        elif before is not None:
+            x = torch.cat([before, x], 1)
+        if steps:
+            self.kept.append(x[:, -steps:].flatten(1))
         return x
 
 
@@ -49,52 +57,82 @@ class _Memory:
 _Layer = Callable[[torch.Tensor, _Memory], torch.Tensor]
 
 
-def _streaming(module: Any) -> _Layer:
-    if isinstance(module, modeling.Qwen3OmniMoeCausalConvNet):
-        conv, reach = convolution(module.conv), module.padding
-        return lambda x, memory: conv(memory.extend(x, reach) if reach else x)
-    if isinstance(module, modeling.Qwen3OmniMoeCausalTransConvNet):
-        # Neighbouring columns overlap, and the model drops the half that has no neighbour.
-        overlap = module.left_pad
-        spread = convolution(module.conv, padding=overlap)
-        return lambda x, memory: spread(memory.extend(x, 1, silence_first=False) if overlap else x)
-    if isinstance(module, modeling.Qwen3OmniMoeSnakeBeta):
-        activation = snake(module)
-        return lambda x, memory: activation(x)
-    if isinstance(module, modeling.Qwen3OmniMoeConvNeXtBlock):
-        depthwise = _streaming(module.dwconv)
-        pointwise = nn.Sequential(module.norm, module.pwconv1, module.act, module.pwconv2)
-        gain = module.gamma
-        return lambda x, memory: torch.addcmul(x, gain, pointwise(depthwise(x, memory)))
-    if isinstance(module, modeling.Qwen3OmniMoeCode2WavDecoderResidualUnit):
-        branch = _streaming([module.act1, module.conv1, module.act2, module.conv2])
-        return lambda x, memory: branch(x, memory).add_(x)
-    children = module.block if isinstance(module, modeling.Qwen3OmniMoeCode2WavDecoderBlock) else module
-    layers = [_streaming(child) for child in children]
+class _Convolutions:
+    """The layers after the transformer. Each snake runs together with the convolution that it feeds."""
 
-    def chain(x: torch.Tensor, memory: _Memory) -> torch.Tensor:
-        for layer in layers:
-            x = layer(x, memory)
-        return x
+    def __init__(self, kernels: Kernels, modules: Sequence[Any]) -> None:
+        #: How many values the layers keep between chunks.
+        self.memory_size = 0
+        self._kernels = kernels
+        self.run = self._chain(modules)
 
-    return chain
+    def _chain(self, modules: Sequence[Any]) -> _Layer:
+        layers, activation = [], None
+        for module in modules:
+            if isinstance(module, modeling.Qwen3OmniMoeSnakeBeta):
+                activation = snake(module)
+            else:
+                layers.append(self._layer(module, activation))
+                activation = None
+
+        def chain(x: torch.Tensor, memory: _Memory) -> torch.Tensor:
+            for layer in layers:
+                x = layer(x, memory)
+            return x
+
+        return chain
+
+    def _layer(self, module: Any, activation: Snake | None) -> _Layer:
+        kernels = self._kernels
+        if isinstance(module, modeling.Qwen3OmniMoeCausalConvNet):
+            conv = convolution(kernels, module.conv)
+            self.memory_size += conv.reach * module.conv.in_channels
+            return lambda x, memory: kernels.convolution(memory.extend(x, conv.reach, activation), conv)
+        if isinstance(module, modeling.Qwen3OmniMoeCausalTransConvNet):
+            # Neighbouring columns overlap, and the model drops the half that has no neighbour.
+            upsample, steps = Upsample(kernels, module.conv, module.left_pad), int(module.left_pad > 0)
+            self.memory_size += steps * module.conv.in_channels
+            return lambda x, memory: upsample(memory.extend(x, steps, activation, silence_first=False))
+        if isinstance(module, modeling.Qwen3OmniMoeCode2WavDecoderResidualUnit):
+            wide = self._layer(module.conv1, snake(module.act1))
+            between, narrow = snake(module.act2), convolution(kernels, module.conv2.conv)
+            return lambda x, memory: kernels.convolution(kernels.snake(wide(x, memory), between), narrow, x)
+        if isinstance(module, modeling.Qwen3OmniMoeConvNeXtBlock):
+            return self._conv_next(module)
+        return self._chain(module.block if isinstance(module, modeling.Qwen3OmniMoeCode2WavDecoderBlock) else module)
+
+    def _conv_next(self, module: Any) -> _Layer:
+        kernels, reach = self._kernels, module.dwconv.padding
+        depthwise, norm = module.dwconv.conv.to(kernels.dtype), module.norm.to(kernels.dtype)
+        taps = depthwise.weight[:, 0].T.contiguous()
+        widen, narrow = projection(kernels, module.pwconv1), projection(kernels, module.pwconv2, gain=module.gamma)
+        self.memory_size += reach * depthwise.in_channels
+
+        def apply(x: torch.Tensor, memory: _Memory) -> torch.Tensor:
+            windows = memory.extend(x, reach, None).unfold(1, len(taps), 1).mT
+            mixed = norm((windows * taps).sum(2).add_(depthwise.bias)).contiguous()
+            return kernels.linear(F.gelu(kernels.linear(mixed, widen)), narrow, x)
+
+        return apply
 
 
 class Code2Wav:
     def __init__(self, model: Any, sample_rate: int, graphs: Graphs) -> None:
-        for layer in model.pre_transformer.layers:
-            # Folded into the weights, the layer scales leave an ordinary Llama layer.
-            layer.self_attn.o_proj.weight.mul_(layer.self_attn_layer_scale.scale[:, None])
-            layer.mlp.down_proj.weight.mul_(layer.mlp_layer_scale.scale[:, None])
         self.sample_rate = sample_rate
-        self._transformer = FusedDecoder(model.pre_transformer)
-        self.batch_frames = 32 if self._transformer.device.type == "cpu" else 256
-        self._config = model.config
-        self._table, self._offsets = model.code_embedding.weight, model.code_offset.flatten()
-        self._upsample = _streaming([model.upsample, model.decoder])
-        self._graphs = graphs
-        shapes = [(rows, 1, True) for rows in graphs.row_buckets]
-        shapes += [(r, size, False) for r in graphs.row_buckets for size in _CUT_SIZES if r * size <= self.batch_frames]
+        self._graphs, self._kernels, self._config = graphs, graphs.kernels, model.config
+        self.batch_frames = 256
+        if self._kernels.device.type == "cpu":
+            # A frame costs about a thousand multiplications for each of these, and a long step keeps newcomers waiting.
+            self.batch_frames = min(max(2**18 // self._config.decoder_dim**2, _CUT_SIZES[0]), 256)
+        self._transformer = FusedDecoder(self._kernels, model.pre_transformer)
+        self._table = model.code_embedding.weight
+        self._convolutions = _Convolutions(self._kernels, [*model.upsample, *model.decoder])
+        #: Keys and values lie in a ring of blocks, with room for a window and the longest cut.
+        self._ring = blocks_for(self._config.sliding_window - 1 + _CUT_SIZES[0])
+        self._ring_size = math.prod(cache_shape(self._transformer, self._ring))
+        self._silence = self._kernels.empty(self._ring_size + self._convolutions.memory_size).zero_()
+        shapes = [(r, size, False) for r in graphs.row_buckets for size in _CUT_SIZES if r * size <= self.batch_frames]
+        shapes += [(rows, 1, True) for rows in graphs.row_buckets]
         self._step = graphs.compile("vocoder", self.step, shapes, self.example)
 
     def next_cut(self, codes: Stream, start: int, hurry: bool) -> tuple[int, Hashable] | None:
@@ -105,42 +143,41 @@ class Code2Wav:
         return start + size, (size, start == 0)
 
     def decode(self, cuts: Sequence[Cut]) -> list[tuple[torch.Tensor, Any]]:
-        device, rows = self._transformer.device, self._graphs.rows(len(cuts))
-        frames = torch.tensor([cut.codes.read(cut.start, cut.end) for cut in cuts], device=device)
-        starts = torch.tensor([cut.start for cut in cuts], device=device)
-        carried = pad_rows(torch.stack([cut.carried for cut in cuts]), rows) if cuts[0].start else None
-        samples, kept = self._step(pad_rows(frames, rows), pad_rows(starts, rows), carried)
+        padded = [*cuts, *[cuts[-1]] * (self._graphs.rows(len(cuts)) - len(cuts))]
+        frames = np.array([cut.codes.read(cut.start, cut.end) for cut in padded])
+        carried = torch.stack([cut.carried if cut.start else self._silence for cut in padded])
+        samples, kept = self._step(*self._inputs(frames, [cut.start for cut in padded], carried))
         # Copies, so that one slow request does not keep its whole batch's state alive.
-        return list(zip(samples[: len(cuts)].cpu(), [row.clone() for row in kept[: len(cuts)]], strict=True))
+        states = [row.clone() for row in kept[: len(cuts)]] if len(padded) > 1 else [kept[0]]
+        return list(zip(samples[: len(cuts)].cpu(), states, strict=True))
 
     def step(
-        self, frames: torch.Tensor, starts: torch.Tensor, carried: torch.Tensor | None
+        self, codes: torch.Tensor, carried: torch.Tensor, is_first: bool, rotation: torch.Tensor, *batch: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Samples for `frames` (rows, time, codes) that begin at frames `starts`, and what to carry on."""
-        rows, steps, _ = frames.shape
-        memory, window = _Memory(carried), self._config.sliding_window
-        positions = starts[:, None] + torch.arange(steps, device=frames.device)
-        key_positions = starts[:, None, None] + torch.arange(1 - window, steps, device=frames.device)
-        back = positions[..., None] - key_positions
-        mask = additive_mask((back >= 0) & (back < window) & (key_positions >= 0), self._transformer.dtype)
+        """Samples for the frames of each row of `carried`, and what to carry on."""
+        rows, rings = carried.shape[0], carried[:, : self._ring_size].contiguous()
+        blocks = rings.view(-1, *cache_shape(self._transformer, 0)[2:])
+        cache = [blocks[layer * self._ring :] for layer in range(self._transformer.kv_shape[0])]
+        x = self._kernels.embed(self._table, codes).div_(codes.shape[1])
+        x, _ = self._transformer(x, rotation, cache, Batch(*batch))
+        memory = _Memory(self._kernels, carried[:, self._ring_size :], is_first)
+        samples = self._convolutions.run(x.view(rows, -1, x.shape[1]), memory)
+        return samples[..., 0].clamp(-1, 1).float(), torch.cat([rings, *memory.kept], 1)
 
-        def slide(
-            layer: int, query: torch.Tensor, kv: torch.Tensor, scale: float, window: int | None = None
-        ) -> torch.Tensor:
-            return attend(query, memory.extend(kv.unflatten(0, (rows, steps)), mask.shape[2] - steps), mask, scale)
+    def example(self, rows: int, steps: int, is_first: bool) -> tuple[Any, ...]:
+        frames = np.random.randint(self._config.codebook_size, size=(rows, steps, self._config.num_quantizers))
+        carried = self._kernels.empty(rows, len(self._silence)).normal_()
+        return self._inputs(frames, [0 if is_first else random.randint(1, 300) for _ in range(rows)], carried)
 
-        x = F.embedding(frames + self._offsets, self._table).mean(2).flatten(0, 1)
-        x = self._transformer(x, positions.view(1, -1), slide)[0].view(rows, steps, -1)
-        return self._upsample(x, memory)[..., 0].clamp(-1, 1).float(), torch.cat(memory.kept, 1)
-
-    @cached_property
-    def _carried_size(self) -> int:
-        return self.step(*self.example(1, 1, first=True))[1].shape[1]
-
-    def example(self, rows: int, steps: int, first: bool) -> tuple[Any, ...]:
-        device, config = self._transformer.device, self._config
-        frames = torch.randint(config.codebook_size, (rows, steps, config.num_quantizers), device=device)
-        if first:
-            return frames, torch.zeros(rows, dtype=torch.long, device=device), None
-        carried = torch.randn(rows, self._carried_size, device=device, dtype=self._transformer.dtype)
-        return frames, torch.randint(1, 200, (rows,), device=device), carried
+    def _inputs(self, frames: np.ndarray, starts: list[int], carried: torch.Tensor) -> tuple[Any, ...]:
+        """Those of `step`, for `frames` (rows, time, codes) that begin at frames `starts`."""
+        (_, steps, groups), device, extents = frames.shape, self._kernels.device, []
+        turn, blocks_per_row = self._ring * BLOCK_SIZE, self._ring * self._transformer.kv_shape[0]
+        for row, start in enumerate(starts):
+            # Attention is told of at most two earlier turns of the ring, so the block table has one width.
+            start = min(start, turn + start % turn)
+            extents.append(([row * blocks_per_row + n for n in range(self._ring)] * 3, start, start + steps))
+        codes = frames.reshape(-1, groups) + np.arange(groups) * self._config.codebook_size
+        rotation = self._transformer.encode_positions(counted(np.add.outer(starts, range(steps))))
+        batch = paged_batch(extents, device)
+        return upload(codes, device), carried, not starts[0], upload(rotation, device, np.float32), *batch

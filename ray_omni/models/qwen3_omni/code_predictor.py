@@ -2,24 +2,25 @@
 
 import secrets
 from collections.abc import Sequence
-from functools import lru_cache
-from itertools import product
-from typing import Any
+from functools import cache, lru_cache
+from itertools import accumulate
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import nn
 
-from ray_omni.engines.torch.attention import additive_mask, attend
-from ray_omni.engines.torch.decoder import FusedDecoder
+from ray_omni.engines.torch.batch import counted, paged_batch
+from ray_omni.engines.torch.blocks import blocks_for
+from ray_omni.engines.torch.decoder import FusedDecoder, cache_shape
 from ray_omni.engines.torch.graphs import Graphs, pad_rows
 from ray_omni.engines.torch.linear import projection
-from ray_omni.engines.torch.sampler import Draws, is_greedy, pick, plan_draws
+from ray_omni.engines.torch.sampler import is_greedy, plan_draws
+from ray_omni.engines.torch.transfer import upload
+from ray_omni.kernels.operands import Batch, Draws
 from ray_omni.pipeline.request import Sampling
 
 _TOP_K, _TOP_P = 50, 0.8
-#: Spreads one draw id into a different one for each code of the frame.
-_GROUP_STRIDE = 0x9E3779B97F4A7
 
 
 @lru_cache(maxsize=1024)
@@ -28,73 +29,78 @@ def predictor_sampling(greedy: bool, seed: int | None) -> Sampling:
     return Sampling(temperature=0 if greedy else 1, top_k=_TOP_K, top_p=_TOP_P, seed=seed)
 
 
-def group_draws(draw_ids: torch.Tensor, group: int) -> torch.Tensor:
-    return draw_ids + group * _GROUP_STRIDE
+class _Layout(NamedTuple):
+    """All that is the same for every frame of a batch of one size."""
+
+    cache: Sequence[torch.Tensor]
+    #: The rotation and the batch of each pass. The first has two positions: the talker's state and the first code.
+    passes: list[tuple[torch.Tensor, Batch]]
+    second_positions: torch.Tensor
 
 
 class CodePredictor:
-    def __init__(self, model: Any, first_table: nn.Embedding, graphs: Graphs) -> None:
-        self._decoder = FusedDecoder(model.model)
-        self._heads = [projection(head) for head in model.lm_head]
+    def __init__(self, model: Any, first_table: torch.Tensor, graphs: Graphs) -> None:
+        self._graphs, self._kernels = graphs, graphs.kernels
+        self._decoder = FusedDecoder(self._kernels, model.model)
+        self._heads = [projection(self._kernels, head) for head in model.lm_head]
         self._vocabulary = model.config.vocab_size
-        self._graphs = graphs
-        device = self._decoder.device
         # One table for all groups, each followed by a row of zeros that stands for "no code".
-        tables = [F.pad(table.weight, (0, 0, 0, 1)) for table in (first_table, *model.model.codec_embedding)]
-        self._table = torch.cat(tables)
-        self._tables = self._table.split([len(table) for table in tables])
-        self._offsets = torch.tensor([0, *(len(table) for table in tables[:-1])], device=device).cumsum(0)
-        cos, sin = self._decoder.rotation(torch.arange(len(tables), device=device)[None])
-        self._opening_rotation = cos[:2], sin[:2]
-        self._rotations = list(zip(cos.split(1), sin.split(1), strict=True))
-        self._opening_mask = additive_mask(torch.ones(1, 2, 2, device=device).tril().bool(), self._decoder.dtype)
-        self._step = graphs.compile("code predictor", self.step, product(graphs.row_buckets, (1, _TOP_K)), self.example)
+        tables = [first_table, *(table.weight for table in model.model.codec_embedding)]
+        self._table = torch.cat([F.pad(table, (0, 0, 0, 1)) for table in tables])
+        sizes = [len(table) + 1 for table in tables]
+        self._tables = self._table.split(sizes)
+        self._offsets = upload([0, *accumulate(sizes[:-1])], self._kernels.device)
+        # Graphs point into these, so they are kept for good.
+        self._layout, self._cache = cache(self._make_layout), cache(self._make_cache)
+        shapes = [(rows,) for rows in graphs.row_buckets]
+        self._step = graphs.compile("code predictor", self.step, shapes, self.example, kernels_only=True)
 
     def lone_code(self, code: int) -> list[int]:
         """A frame with a first code and no others."""
         return [code] + [self._vocabulary] * len(self._heads)
 
     def embed(self, frames: torch.Tensor) -> torch.Tensor:
-        return F.embedding(frames + self._offsets, self._table).sum(1)
+        return self._kernels.embed(self._table, (frames + self._offsets).contiguous())
 
     def __call__(
         self, hidden: torch.Tensor, first: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]
     ) -> torch.Tensor:
+        count, rows = len(samplings), self._graphs.rows(len(samplings))
         own = [predictor_sampling(is_greedy(sampling), sampling.seed) for sampling in samplings]
-        draws, ranked = plan_draws(own, positions, self._vocabulary, hidden.device)
-        rows = self._graphs.rows(len(own))
-        return self._step(ranked, *(pad_rows(part, rows) for part in (hidden, first, *draws)))[0][: len(own)]
+        padding = rows - count
+        draws = plan_draws(own + own[:1] * padding, [*positions, *[0] * padding], self._vocabulary, hidden.device)
+        opening = torch.cat([hidden, self._kernels.embed(self._tables[0], first)], 1)
+        (others,) = self._step(pad_rows(opening, rows), *draws)
+        return torch.cat([first[:, None], others.T[:count]], 1)
 
-    def step(self, ranked: int, hidden: torch.Tensor, first: torch.Tensor, *plan: torch.Tensor) -> tuple[torch.Tensor]:
-        draws, rows = Draws(*plan), hidden.shape[0]
-        layers, heads, dim = self._decoder.kv_shape
-        cache = hidden.new_empty(layers, rows, len(self._tables), 2 * heads, dim).unbind()
-        codes = [first]
+    def step(self, opening: torch.Tensor, *draws: torch.Tensor) -> tuple[torch.Tensor]:
+        """From the two opening inputs of each row, side by side, to the codes after the first: (groups, rows)."""
+        kernels, rows = self._kernels, opening.shape[0]
+        layout, codes = self._layout(rows), kernels.empty(len(self._heads), rows, dtype=torch.int64)
+        for number, (head, (rotation, batch)) in enumerate(zip(self._heads, layout.passes, strict=True)):
+            x = kernels.embed(self._tables[number], codes[number - 1]) if number else opening.view(2 * rows, -1)
+            state, _ = self._decoder(x, rotation, layout.cache, batch)
+            state = state if number else kernels.embed(state, layout.second_positions)
+            kernels.sample(kernels.linear(state, head), Draws(*draws), None, codes[number], number + 1)
+        return (codes,)
 
-        def remember(
-            layer: int, query: torch.Tensor, kv: torch.Tensor, scale: float, window: int | None = None
-        ) -> torch.Tensor:
-            known = cache[layer][:, : len(codes) + 1]
-            if len(codes) == 1:
-                known.copy_(kv.unflatten(0, (rows, 2)))
-                return attend(query, known, self._opening_mask, scale)
-            known[:, -1] = kv
-            return attend(query, known, None, scale)
+    def example(self, rows: int) -> tuple[Any, ...]:
+        device = self._kernels.device
+        samplings = [predictor_sampling(row % 4 == 3, secrets.randbits(32)) for row in range(rows)]
+        opening = torch.randn(rows, 2 * self._decoder.width, device=device, dtype=self._kernels.dtype)
+        return opening, *plan_draws(samplings, range(rows), self._vocabulary, device)
 
-        x = torch.stack([hidden, self._tables[0].index_select(0, first)], 1).flatten(0, 1)
-        cos, sin = (part.repeat(rows, 1, 1) for part in self._opening_rotation)
-        state = self._decoder.run(x, (cos, sin), remember)[0][1::2]
-        for group, head in enumerate(self._heads, start=1):
-            if group > 1:
-                x = self._tables[group - 1].index_select(0, codes[-1])
-                state = self._decoder.run(x, self._rotations[group], remember)[0]
-            own = draws if ranked == 1 else draws._replace(ids=group_draws(draws.ids, group))
-            codes.append(pick(head(state).float(), own, ranked))
-        return (torch.stack(codes, 1),)
+    def _make_layout(self, rows: int) -> _Layout:
+        device, blocks, passes = self._kernels.device, blocks_for(len(self._tables)), []
+        for end in range(2, len(self._tables) + 1):
+            start = 0 if end == 2 else end - 1
+            rotation = self._decoder.encode_positions(counted([*range(start, end)] * rows))
+            extents = [(range(row * blocks, (row + 1) * blocks), start, end) for row in range(rows)]
+            passes.append((upload(rotation, device, np.float32), paged_batch(extents, device)))
+        # Batch sizes up to the same power of two share a cache.
+        shared = self._cache(blocks << (rows - 1).bit_length())
+        return _Layout(shared, passes, upload(range(1, 2 * rows, 2), device))
 
-    def example(self, rows: int, ranked: int) -> tuple[Any, ...]:
-        device = self._decoder.device
-        samplings = [predictor_sampling(ranked == 1, secrets.randbits(32)) for _ in range(rows)]
-        draws, _ = plan_draws(samplings, range(rows), self._vocabulary, device)
-        hidden = torch.randn(rows, self._decoder.width, device=device, dtype=self._decoder.dtype)
-        return ranked, hidden, torch.randint(self._vocabulary, (rows,), device=device), *draws
+    def _make_cache(self, blocks: int) -> Sequence[torch.Tensor]:
+        shape = cache_shape(self._decoder, blocks)
+        return torch.zeros(shape, device=self._kernels.device, dtype=self._kernels.dtype).unbind()

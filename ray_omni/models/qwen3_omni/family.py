@@ -1,7 +1,9 @@
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
@@ -17,8 +19,10 @@ from ray_omni.models.qwen3_omni.reference import Qwen3Reference
 from ray_omni.models.qwen3_omni.talker import OPENING_LENGTH, Qwen3Talker, user_positions
 from ray_omni.pipeline.messages import Prompt
 from ray_omni.pipeline.request import Sampling
-from ray_omni.pipeline.settings import Settings
 from ray_omni.pipeline.stage import Stage
+
+if TYPE_CHECKING:
+    from ray_omni.pipeline.settings import Settings
 
 
 class Qwen3Omni(QwenFamily):
@@ -64,13 +68,13 @@ def build_speech_stage(checkpoint: Checkpoint, config: Any, site: Site, first_au
 
     def code2wav(graphs: Graphs) -> Code2Wav:
         build = partial(modeling.Qwen3OmniMoeCode2Wav, config.code2wav_config)
-        return Code2Wav(checkpoint.load(build, "code2wav.", site.device, site.dtype), SAMPLE_RATE, graphs)
+        return Code2Wav(site.load(checkpoint, build, "code2wav."), SAMPLE_RATE, graphs)
 
     graphs = site.graphs()
     if site.name == "vocoder":
-        return VocoderStage(code2wav(graphs))
+        return VocoderStage(code2wav(graphs), graphs)
     talker = Qwen3Talker(checkpoint, config, word_table(checkpoint, config, site), _frame_seconds(config), site, graphs)
-    short_cut = code2wav(Graphs()) if first_audio and site.name == "talker" else None
+    short_cut = code2wav(Graphs(site.kernels)) if first_audio and site.name == "talker" else None
     return TalkerStage(site.name, talker, site.pool, graphs, short_cut)
 
 

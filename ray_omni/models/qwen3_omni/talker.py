@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
 from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import Qwen3OmniMoeTalkerForConditionalGeneration
 
 from ray_omni.engines.torch.decoder import Decoder, FusedDecoder
 from ray_omni.engines.torch.graphs import Graphs
-from ray_omni.engines.torch.linear import projection
+from ray_omni.engines.torch.linear import masked_head, projection
+from ray_omni.engines.torch.transfer import upload
+from ray_omni.kernels.operands import Linear
 from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.family import Site
 from ray_omni.models.qwen3_omni.code_predictor import CodePredictor
@@ -24,10 +25,10 @@ _CONTROL_CODES = 1024
 
 def user_positions(tokens: Sequence[int], config: Any) -> list[int]:
     """The talker's prompt is the user's turns alone."""
-    kept, in_user_turn = [], False
+    kept, in_user_turn, start, user = [], False, config.im_start_token_id, config.user_token_id
     for position, token in enumerate(tokens):
-        if token == config.im_start_token_id:
-            in_user_turn = list(tokens[position + 1 : position + 2]) == [config.user_token_id]
+        if token == start:
+            in_user_turn = list(tokens[position + 1 : position + 2]) == [user]
         if in_user_turn:
             kept.append(position)
     return kept
@@ -35,26 +36,26 @@ def user_positions(tokens: Sequence[int], config: Any) -> list[int]:
 
 class Qwen3Talker:
     def __init__(
-        self, checkpoint: Checkpoint, config: Any, words: nn.Embedding, frame_seconds: float, site: Site, graphs: Graphs
+        self, checkpoint: Checkpoint, config: Any, words: torch.Tensor, frame_seconds: float, site: Site, graphs: Graphs
     ) -> None:
-        own = config.talker_config
-        model = checkpoint.load(
-            lambda: Qwen3OmniMoeTalkerForConditionalGeneration(own), "talker.", site.device, site.dtype
-        )
-        self.decoder: Decoder = FusedDecoder(model.model, multi_axis=True)
-        self.predictor = CodePredictor(model.code_predictor, model.model.codec_embedding, graphs)
+        own, kernels = config.talker_config, site.kernels
+        model = site.load(checkpoint, lambda: Qwen3OmniMoeTalkerForConditionalGeneration(own), "talker.")
+        self.decoder: Decoder = FusedDecoder(kernels, model.model, multi_axis=True)
+        self.predictor = CodePredictor(model.code_predictor, model.model.codec_embedding.weight, graphs)
         self.context = own.text_config.max_position_embeddings
         self.frame_seconds = frame_seconds
         self.opening_frame = self.predictor.lone_code(own.codec_bos_id)
         self.end_token, self.pad_token = config.tts_eos_token_id, config.tts_pad_token_id
         self.stop_codes = [own.codec_eos_token_id]
         self.prompt_codes: list[int] = []
-        self._config, self._words = config, words
-        self._from_text, self._from_hidden = model.text_projection, model.hidden_projection
-        self._head = projection(model.codec_head)
-        self._ruled_out = torch.zeros(own.text_config.vocab_size, device=site.device)
-        self._ruled_out[-_CONTROL_CODES:] = -torch.inf
-        self._ruled_out[own.codec_eos_token_id] = 0
+        self._config, self._words, self._kernels = config, words, kernels
+        self._from_text, self._from_hidden = (
+            [projection(kernels, mlp.linear_fc1), projection(kernels, mlp.linear_fc2)]
+            for mlp in (model.text_projection, model.hidden_projection)
+        )
+        codes = torch.arange(own.text_config.vocab_size)
+        allowed = (codes < len(codes) - _CONTROL_CODES) | (codes == own.codec_eos_token_id)
+        self.head = masked_head(kernels, model.codec_head, allowed)
 
     def prompt_layout(self, prompt: Prompt) -> tuple[list[int], torch.Tensor | None]:
         kept = user_positions(prompt.token_ids, self._config)
@@ -72,24 +73,23 @@ class Qwen3Talker:
         assistant = len(tokens) - 1 - tokens[::-1].index(config.im_start_token_id)
         text = [tokens[position] for position in kept] + tokens[assistant : assistant + 3]
         text += [config.tts_pad_token_id] * 4 + [config.tts_bos_token_id]
-        x = self._from_text(self._words(torch.tensor(text, device=self.decoder.device)))
+        x = self._resize(self._kernels.embed(self._words, upload(text, self._kernels.device)), self._from_text)
         if rows is not None:
             place = {position: index for index, position in enumerate(kept)}
-            x[[place[position] for position in job.prompt.row_positions]] = self._from_hidden(rows)
+            places = upload([place[position] for position in job.prompt.row_positions], x.device)
+            x[places] = self._resize(rows, self._from_hidden)
         speaker = {name.lower(): code for name, code in own.speaker_id.items()}[job.voice.lower()]
         codes = [own.codec_nothink_id, own.codec_think_bos_id, own.codec_think_eos_id, speaker, own.codec_pad_id]
-        x[-len(codes) :] += self.predictor.embed(
-            torch.tensor(list(map(self.predictor.lone_code, codes)), device=x.device)
-        )
+        x[-len(codes) :] += self.predictor.embed(upload(list(map(self.predictor.lone_code, codes)), x.device))
         return x
 
     def speech_inputs(self, frames: torch.Tensor, tokens: torch.Tensor, rows: torch.Tensor | None) -> torch.Tensor:
-        return self.predictor.embed(frames) + self._from_text(self._words(tokens))
-
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self._head(hidden).float() + self._ruled_out
+        return self._resize(self._kernels.embed(self._words, tokens), self._from_text, self.predictor.embed(frames))
 
     def complete_frames(
         self, hidden: torch.Tensor, first: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]
     ) -> torch.Tensor:
         return self.predictor(hidden, first, samplings, positions)
+
+    def _resize(self, x: torch.Tensor, layers: Sequence[Linear], add_to: torch.Tensor | None = None) -> torch.Tensor:
+        return self._kernels.linear(self._kernels.linear(x, layers[0], silu=True), layers[1], add_to)

@@ -1,0 +1,52 @@
+"""What a step's kernels are told of its tokens: their places in the KV cache, and their rotations."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+
+from ray_omni.engines.torch.transfer import upload
+from ray_omni.kernels.operands import BLOCK_SIZE, Batch
+
+#: A sequence's blocks, and the start and end of the positions that the step computes.
+Extent = tuple[Sequence[int], int, int]
+
+
+def paged_batch(extents: Sequence[Extent], device: torch.device, width: int | None = None) -> Batch:
+    """A fixed `width` of the block table lets one graph serve every length."""
+    table = np.zeros((len(extents), width or max(len(blocks) for blocks, _, _ in extents)), np.int32)
+    slots = []
+    for row, (blocks, start, end) in enumerate(extents):
+        table[row, : len(blocks)] = blocks
+        slots += [blocks[n // BLOCK_SIZE] * BLOCK_SIZE + n % BLOCK_SIZE for n in range(start, end)]
+    counts = [end - start for _, start, end in extents]
+    parts = (table, [end for _, _, end in extents], [0, *accumulate(counts)], slots)
+    return Batch(*(upload(part, device, np.int32) for part in parts), max(counts))  # type: ignore[call-arg,arg-type]
+
+
+class Rotary:
+    """A transformers rotary embedding, computed on the host, where it costs a device no launch."""
+
+    def __init__(self, module: Any, multi_axis: bool) -> None:
+        module = type(module)(module.config)  # Anew, so that it is on the host and in float32.
+        self._frequencies, self._scale = module.inv_freq.numpy(), module.attention_scaling
+        self._axes = np.zeros(len(self._frequencies), int)
+        if multi_axis:
+            # One step along each axis in turn shows which frequencies follow it.
+            _, sines = module(module.inv_freq, torch.eye(3)[:, None])
+            self._axes = sines[0, :, : len(self._axes)].abs().argmax(0).numpy()
+
+    def __call__(self, positions: np.ndarray) -> np.ndarray:
+        """From float32 (3, tokens) to cosines and sines (tokens, 2, dim / 2)."""
+        # The angles are rounded to float32, as they were in training.
+        angles = (positions[self._axes].T * self._frequencies).astype(np.float64)
+        rotation = np.empty((len(angles), 2, angles.shape[1]), np.float32)
+        rotation[:, 0], rotation[:, 1] = np.cos(angles) * self._scale, np.sin(angles) * self._scale
+        return rotation
+
+
+def counted(positions: Any) -> np.ndarray:
+    """Positions that are the same on all three axes, as those of text are."""
+    return np.asarray([positions] * 3, np.float32).reshape(3, -1)

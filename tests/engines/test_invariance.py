@@ -1,0 +1,54 @@
+"""On a CPU, a request's logits have the same bits however it came to be computed."""
+
+import random
+from collections import defaultdict
+
+import pytest
+
+from ray_omni.engines.torch.sampler import Sampler
+from tests.support.equality import assert_same
+from tests.support.rig import Rig
+from tests.support.samples import endless, seeded
+
+
+@pytest.fixture
+def logits(monkeypatch):
+    """Every version of the logits that were sampled from, by seed and position."""
+    seen, call = defaultdict(list), Sampler.__call__
+
+    def note(self, rows, samplings, histories, positions):
+        for row, sampling, position in zip(rows, samplings, positions, strict=True):
+            seen[sampling.seed, position].append(row.numpy().tobytes())
+        return call(self, rows, samplings, histories, positions)
+
+    monkeypatch.setattr(Sampler, "__call__", note)
+    return seen
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_batch_mates_chunks_prefixes_preemptions_and_crashes_change_no_bit(qwen, logits, seed):
+    choose, prompts = random.Random(seed), ["audio", "text", "text", *(f"{n} " + "why? " * 5 * n for n in range(4))]
+    requests = [
+        endless(prompt, choose.randint(20, 40), choose.randint(20, 36), lambda *args, n=n: seeded(*args, seed=n))
+        for n, prompt in enumerate(prompts)
+    ]
+    rig = Rig(qwen, stages={pool: {"prefix_caching": False} for pool in ("thinker", "talker")})
+    alone = [await rig.one(request) for request in requests]
+
+    def cramped(split):
+        chunks = {"max_batch_tokens": choose.choice([7, 13, 50])}
+        return chunks | {"kv_cache_tokens": 208, "prefill": chunks if split else None}
+
+    rig = Rig(qwen, stages={"thinker": cramped(seed == 1), "talker": cramped(seed == 2)})
+    calls, preemptions = list(map(rig.begin, requests)), 0
+    for pool, stream in ("thinker", "received_answer"), ("talker", "received_codes"):
+        more = rig.link.counters[stream] + 70
+        await rig.until(lambda stream=stream, more=more: rig.link.counters[stream] > more)
+        preemptions += rig.runner(pool).scheduler.preemptions
+        rig.crash(pool)
+    await rig.until(lambda: all(call.done() for call in calls))
+    for call, expected in zip(calls, alone, strict=True):
+        assert_same(call.result(), expected)
+    assert rig.failovers["thinker"] and rig.failovers["talker"]
+    assert preemptions + sum(rig.runner(pool).scheduler.preemptions for pool in ("thinker", "talker"))
+    assert all(len(versions) > 1 and len(set(versions)) == 1 for versions in logits.values())
