@@ -8,6 +8,7 @@ import argparse
 import json
 import multiprocessing
 import resource
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,14 +20,9 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from ray_omni import Sampling
-from ray_omni.engines.torch.talker import TalkerStage
-from ray_omni.engines.vocoder import VocoderStage
-from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.family import Site
-from ray_omni.models.qwen3_omni.family import build_speech_stage
-from ray_omni.pipeline.messages import AUDIO, CODES, WORDS, Chunk, Failed, Job, Prompt
-from ray_omni.pipeline.settings import Pool
+from ray_omni.engines.torch import heap
+from ray_omni.kernels import load_kernels
+from tests.support import bare
 from tests.support.full_size import DATA, stored_shapes
 
 PREFIXES = {"talker": ("talker.", "thinker.model.embed_tokens."), "vocoder": ("code2wav.",)}
@@ -59,22 +55,19 @@ def write_random(folder: Path) -> dict[str, int]:
     return {stage: sum(s.numel() for n, s in shapes.items() if n.startswith(own)) for stage, own in PREFIXES.items()}
 
 
-def seconds_per_frame(
-    stage: TalkerStage | VocoderStage, config: transformers.PreTrainedConfig, batch: int, frames: int
-) -> float:
-    """For each of `batch` requests at once, after the step that reads their prompts."""
-    talks = isinstance(stage, TalkerStage)
-    prompt = Prompt([config.im_start_token_id, config.assistant_token_id, 198], talker_length=9)
-    for n in range(batch):
-        sampling = Sampling(temperature=0.9, top_k=50, seed=n, max_tokens=frames + 1, ignore_eos=True)
-        given, made = (WORDS, CODES) if talks else (CODES, AUDIO)
-        items = [[1000 + n + i, ""] for i in range(frames)] if talks else torch.randint(2048, (frames + 1, 16)).tolist()
-        stage.add(Job(str(n), str(n), "", {made: [""]}, [given], prompt, sampling, voice="Ethan"))
-        stage.feed(Chunk(str(n), given, 0, items, "stop", len(items)))
-    notes, started = stage.step()[""], time.perf_counter()
+def seconds_per_frame(stage: Any, folder: str, batch: int, frames: int) -> float:
+    """For each of `batch` requests at once, after their first frames."""
+    for key in range(batch):
+        if stage.pool == "talker":
+            bare.ask_talker(stage, folder, key, frames + 1)
+        else:
+            bare.ask_vocoder(stage, key, torch.randint(2048, (frames + 1, 16)).tolist())
+    waiting = set(stage.tasks)
+    while waiting:
+        waiting -= {chunk.key for chunk in bare.step(stage)}
+    started = time.perf_counter()
     while stage.tasks:
-        notes += stage.step()[""]
-    assert not any(isinstance(note, Failed) for note in notes), notes
+        bare.step(stage)
     return (time.perf_counter() - started) / frames
 
 
@@ -88,16 +81,21 @@ def measure(folder: str, name: str, device_name: str, graphs: bool, batches: lis
             else torch.accelerator.max_memory_allocated()
         )
 
-    device, config = torch.device(device_name), transformers.AutoConfig.from_pretrained(folder)
-    pool = Pool(cuda_graphs=graphs, max_requests=max(batches), kv_cache_tokens=max(batches) * (frames + 32))
-    before = peak()
-    stage = build_speech_stage(Checkpoint(folder), config, Site(name, pool, device, torch.bfloat16), first_audio=False)
-    loading = peak() - before
-    seconds_per_frame(stage, config, 1, 2)
-    return {
-        "load_bytes": loading,
-        "seconds": {batch: seconds_per_frame(stage, config, batch, frames) for batch in batches},
-    }
+    transformers.logging.set_verbosity_error()
+    device = torch.device(device_name)
+    load_kernels(device, torch.bfloat16)  # Their code is no part of the weights.
+    before, sizes = peak(), {"requests": max(batches), "positions": frames + 32}
+    stage = bare.speech_stage(folder, name, device, torch.bfloat16, graphs=graphs, **sizes)
+    loading, seconds = peak() - before, {}
+    heap.after_loading()
+    for batch in batches:
+        seconds_per_frame(stage, folder, batch, 2)
+        seconds[batch] = seconds_per_frame(stage, folder, batch, frames)
+    found = {"load_bytes": loading, "seconds": seconds, "fallbacks": stage.stats()["fallbacks"]}
+    if name == "vocoder":
+        # A listener who is about to run dry gets cuts of one frame, each of which reads all the weights.
+        found["lone_frame_s"] = statistics.median(seconds_per_frame(stage, folder, 1, 1) for _ in range(5))
+    return found
 
 
 def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
@@ -106,21 +104,28 @@ def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
         return process.submit(function, *arguments).result()
 
 
+def run(device: str, batches: list[int], frames: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, parameters in in_new_process(write_random, Path(folder)).items():
+            for graphs in (False, True) if device.startswith("cuda") else (False,):
+                found, weights = in_new_process(measure, folder, name, device, graphs, batches, frames), 2 * parameters
+                print(f"{name} on {device}, bfloat16, CUDA graphs {'on' if graphs else 'off'}")
+                print(f"  weights {weights / 1e9:.2f} GB, peak at load {found['load_bytes'] / weights:.2f} times that")
+                for batch, seconds in found["seconds"].items():
+                    print(f"  {batch} at once: {1000 * seconds:.1f} ms for an 80 ms frame of each", flush=True)
+                if "lone_frame_s" in found:
+                    print(f"  a cut of one frame: {1000 * found['lone_frame_s']:.1f} ms")
+                for what, why in found["fallbacks"].items():
+                    print(f"  without the {what}: {why}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.real_size", description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--frames", type=int, default=16)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        for name, parameters in in_new_process(write_random, Path(folder)).items():
-            for graphs in (False, True) if options.device.startswith("cuda") else (False,):
-                found = in_new_process(measure, folder, name, options.device, graphs, options.batches, options.frames)
-                weights = 2 * parameters
-                print(f"{name} on {options.device}, bfloat16, graphs {'on' if graphs else 'off'}")
-                print(f"  weights {weights / 1e9:.2f} GB, peak at load {found['load_bytes'] / weights:.2f} times that")
-                for batch, seconds in found["seconds"].items():
-                    print(f"  {batch} at once: {1000 * seconds:.1f} ms for an 80 ms frame of each")
+    run(options.device, options.batches, options.frames)
 
 
 if __name__ == "__main__":

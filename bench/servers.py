@@ -78,4 +78,4 @@ def llama_server(weights: Path, slots: int, threads: int) -> Any:
             return httpx.get(f"{url}/health").status_code == 200
         return False
 
-    return running(["llama-server", "-m", weights, "-np", slots, "-t", threads, "-c", 512 * slots], is_ready)
+    return running(["llama-server", "-m", weights, "-np", slots, "-t", threads, "-c", 1280 * slots], is_ready)

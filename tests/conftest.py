@@ -1,6 +1,9 @@
 import os
 import sys
 from contextlib import closing
+from importlib import import_module
+from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 
@@ -13,6 +16,15 @@ os.environ["RAY_allow_out_of_band_object_ref_serialization"] = "0"  # noqa: SIM1
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 
 _near_ties_by_worker = []
+
+
+def pytest_configure():
+    """With no GPU, Triton's kernels run in its interpreter. That is settled at import, for this process alone."""
+    import torch
+
+    if find_spec("triton") and not torch.cuda.is_available():
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+            import_module("ray_omni.kernels.cuda")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,0 +1,107 @@
+"""python -m bench.gpu_budget: what one Qwen3-Omni frame asks of a GPU at the published sizes. It needs no GPU.
+
+It traces the talker, the code predictor and the vocoder for one request, with the vocoder on a single frame, which is
+its worst case. A launch is a Triton kernel, a torch operator or a copy, inside a graph or not. A library may split a
+product in two, which no trace shows. Then it builds every kernel that any stage of the three published models uses.
+"""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from bench.tracing import DEVICE, SHARED_MEMORY_KB, Tally, Tracer, build, counting, tracing
+from tests.support import bare
+from tests.support.checkpoints import write_qwen3, write_qwen25
+from tests.support.full_size import full_size_folder
+from tests.support.rig import family_of
+
+QWEN3 = "Qwen3-Omni-30B-A3B-Instruct"
+H100_BYTES_PER_S = 3.35e12
+
+
+def one_frame(tracer: Tracer, folder: Path) -> dict[str, Tally]:
+    talker, vocoder = (bare.speech_stage(folder, name, DEVICE, torch.bfloat16) for name in ("talker", "vocoder"))
+    bare.ask_talker(talker, folder, 0, frames=8)
+    bare.ask_vocoder(vocoder, 0, [[0] * 16] * 2)
+    tallies = {}
+    for name, stage, earlier_steps in ("talker and predictor", talker, 3), ("vocoder", vocoder, 1):
+        with counting(tracer):
+            for _ in range(earlier_steps):
+                bare.step(stage)
+            tracer.take()
+            made = [chunk for chunk in bare.step(stage) if len(chunk.items)]
+        assert [len(chunk.items) for chunk in made] in ([1], [1920]), "the step did not make one frame"
+        assert not stage.stats()["fallbacks"], stage.stats()["fallbacks"]
+        tallies[name] = tracer.take()
+    return tallies
+
+
+def start_every_stage(folder: Path) -> None:
+    """A stage's warm-up launches each variant of the kernels that it will use."""
+    eager = {"cuda_graphs": False, "kv_cache_tokens": 2048}
+    stages = {"thinker": eager | {"engine": "torch"}, "talker": eager, "vocoder": eager | {"max_requests": 1}}
+    family = family_of(folder, stages=stages)
+    if sound := getattr(family.config, "token2wav_config", None):
+        sound.dit_config.num_hidden_layers = 1  # They are all alike, and slow to trace.
+    for name in family.stages:
+        family.build_stage(name, DEVICE)
+
+
+@torch.inference_mode()
+def budget(capabilities: list[int]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch)
+        tiny3, tiny25 = write_qwen3(root / "tiny3"), write_qwen25(root / "tiny25")
+        models = {QWEN3: tiny3, "Qwen2.5-Omni-3B": tiny25, "Qwen2.5-Omni-7B": tiny25}
+        folders = {name: full_size_folder(name, tiny, root / name) for name, tiny in models.items()}
+        with tracing() as tracer:
+            tallies = one_frame(tracer, folders[QWEN3])
+            for folder in folders.values() if capabilities else ():
+                start_every_stage(folder)
+    shared = {f"sm{capability}": build(tracer, capability) for capability in capabilities}
+    moved = sum(tally.bytes_moved for tally in tallies.values())
+    return {
+        "launches_per_frame": sum(tally.launches.total() for tally in tallies.values()),
+        "syncs_per_frame": sum(tally.syncs.total() for tally in tallies.values()),
+        "bytes_per_frame": round(moved),
+        "h100_floor_ms": round(1000 * moved / H100_BYTES_PER_S, 2),
+        "built_for": list(shared),
+        "most_shared_bytes": shared,
+        "kernels": sorted({kernel.__name__ for kernel, _, _ in tracer.variants.values()}),
+        "variants": len(tracer.variants),
+        "stages": {
+            name: {
+                "launches": dict(tally.launches.most_common()),
+                "syncs": tally.syncs,
+                "bytes": round(tally.bytes_moved),
+            }
+            for name, tally in tallies.items()
+        },
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.gpu_budget", description=__doc__)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--build", type=int, nargs="*", choices=SHARED_MEMORY_KB, default=list(SHARED_MEMORY_KB))
+    options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    found = budget(options.build)
+    if options.json:
+        print(json.dumps(found, indent=1))
+        return
+    for name, stage in found.pop("stages").items():
+        launches, syncs = sum(stage["launches"].values()), sum(stage["syncs"].values())
+        print(f"{name}: {launches} launches, {syncs} syncs, {stage['bytes'] / 1e9:.2f} GB")
+    for name, value in found.items():
+        print(f"{name}: {value}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""Qwen3-Omni's speech stages with no pipeline around them. They need only torch, transformers and the kernels."""
+
+from types import SimpleNamespace
+
+import torch
+import transformers
+
+from ray_omni import Sampling
+from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.models.family import Site
+from ray_omni.models.qwen3_omni.family import build_speech_stage
+from ray_omni.pipeline.messages import AUDIO, CODES, WORDS, Chunk, Failed, Job, Prompt
+
+#: As the talker samples by default, and for a fixed number of frames.
+SPEAKING = {"temperature": 0.9, "top_k": 50, "repetition_penalty": 1.05, "ignore_eos": True}
+
+
+def speech_stage(folder, name, device, dtype, *, graphs=True, requests=1, positions=256):
+    # In place of `Pool`, which needs pydantic.
+    pool = SimpleNamespace(
+        cuda_graphs=graphs,
+        max_requests=requests,
+        kv_cache_tokens=requests * positions,
+        max_batch_tokens=512,
+        prefix_caching=True,
+    )
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return build_speech_stage(Checkpoint(str(folder)), config, Site(name, pool, torch.device(device), dtype), False)
+
+
+def ask_talker(stage, folder, key, frames, **sampling):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    prompt = Prompt([config.im_start_token_id, config.assistant_token_id, 198], talker_length=9)
+    settings = Sampling(**SPEAKING | sampling, seed=key, max_tokens=frames)
+    stage.add(Job(str(key), str(key), "", {CODES: [""]}, [WORDS], prompt, settings, voice="Ethan"))
+    stage.feed(Chunk(str(key), WORDS, 0, [[(7 * key + n) % 250, ""] for n in range(frames)], "stop", frames))
+
+
+def ask_vocoder(stage, key, codes):
+    stage.add(Job(str(key), str(key), "", {AUDIO: [""]}, [CODES], Prompt([]), Sampling(), voice="Ethan"))
+    stage.feed(Chunk(str(key), CODES, 0, codes, "stop", len(codes)))
+
+
+def step(stage):
+    """The chunks that it made."""
+    notes = stage.step()[""]
+    assert not any(isinstance(note, Failed) for note in notes), notes
+    return [note for note in notes if isinstance(note, Chunk)]
+
+
+def finish(stage):
+    """Each request's frames or samples, in the order that they were asked for."""
+    made = {key: [] for key in stage.tasks}
+    while stage.tasks:
+        for chunk in step(stage):
+            made[chunk.key] += chunk.items.tolist() if torch.is_tensor(chunk.items) else chunk.items
+    return list(made.values())
