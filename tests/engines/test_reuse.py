@@ -5,7 +5,9 @@ from dataclasses import replace
 import pytest
 
 from ray_omni import Message
-from tests.support.equality import assert_equal
+from ray_omni.cluster.object_store import ReadOnly
+from ray_omni.pipeline.connector import InlineConnector
+from tests.support.equality import assert_equal, assert_same
 from tests.support.rig import Rig
 from tests.support.samples import PROMPTS, clip, endless, film, greedy, picture
 
@@ -62,3 +64,15 @@ async def test_different_media_under_the_same_placeholders_never_hit(qwen, one, 
     assert replies[0].prompt_tokens == replies[1].prompt_tokens
     assert rig.stage("thinker").stats()["cached_tokens"] == 0
     assert_equal(qwen, requests[1], replies[1], await Rig(qwen).one(requests[1]))
+
+
+async def test_any_tensor_may_arrive_in_the_object_store(qwen, monkeypatch):
+    """As even a prompt's positions do, once it is long."""
+    request, split = greedy("video_with_sound", 4, 6), {"prefill": {}}
+    expected = await Rig(qwen).one(request)
+    monkeypatch.setattr(InlineConnector, "inline_bytes", 1)
+    monkeypatch.setattr(InlineConnector, "store", lambda self, data: data.clone())
+    monkeypatch.setattr(
+        InlineConnector, "fetch", lambda self, data, dtype, shape: ReadOnly(data.view(dtype).view(shape))
+    )
+    assert_same(await Rig(qwen, stages={"thinker": split, "talker": split}).one(request), expected)

@@ -186,7 +186,8 @@ def _positions(spans: Sequence[Span], padding: int) -> np.ndarray:
     at = 0
     for seq, start, end in spans:
         if seq.positions is not None and start < seq.positions.shape[1]:
-            given = seq.positions[:, start:end]
-            positions[:, at : at + given.shape[1]] = given.numpy()
+            # A copy, since a long prompt's are in the object store, which NumPy cannot be shown.
+            given = seq.positions[:, start:end].clone().numpy()
+            positions[:, at : at + given.shape[1]] = given
         at += end - start
     return positions
