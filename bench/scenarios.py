@@ -129,7 +129,7 @@ def failover(setup: Setup) -> Iterator[Comparison]:
             await asyncio.sleep(1)
         await asyncio.sleep(2)
         async with load.open_session() as session:
-            trace, body = load.Trace(), load.chat_body(load.question(int(time.time())), 1200, True, 800)
+            trace, body = load.Trace(), load.chat_body(load.question(int(time.time())), 3000, True, 2600)
             stream = asyncio.ensure_future(load.trace_reply(session, server.url, body, trace))
             while sum(seconds for _, seconds in trace.audio) < 8 and not stream.done():  # noqa: ASYNC110
                 await asyncio.sleep(0.005)

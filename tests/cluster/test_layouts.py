@@ -98,7 +98,7 @@ class TestThinkerSplitAcrossTwoNodes:
         assert_as_in_process(qwen25, [greedy("turns")], [reply])
 
     def test_a_killed_vocoder(self, service, qwen25):
-        requests, before = [endless("audio", 30, 400, seeded)], service.failovers()
+        requests, before = [endless("audio", 30, 700, seeded)], service.failovers()
         pid = service.replicas("vocoder")[0]["pid"]
         assert_as_in_process(qwen25, requests, service.ask_through(lambda: service.kill(pid), requests))
         assert service.failovers() == before + 1
@@ -143,7 +143,7 @@ class TestTalkerSplit:
         ids=["step", "process"],
     )
     def test_a_stage_that_hangs_is_replaced(self, service, qwen3, hang):
-        requests, pid = [endless("text", 20, 400)], service.replicas("vocoder")[0]["pid"]
+        requests, pid = [endless("text", 20, 2500)], service.replicas("vocoder")[0]["pid"]
         assert_as_in_process(qwen3, requests, service.ask_through(lambda: hang(pid), requests))
         assert pid not in [replica["pid"] for replica in service.replicas("vocoder")]
 
@@ -194,7 +194,7 @@ class TestTwoOfEverything:
         wait_until(lambda: service.is_healthy() and service.is_idle())
 
     def test_losing_a_node_changes_nothing(self, service, cluster, qwen3):
-        requests = [endless(prompt, 700, 250, make) for prompt in ("text", "turns") for make in (greedy, seeded)]
+        requests = [endless(prompt, 1800, 1400, make) for prompt in ("text", "turns") for make in (greedy, seeded)]
 
         def lose_node():
             replicas = [replica for stage in service.status()["stages"].values() for replica in stage["replicas"]]

@@ -12,8 +12,8 @@ from tests.support.wire import ask
 
 pytestmark = pytest.mark.slow
 
-#: The thinker may not run more than 512 tokens ahead, so every stage is still at work when sound first comes.
-LONG = [endless("turns", 700, 300), endless("image", 700, 300, seeded)]
+#: The thinker may not run more than 512 tokens ahead, so every stage works for seconds after sound first comes.
+LONG = [endless("turns", 1800, 1400), endless("image", 1800, 1400, seeded)]
 
 
 @pytest.fixture
