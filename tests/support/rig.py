@@ -11,6 +11,7 @@ from ray_omni.config import parse_config
 from ray_omni.models import open_family
 from ray_omni.pipeline.connector import InlineConnector
 from ray_omni.pipeline.host import Host
+from ray_omni.pipeline.link import Link
 from ray_omni.pipeline.local import LocalPipeline
 from ray_omni.pipeline.routing import pool_names
 
@@ -30,7 +31,8 @@ def family_of(model, **args):
 
 
 class Rig(LocalPipeline):
-    def __init__(self, model, *, device=CPU, **args):
+    def __init__(self, model, *, device=CPU, through=InlineConnector, **args):
+        self.connector = through()
         self.family = family_of(model, **args)
         settings = self.family.settings
         #: Given an address and a note, returns the notes to deliver in its place.
@@ -46,12 +48,15 @@ class Rig(LocalPipeline):
     def runner(self, pool):
         return (self.stage(pool).engine if pool.startswith("thinker") else self.stage(pool)).runner
 
+    def connect(self, address):
+        return Link(address, self.connector, self.post)
+
     def post(self, address, keys, parcel):
-        for note in InlineConnector().unpack(parcel):
+        for note in self.connector.unpack(parcel):
             self.deliver(address, self.tamper(address, note))
 
     def deliver(self, address, notes):
-        super().post(address, [note.key for note in notes], InlineConnector().pack(notes))
+        super().post(address, [note.key for note in notes], self.connector.pack(notes))
 
     def crash(self, pool):
         """The replica dies with all that it holds, and a new one takes its place."""
