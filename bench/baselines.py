@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from ray_omni.load import Run, Trace
-from ray_omni.models.cascade.piper import Voice, load_onnxruntime
+from ray_omni.models.piper.voice import Voice, load_onnxruntime
 from ray_omni.pipeline.settings import Talker
 from tests.support.reference import reference_for
 from tests.support.samples import endless

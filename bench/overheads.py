@@ -13,9 +13,9 @@ import torch
 from bench import baselines, servers
 from bench.comparison import Comparison, Setup, Side, under_load
 from ray_omni import load
-from ray_omni.cluster import post
+from ray_omni.cluster import transport
 from ray_omni.local import open_pipeline
-from ray_omni.pipeline.messages import PROMPT_ROWS, Chunk
+from ray_omni.pipeline.protocol.messages import PROMPT_HIDDEN_STATES, Chunk
 from ray_omni.pipeline.settings import Settings
 from tests.support.checkpoints import write_qwen3
 from tests.support.samples import endless
@@ -59,12 +59,12 @@ class _Endpoint:
         torch.set_num_threads(1)
         self._arrivals: asyncio.Queue[float] = asyncio.Queue()
         self._rows = torch.randn(512, 2048).bfloat16()
-        self._link, loop = post.open_link(Settings(model="none").connector), asyncio.get_running_loop()
-        self._link.deliver = lambda notes: loop.call_soon_threadsafe(self._arrivals.put_nowait, time.monotonic())
+        self._channel, loop = transport.open_channel(Settings(model="none").connector), asyncio.get_running_loop()
+        self._channel.deliver = lambda messages: loop.call_soon_threadsafe(self._arrivals.put_nowait, time.monotonic())
 
     def send(self, address: str) -> float:
         started = time.monotonic()
-        self._link.send(address, [Chunk("request.1", PROMPT_ROWS, 0, self._rows)])
+        self._channel.send(address, [Chunk("request.1", PROMPT_HIDDEN_STATES, 0, self._rows)])
         return started
 
     def send_bare(self, receiver: Any) -> float:

@@ -93,7 +93,7 @@ def measure(folder: str, name: str, device_name: str, graphs: bool, batches: lis
         seconds[batch] = seconds_per_frame(stage, folder, batch, frames)
     found = {"load_bytes": loading, "seconds": seconds, "fallbacks": stage.stats()["fallbacks"]}
     if name == "vocoder":
-        # A listener who is about to run dry gets cuts of one frame, each of which reads all the weights.
+        # A listener who is about to run dry gets segments of one frame, each of which reads all the weights.
         found["lone_frame_s"] = statistics.median(seconds_per_frame(stage, folder, 1, 1) for _ in range(5))
     return found
 
@@ -114,7 +114,7 @@ def run(device: str, batches: list[int], frames: int) -> None:
                 for batch, seconds in found["seconds"].items():
                     print(f"  {batch} at once: {1000 * seconds:.1f} ms for an 80 ms frame of each", flush=True)
                 if "lone_frame_s" in found:
-                    print(f"  a cut of one frame: {1000 * found['lone_frame_s']:.1f} ms")
+                    print(f"  a segment of one frame: {1000 * found['lone_frame_s']:.1f} ms")
                 for what, why in found["fallbacks"].items():
                     print(f"  without the {what}: {why}")
 

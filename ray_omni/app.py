@@ -11,7 +11,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from ray_omni.api import create_app
-from ray_omni.cluster import placement, post
+from ray_omni.cluster import placement, transport
 from ray_omni.cluster.deployments import bind_stage, deployment_options
 from ray_omni.cluster.garbage import Sweeper
 from ray_omni.cluster.metrics import IngressMetrics
@@ -20,11 +20,11 @@ from ray_omni.config import Config, parse_config
 from ray_omni.models import family_class, open_family
 from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.checks import check_settings
-from ray_omni.pipeline.coordinator import Coordinator
+from ray_omni.pipeline.control.coordinator import Coordinator
+from ray_omni.pipeline.control.routing import pool_names
 from ray_omni.pipeline.errors import ConfigError
-from ray_omni.pipeline.events import Event, Reply, collect
-from ray_omni.pipeline.request import Audio, Request
-from ray_omni.pipeline.routing import pool_names
+from ray_omni.pipeline.protocol.events import Event, Reply, collect
+from ray_omni.pipeline.protocol.request import Audio, Request
 
 __all__ = ["build"]
 
@@ -38,9 +38,9 @@ class Ingress:
 
     async def __init__(self, config: Config, stages: Mapping[str, DeploymentHandle]) -> None:  # type: ignore[misc]
         torch.set_num_threads(1)
-        link = post.open_link(config.connector)
+        channel = transport.open_channel(config.connector)
         self._config = config
-        self._service = Coordinator(open_family(config), config, ServeReplicas(stages, config), link)
+        self._service = Coordinator(open_family(config), config, ServeReplicas(stages, config), channel)
         self._metrics = IngressMetrics(self._service.pools)
         self._service.on_outcome = self._metrics.observe
         self._tender = asyncio.create_task(self._tend())
@@ -66,8 +66,8 @@ class Ingress:
     async def _tend(self) -> None:
         sweeper, service = Sweeper(), self._service
         while True:
-            sweeper.sweep_if_idle(service.in_flight, service.link.counters["messages"])
-            self._metrics.update(service.in_flight, service.link.counters, service.failovers)
+            sweeper.sweep_if_idle(service.in_flight, service.channel.counters["messages"])
+            self._metrics.update(service.in_flight, service.channel.counters, service.failovers)
             await asyncio.sleep(1)
 
 

@@ -8,8 +8,8 @@ from ray.exceptions import RayTaskError
 from ray.serve.handle import DeploymentHandle
 
 from ray_omni.pipeline.errors import OmniError
-from ray_omni.pipeline.events import Event, Reply
-from ray_omni.pipeline.request import Message, Request
+from ray_omni.pipeline.protocol.events import Event, Reply
+from ray_omni.pipeline.protocol.request import Message, Request
 
 __all__ = ["Client"]
 

@@ -10,8 +10,8 @@ import torch
 from ray_omni.config import parse_config
 from ray_omni.models import open_family
 from ray_omni.models.checks import check_settings
+from ray_omni.pipeline.control.routing import pool_names
 from ray_omni.pipeline.local import LocalPipeline
-from ray_omni.pipeline.routing import pool_names
 from ray_omni.pipeline.settings import Settings
 
 

@@ -13,9 +13,7 @@ import torch
 import transformers
 
 from ray_omni.config import Config, parse_config
-from ray_omni.engines.thinker import ThinkerStage
 from ray_omni.engines.torch.sampler import plan_draws
-from ray_omni.engines.torch.talker import TalkerStage
 from ray_omni.engines.torch.text_engine import TorchEngine
 from ray_omni.engines.torch.transfer import upload
 from ray_omni.kernels.sampling import penalise
@@ -25,9 +23,11 @@ from ray_omni.models.checks import check_settings
 from ray_omni.models.family import Family
 from ray_omni.models.reference import Choice, decibels
 from ray_omni.pipeline.errors import ConfigError
-from ray_omni.pipeline.events import Reply
-from ray_omni.pipeline.request import Audio, Image, Message, Part, Request, Sampling, Video
-from ray_omni.pipeline.stage import Stage
+from ray_omni.pipeline.protocol.events import Reply
+from ray_omni.pipeline.protocol.request import Audio, Image, Message, Part, Request, Sampling, Video
+from ray_omni.pipeline.worker.stage import Stage
+from ray_omni.stages.talker import TalkerStage
+from ray_omni.stages.thinker import ThinkerStage
 
 #: In float32, how far below the reference's best score a choice may be.
 NEAR_TIE = 1e-4
@@ -123,9 +123,9 @@ def _with_small_caches(config: Config) -> Config:
 async def _run_pipeline(config: Config, device: torch.device, requests: list[Request]) -> list[tuple[Reply, Logits]]:
     """One request at a time, so that each row of logits is that request's."""
     async with open_pipeline(config, str(device)) as pipeline:
-        logits: Logits = {pool: [] for pool in pipeline.hosts}
-        for pool, host in pipeline.hosts.items():
-            _record_logits(host.stage, logits[pool])
+        logits: Logits = {pool: [] for pool in pipeline.workers}
+        for pool, worker in pipeline.workers.items():
+            _record_logits(worker.stage, logits[pool])
         results = []
         for request in requests:
             reply = await pipeline.generate(request)
@@ -150,7 +150,7 @@ def _record_logits(stage: Stage, rows: list[torch.Tensor]) -> None:
             return sampler(logits, samplings, histories, positions)
 
         owner.sampler = record  # type: ignore[assignment]
-        # The host must have every token before the next step, to know its history.
+        # The worker must have every token before the next step, to know its history.
         owner.runner.looks_ahead = False
 
 

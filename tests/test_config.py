@@ -10,8 +10,8 @@ from ray_omni import cli
 from ray_omni.cluster.placement import check_fit, share_gpus
 from ray_omni.config import parse_config
 from ray_omni.models.checks import check_settings
+from ray_omni.pipeline.control.routing import pool_names
 from ray_omni.pipeline.errors import ConfigError
-from ray_omni.pipeline.routing import pool_names
 from tests.support.cluster import ROOT
 
 STAGES = ("thinker", "talker", "vocoder")

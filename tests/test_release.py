@@ -28,7 +28,9 @@ PLACEMENT = {
 }
 POOL = PLACEMENT | {"gpus": 0, "threads": 2, "max_requests": 8}
 GRAPHS = {"cuda_graphs": False}
-ENGINE = POOL | GRAPHS | {"max_batch_tokens": 64, "kv_cache_tokens": 64, "memory_fraction": 0.5, "prefix_caching": False}
+ENGINE = (
+    POOL | GRAPHS | {"max_batch_tokens": 64, "kv_cache_tokens": 64, "memory_fraction": 0.5, "prefix_caching": False}
+)
 SPLIT = ENGINE | {"prefill": ENGINE}
 EVERY_MODEL = {
     "dtype": "bfloat16",

@@ -3,9 +3,9 @@
 import pytest
 
 from ray_omni import cli
-from ray_omni.engines.torch.talker import TalkerStage
 from ray_omni.models.qwen3_omni.code2wav import Code2Wav
-from ray_omni.pipeline.messages import WORDS
+from ray_omni.pipeline.protocol.messages import SPEECH_TEXT
+from ray_omni.stages.talker import TalkerStage
 from ray_omni.verify import verify
 from tests.support.hearing import CPU_DEFAULT
 
@@ -35,7 +35,7 @@ def test_a_dropped_word_and_a_wrong_vocoder_are_found(qwen3, monkeypatch, dtype)
     feed, decode = TalkerStage.feed, Code2Wav.decode
 
     def drop_third_word(stage, chunk):
-        if chunk.stream == WORDS:
+        if chunk.stream == SPEECH_TEXT:
             chunk.items = [item for at, item in enumerate(chunk.items, chunk.offset) if at != 2]
             chunk.offset, chunk.total = chunk.offset - (chunk.offset > 2), chunk.total and chunk.total - 1
         feed(stage, chunk)

@@ -13,8 +13,8 @@ from ray_omni.api.errors import describe
 from ray_omni.api.gate import Gate
 from ray_omni.api.wire import check_model
 from ray_omni.config import Config
+from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.errors import BadRequest, Unavailable
-from ray_omni.pipeline.service import Service
 
 
 def create_app(service: Service, config: Config, *, echo_request_id: bool = True) -> FastAPI:

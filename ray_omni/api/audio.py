@@ -15,13 +15,13 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from ray_omni.api.chat_request import AudioFormat
 from ray_omni.api.errors import renaming
 from ray_omni.api.loader import Loader
-from ray_omni.api.wire import Body, Streamed, Voice, b64, check_model, load_json, parse, pick_voice, sse
+from ray_omni.api.wire import Body, Streamed, VoiceName, b64, check_model, load_json, parse, pick_voice, sse
 from ray_omni.config import Config
 from ray_omni.media.encode import FORMATS, Encoder, encode
+from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.events import AudioDelta, Done, collect
-from ray_omni.pipeline.request import Audio, Request, Sampling
-from ray_omni.pipeline.service import Service
+from ray_omni.pipeline.protocol.events import AudioDelta, Done, collect
+from ray_omni.pipeline.protocol.request import Audio, Request, Sampling
 
 _SPEECH_NAMES = {"say": "input", "messages": "input", "speak": "model", "max_tokens": "max_new_tokens"}
 
@@ -31,8 +31,8 @@ class SpeechBody(Body):
 
     model: str | None = None
     input: str
-    voice: Voice | None = None
-    speaker: Voice | None = None
+    voice: VoiceName | None = None
+    speaker: VoiceName | None = None
     response_format: AudioFormat = "mp3"
     speed: Annotated[float, Field(ge=0.25, le=4)] = 1
     stream: bool | None = None

@@ -17,9 +17,9 @@ from ray_omni.api.errors import renaming
 from ray_omni.api.wire import Streamed, b64, check_model, load_json, parse, sse
 from ray_omni.config import Config
 from ray_omni.media.encode import Encoder, encode
-from ray_omni.pipeline.events import AudioDelta, CodesDelta, Done, Started, TextDelta, collect
-from ray_omni.pipeline.request import Request
-from ray_omni.pipeline.service import Service
+from ray_omni.pipeline.control.service import Service
+from ray_omni.pipeline.protocol.events import AudioDelta, CodesDelta, Done, Started, TextDelta, collect
+from ray_omni.pipeline.protocol.request import Request
 
 # An audio id never expires, but the field is required.
 _ID_LIFETIME_S = 365 * 24 * 3600
@@ -32,13 +32,13 @@ def routes(service: Service, config: Config) -> APIRouter:
     async def chat(http: HttpRequest) -> Response:
         body = parse(ChatBody, load_json(await http.body()))
         check_model(body.model, service.info)
-        answer = _Answer(service, body, await body.to_request(service.info, config, http.state.request_id))
+        answer = _Completion(service, body, await body.to_request(service.info, config, http.state.request_id))
         return Streamed(answer.stream()) if body.stream else JSONResponse(await answer.whole())
 
     return router
 
 
-class _Answer:
+class _Completion:
     def __init__(self, service: Service, body: ChatBody, request: Request) -> None:
         self._service, self._body, self._request = service, body, request
         self._format = body.audio.format if body.audio else "wav"

@@ -8,12 +8,12 @@ from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from ray_omni.api.errors import blaming, renaming
 from ray_omni.api.loader import Loader
-from ray_omni.api.wire import Body, Items, Voice, pick_voice
+from ray_omni.api.wire import Body, Items, VoiceName, pick_voice
 from ray_omni.config import Config
 from ray_omni.media.fetch import read_inline
+from ray_omni.pipeline.control.service import ModelInfo
 from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.request import Message, Part, Request, Sampling
-from ray_omni.pipeline.service import ModelInfo
+from ray_omni.pipeline.protocol.request import Message, Part, Request, Sampling
 
 AudioFormat = Literal["wav", "pcm16", "pcm", "mp3", "flac", "opus", "aac"]
 
@@ -123,7 +123,7 @@ class SamplingBody(Body):
 
 
 class AudioOptions(Body):
-    voice: Voice | None = None
+    voice: VoiceName | None = None
     format: AudioFormat = "wav"
 
 
@@ -164,8 +164,8 @@ class ChatBody(SamplingBody):
     messages: Items[ChatMessage]
     modalities: Items[Literal["text", "audio"]] = ()
     audio: AudioOptions | None = None
-    voice: Voice | None = None
-    speaker: Voice | None = None
+    voice: VoiceName | None = None
+    speaker: VoiceName | None = None
     max_completion_tokens: int | None = None
     sampling_params_list: Annotated[tuple[SamplingBody | None, ...], Field(max_length=3)] = ()
     stream: bool = False

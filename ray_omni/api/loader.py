@@ -7,9 +7,9 @@ from ray_omni.api.errors import blaming
 from ray_omni.media.decode import decode_audio, decode_image, decode_video, decoded_bytes
 from ray_omni.media.fetch import fetch, is_remote, read_inline
 from ray_omni.media.limits import Limits
+from ray_omni.pipeline.control.service import ModelInfo
 from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.request import Audio, Image, Video
-from ray_omni.pipeline.service import ModelInfo
+from ray_omni.pipeline.protocol.request import Audio, Image, Video
 
 # Apart from the default pool, so that long decodes do not hold up the encoding of running answers.
 _DECODERS = ThreadPoolExecutor(4, thread_name_prefix="decode")

@@ -12,8 +12,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ray_omni.api.errors import TooLarge, UnknownModel, Unsupported, describe
+from ray_omni.pipeline.control.service import ModelInfo
 from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.service import ModelInfo
 
 _OPENAI_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
 # Millions of tiny values fit in a body, and checking them would hold up the event loop for minutes.
@@ -22,7 +22,7 @@ _MAX_COMMAS = 250_000
 T = TypeVar("T")
 B = TypeVar("B", bound="Body")
 Items = Annotated[tuple[T, ...], Field(max_length=10_000, fail_fast=True)]
-Voice = Annotated[str, BeforeValidator(lambda v: v.get("id") if isinstance(v, dict) else v)]
+VoiceName = Annotated[str, BeforeValidator(lambda v: v.get("id") if isinstance(v, dict) else v)]
 
 
 class Body(BaseModel):

@@ -99,7 +99,7 @@ class StageMetrics:
 
 class IngressMetrics:
     def __init__(self, pools: Iterable[str]) -> None:
-        self._link = _counters(_LINK_COUNTERS, "ingress")
+        self._channel = _counters(_LINK_COUNTERS, "ingress")
         self._sums = _counters(_REQUEST_COUNTERS, "ingress")
         self._failovers = {pool: _Counter(*_FAILOVERS, stage=pool) for pool in pools}
         outcomes = {*_FINISHES, "cancelled", *_codes(OmniError)}
@@ -107,10 +107,10 @@ class IngressMetrics:
         self._in_flight = _make(metrics.Gauge, "ingress", *_IN_FLIGHT)
         self._histograms = {key: _make(metrics.Histogram, "ingress", *row) for key, row in _REQUEST_HISTOGRAMS.items()}
 
-    def update(self, in_flight: int, link: Mapping[str, float], failovers: Mapping[str, int]) -> None:
+    def update(self, in_flight: int, channel: Mapping[str, float], failovers: Mapping[str, int]) -> None:
         self._in_flight.set(in_flight)
-        for key, counter in self._link.items():
-            counter.follow(link.get(key, 0))
+        for key, counter in self._channel.items():
+            counter.follow(channel.get(key, 0))
         for pool, count in failovers.items():
             self._failovers[pool].follow(count)
 

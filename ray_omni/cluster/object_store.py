@@ -12,7 +12,7 @@ from ray_omni.pipeline.connector import InlineConnector
 
 # torch warns that it cannot keep such an array safe. `ReadOnly` does.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
-# Ray warns that a get blocks the event loop, even on the threads that `Link` fetches on.
+# Ray warns that a get blocks the event loop, even on the threads that `Channel` fetches on.
 os.environ.setdefault("RAY_WARN_BLOCKING_GET_INSIDE_ASYNC", "0")
 
 

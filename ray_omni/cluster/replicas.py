@@ -9,11 +9,11 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from ray_omni.cluster import post
-from ray_omni.pipeline.attempt import Affinity
+from ray_omni.cluster import transport
+from ray_omni.pipeline.control.attempt import Affinity
 from ray_omni.pipeline.errors import StageLost
-from ray_omni.pipeline.host import Grant
 from ray_omni.pipeline.settings import Settings
+from ray_omni.pipeline.worker.loop import Lease
 
 #: Serve keeps a metric for each id that it routes by, so there must not be one for each conversation.
 _CONVERSATION_BUCKETS = 4096
@@ -28,7 +28,7 @@ class ServeReplicas:
 
     async def lease(
         self, pool: str, key: str, ingress: str, alone: bool, affinity: Affinity
-    ) -> AsyncGenerator[Grant, None]:
+    ) -> AsyncGenerator[Lease, None]:
         handle = self._handles[pool]
         conversation = str(affinity.conversation % _CONVERSATION_BUCKETS) if pool in self._sticky else ""
         # A first turn has no prefix anywhere, and goes where there is least load.
@@ -46,6 +46,6 @@ class ServeReplicas:
 
     async def reports(self, pool: str) -> list[dict[str, Any]]:
         # Not through a handle, whose calls would queue behind the leases of a full replica.
-        own = await asyncio.to_thread(post.addresses, self._app, pool)
-        reports = await asyncio.gather(*(post.ask_report(name, _REPORT_TIMEOUT_S) for name in own))
+        own = await asyncio.to_thread(transport.addresses, self._app, pool)
+        reports = await asyncio.gather(*(transport.ask_report(name, _REPORT_TIMEOUT_S) for name in own))
         return [report for report in reports if report]

@@ -12,13 +12,13 @@ import ray
 import torch
 from ray import serve
 
-from ray_omni.cluster import post
+from ray_omni.cluster import transport
 from ray_omni.cluster.garbage import Sweeper
 from ray_omni.cluster.metrics import StageMetrics
 from ray_omni.engines.torch import heap
 from ray_omni.models import open_family
-from ray_omni.pipeline.host import Grant, Host
 from ray_omni.pipeline.settings import Settings
+from ray_omni.pipeline.worker.loop import Lease, Worker
 
 logger = logging.getLogger("ray_omni")
 
@@ -38,7 +38,7 @@ def default_threads(pool: str) -> int:
 class StageReplica:
     async def __init__(self, pool: str, settings: Settings) -> None:  # type: ignore[misc]
         started = time.monotonic()
-        link = post.open_link(settings.connector)
+        channel = transport.open_channel(settings.connector)
         own = settings.pool(pool)
         threads = own.threads or default_threads(pool)
         torch.set_num_threads(threads)
@@ -46,7 +46,7 @@ class StageReplica:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         device = accelerator if accelerator and (own.gpus or own.resources) else torch.device("cpu")
         logger.info("Loading the %s on %s...", pool, device)
-        self._host = Host(open_family(settings).build_stage(pool, device, threads), link)
+        self._worker = Worker(open_family(settings).build_stage(pool, device, threads), channel)
         heap.after_loading()
         self._place = {
             "node": ray.get_runtime_context().get_node_id(),
@@ -56,16 +56,16 @@ class StageReplica:
         }
         self._step_timeout_s = settings.flow.step_timeout_s
         self._metrics = StageMetrics(pool)
-        self._host.start(threads)
+        self._worker.start(threads)
         self._watcher = asyncio.create_task(self._watch())
-        post.publish_report(self._report)
+        transport.publish_report(self._report)
         logger.info("The %s is ready, after %.0f s.", pool, time.monotonic() - started)
 
-    async def lease(self, key: str, ingress: str, alone: bool, conversation: str) -> AsyncGenerator[Grant, None]:
+    async def lease(self, key: str, ingress: str, alone: bool, conversation: str) -> AsyncGenerator[Lease, None]:
         """The call stays open while the request is here, which is how Serve counts, limits and drains requests."""
         if conversation:
             await self._remember(conversation)
-        async with aclosing(self._host.lease(key, ingress, alone)) as lease:
+        async with aclosing(self._worker.lease(key, ingress, alone)) as lease:
             async for grant in lease:
                 yield grant
 
@@ -75,28 +75,28 @@ class StageReplica:
         return conversation
 
     def record_autoscaling_stats(self) -> dict[str, float]:
-        return {"runnable": self._host.stage.runnable}
+        return {"runnable": self._worker.stage.runnable}
 
     def __del__(self) -> None:
         if hasattr(self, "_watcher"):
             self._watcher.cancel()
-            self._host.stop()
+            self._worker.stop()
 
     def _report(self) -> dict[str, Any]:
-        return self._host.report() | self._place
+        return self._worker.report() | self._place
 
     async def _watch(self) -> None:
         sweeper = Sweeper()
         while True:
             await asyncio.sleep(_WATCH_PERIOD_S)
-            if self._host.fault or self._host.seconds_in_turn() > self._step_timeout_s:
+            if self._worker.fault or self._worker.seconds_in_turn() > self._step_timeout_s:
                 # A thread cannot be stopped. Dying moves the requests at once, and Serve starts a new replica.
-                logger.error("The %s is broken or stuck, and exits to be replaced.", self._host.stage.pool)
+                logger.error("The %s is broken or stuck, and exits to be replaced.", self._worker.stage.pool)
                 os._exit(1)
             # Ray does not cancel the calls of a caller that has died.
-            for ingress in self._host.ingresses():
-                if await post.is_dead(ingress):
-                    self._host.evict(ingress)
-            report = self._host.report()
+            for ingress in self._worker.ingresses():
+                if await transport.is_dead(ingress):
+                    self._worker.evict(ingress)
+            report = self._worker.report()
             self._metrics.update(report)
             sweeper.sweep_if_idle(report["leases"], report["link"])

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
-from ray_omni.pipeline.messages import Prompt
-from ray_omni.pipeline.request import Sampling
+from ray_omni.pipeline.protocol.messages import Prompt
+from ray_omni.pipeline.protocol.request import Sampling
 
 if TYPE_CHECKING:
     from ray_omni.pipeline.settings import Pool, Thinker
 
-#: The KV cache and hidden rows of every prompt position but the last, on the host, in the engine's own layout.
+#: The KV cache and hidden states of every prompt position but the last, on the host, in the engine's own layout.
 Prefilled = dict[str, torch.Tensor]
 
 
@@ -33,7 +33,7 @@ class EngineSpec:
     thinker: Thinker
     #: The hidden state that the talker reads, as an index into transformers' `hidden_states`: -1 is the last,
     #: normed one, and n is the input of layer n. None if the talker reads none.
-    tap: int | None
+    capture_layer: int | None
 
 
 @dataclass(eq=False)
@@ -44,7 +44,7 @@ class Generation:
     sampling: Sampling
     #: The answer's first tokens. They count as output, both for penalties and for the position of each draw.
     forced: list[int] = field(default_factory=list)
-    #: Compute the prompt and hand it over as `Output.prefilled`, with no token and no rows.
+    #: Compute the prompt and hand it over as `Output.prefilled`, with no token and no hidden states.
     prefill_only: bool = False
     #: What a prefill pool computed. It may be read-only, and is loaded again after a preemption.
     prefilled: Prefilled | None = None
@@ -56,9 +56,9 @@ class Output:
 
     key: str
     token: int | None = None
-    #: On the host: the next hidden rows of `prompt.row_positions`, then, if `prompt.answer_rows`, of the answer's
-    #: positions. By the time a token comes, so have the rows of all positions before it.
-    rows: torch.Tensor | None = None
+    #: On the host: the next hidden states of `prompt.captured_positions`, then of the answer's positions if those are
+    #: captured too. By the time a token comes, so have the hidden states of all positions before it.
+    hidden_states: torch.Tensor | None = None
     prefilled: Prefilled | None = None
     #: The request failed, by itself.
     error: Exception | None = None

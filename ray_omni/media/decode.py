@@ -14,7 +14,7 @@ import PIL.ImageOps
 
 from ray_omni.media.limits import Limits
 from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.request import Audio, Image, Video
+from ray_omni.pipeline.protocol.request import Audio, Image, Video
 
 # Playlist formats such as hls and concat are left out: they make FFmpeg open other files and URLs.
 _CONTAINERS = "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,amr,mov,matroska,avi,asf,flv,mpeg,mpegts,gif"

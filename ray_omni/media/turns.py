@@ -13,7 +13,7 @@ import soxr
 
 from ray_omni.media.encode import FORMATS, PCM_RATE
 from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.request import Audio
+from ray_omni.pipeline.protocol.request import Audio
 
 # Silero scores 512 samples at 16 kHz, and wants the 64 before them.
 _RATE, _WINDOW, _CONTEXT = 16_000, 512, 64

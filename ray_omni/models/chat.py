@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.request import Message
+from ray_omni.pipeline.protocol.request import Message
 
 
 class ChatFormat:

@@ -6,8 +6,8 @@ from ray_omni.engines.vllm.support import check_supported
 from ray_omni.models import family_class
 from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.family import thinker_engine
+from ray_omni.pipeline.control.routing import pool_names
 from ray_omni.pipeline.errors import ConfigError
-from ray_omni.pipeline.routing import pool_names
 from ray_omni.pipeline.settings import Settings, config_key
 
 

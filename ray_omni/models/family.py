@@ -13,24 +13,24 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 
 from ray_omni.engines.base import Engine, EngineSpec
-from ray_omni.engines.thinker import ThinkerStage
 from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.engines.torch.text_engine import TextModel, TorchEngine
 from ray_omni.kernels import Kernels, load_kernels
 from ray_omni.models.chat import ChatFormat
 from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.reference import Reference
-from ray_omni.pipeline.messages import Prompt
-from ray_omni.pipeline.request import Audio, Message, Sampling
-from ray_omni.pipeline.service import ModelInfo
-from ray_omni.pipeline.stage import Stage
+from ray_omni.pipeline.control.service import ModelInfo
+from ray_omni.pipeline.protocol.messages import Prompt
+from ray_omni.pipeline.protocol.request import Audio, Message, Sampling
+from ray_omni.pipeline.worker.stage import Stage
+from ray_omni.stages.thinker import ThinkerStage
 
 if TYPE_CHECKING:
     from ray_omni.pipeline.settings import Pool, Settings
 
 
 @dataclass(frozen=True)
-class Site:
+class Replica:
     """Where one replica runs."""
 
     name: str
@@ -63,8 +63,8 @@ class Family(ABC):
     unused_keys: ClassVar[tuple[str, ...]]
     #: The stages that gain from a GPU, with the share of one that each gets when all must use the same.
     gpu_shares: ClassVar[dict[str, float]]
-    #: See `EngineSpec.tap`.
-    tap: int | None = None
+    #: See `EngineSpec.capture_layer`.
+    capture_layer: int | None = None
     reference_class: ClassVar[type[Reference]]
 
     info: ModelInfo
@@ -99,11 +99,11 @@ class Family(ABC):
         return [Message("user", "Read the text aloud.")]
 
     @abstractmethod
-    def text_model(self, site: Site) -> TextModel:
+    def text_model(self, replica: Replica) -> TextModel:
         """The thinker, for the torch engine."""
 
     @abstractmethod
-    def speech_stage(self, site: Site) -> Stage:
+    def speech_stage(self, replica: Replica) -> Stage:
         """Any stage but the thinker."""
 
     def dtype_on(self, device: torch.device) -> torch.dtype:
@@ -117,26 +117,28 @@ class Family(ABC):
         pool = self.settings.pool(name)
         gpus = float(device.type != "cpu") if pool.gpus is None else pool.gpus
         pool = pool.model_copy(update={"gpus": gpus, "threads": pool.threads or threads})
-        site = Site(name, pool, device, self.dtype_on(device))
+        replica = Replica(name, pool, device, self.dtype_on(device))
         if not name.startswith("thinker"):
-            return self.speech_stage(site)
+            return self.speech_stage(replica)
         listed = self.generation_config.get("eos_token_id")
         eos = {self.chat.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
-        return ThinkerStage(name, self._engine(site), self.chat.decode, eos - {None})
+        return ThinkerStage(name, self._engine(replica), self.chat.decode, eos - {None})
 
     def thinker_defaults(self) -> Sampling:
         """The checkpoint's own choices, and mild sampling where it has none."""
         mild = {"temperature": 0.7, "top_p": 1.0, "top_k": 50, "repetition_penalty": 1.0}
         return Sampling(**{name: self.generation_config.get(name, value) for name, value in mild.items()})
 
-    def _engine(self, site: Site) -> Engine:
+    def _engine(self, replica: Replica) -> Engine:
         thinker = self.settings.stages.thinker
-        spec = EngineSpec(self.checkpoint.name, site.dtype, site.device, site.pool, thinker, self.tap)
-        if thinker_engine(self.settings, site.device.type == "cuda") == "vllm":
+        spec = EngineSpec(
+            self.checkpoint.name, replica.dtype, replica.device, replica.pool, thinker, self.capture_layer
+        )
+        if thinker_engine(self.settings, replica.device.type == "cuda") == "vllm":
             # By name, because models must import without vLLM.
             with torch.inference_mode(False):
                 return import_module("ray_omni.engines.vllm.engine").VllmEngine(spec)
-        return TorchEngine(self.text_model(site), spec, site.graphs())
+        return TorchEngine(self.text_model(replica), spec, replica.graphs())
 
 
 def thinker_engine(settings: Settings, on_gpu: bool) -> str:

@@ -6,17 +6,17 @@ from typing import Literal, Protocol
 import numpy as np
 import torch
 
-from ray_omni.pipeline.events import Reply
-from ray_omni.pipeline.request import Request
+from ray_omni.pipeline.protocol.events import Reply
+from ray_omni.pipeline.protocol.request import Request
 
-Part = Literal["thinker", "talker", "predictor"]
+Chooser = Literal["thinker", "talker", "predictor"]
 
 
 @dataclass(frozen=True, eq=False)
 class Choice:
     """A token or a code that the reference was made to choose, with the scores that it had given."""
 
-    part: Part
+    part: Chooser
     #: Which token, or which frame.
     position: int
     chosen: int

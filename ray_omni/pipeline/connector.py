@@ -1,4 +1,4 @@
-"""Connectors turn notes into something that can cross to another process, and back."""
+"""Connectors turn messages into something that can cross to another process, and back."""
 
 from dataclasses import dataclass, is_dataclass
 from typing import Any, Protocol, get_args
@@ -6,11 +6,11 @@ from typing import Any, Protocol, get_args
 import msgpack
 import torch
 
-from ray_omni.pipeline.messages import MediaItem, Note, Prompt
-from ray_omni.pipeline.request import Sampling
+from ray_omni.pipeline.protocol.messages import MediaItem, Prompt, StageMessage
+from ray_omni.pipeline.protocol.request import Sampling
 
 _TAG = "@"
-_RECORDS = {kind.__name__: kind for kind in (*get_args(Note), Prompt, MediaItem, Sampling)}
+_RECORDS = {kind.__name__: kind for kind in (*get_args(StageMessage), Prompt, MediaItem, Sampling)}
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Connector(Protocol):
     """Built with no arguments, and called from several threads. What a parcel holds is freed with the parcel."""
 
     def pack(self, value: Any) -> Parcel:
-        """`value` is made of notes, tensors and what msgpack takes. Later changes to it do not reach the parcel."""
+        """`value` is made of messages, tensors and what msgpack takes. Later changes to it do not reach the parcel."""
 
     def unpack(self, parcel: Parcel) -> Any:
         """Tensors come back on the host. Writing to one either raises, or changes nothing for other readers."""

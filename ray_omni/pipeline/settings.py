@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-Fraction = Annotated[float, Field(gt=0, le=1)]
+Share = Annotated[float, Field(gt=0, le=1)]
 
 
 class Section(BaseModel):
@@ -26,7 +26,7 @@ class Section(BaseModel):
         return {} if value is None else value
 
 
-class Replicas(Section):
+class ReplicaRange(Section):
     min: PositiveInt = 1
     max: PositiveInt = 1
     #: Requests that could run, per replica, above which another replica starts.
@@ -51,7 +51,7 @@ class Replicas(Section):
 class Placement(Section):
     """Where the replicas of a deployment run."""
 
-    replicas: Replicas = Replicas()
+    replicas: ReplicaRange = ReplicaRange()
     cpus: NonNegativeFloat = 0
     accelerator_type: str | None = None
     resources: dict[str, PositiveFloat] = {}
@@ -67,7 +67,7 @@ class Pool(Placement):
     max_batch_tokens: PositiveInt = 512
     #: None sizes the cache to the replica's share of its device.
     kv_cache_tokens: Annotated[int, Field(ge=32)] | None = None
-    memory_fraction: Fraction = 0.85
+    memory_fraction: Share = 0.85
     prefix_caching: bool = True
     cuda_graphs: bool = True
 

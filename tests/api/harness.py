@@ -15,10 +15,10 @@ from pydantic import TypeAdapter
 
 from ray_omni.api import create_app
 from ray_omni.config import parse_config
+from ray_omni.pipeline.control.service import ModelInfo
 from ray_omni.pipeline.errors import BadRequest, ContextOverflow
-from ray_omni.pipeline.events import AudioDelta, CodesDelta, Done, Started, TextDelta
-from ray_omni.pipeline.request import Audio
-from ray_omni.pipeline.service import ModelInfo
+from ray_omni.pipeline.protocol.events import AudioDelta, CodesDelta, Done, Started, TextDelta
+from ray_omni.pipeline.protocol.request import Audio
 from tests.media.files import tone
 
 RATE = 22_050

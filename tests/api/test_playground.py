@@ -7,7 +7,7 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from ray_omni.pipeline.errors import StageLost
-from ray_omni.pipeline.request import Audio, Image
+from ray_omni.pipeline.protocol.request import Audio, Image
 from tests.api.harness import TEXT, eventually, serving
 from tests.media.files import grey, image_file
 

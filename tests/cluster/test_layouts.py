@@ -14,7 +14,7 @@ import ray
 
 from ray_omni import AudioDelta, Message
 from ray_omni.app import build
-from ray_omni.cluster import post
+from ray_omni.cluster import transport
 from ray_omni.pipeline.errors import ConfigError
 from tests.support import hanging
 from tests.support.cluster import stored_objects, wait_until
@@ -183,12 +183,12 @@ class TestTwoOfEverything:
             "POST", f"{service.url}/v1/chat/completions", json=chat_body(endless()) | {"stream": True}, timeout=60
         ):
             service.busy_pid("vocoder")
-            for name in post.addresses("omni", "ingress"):
+            for name in transport.addresses("omni", "ingress"):
                 ray.kill(ray.get_actor(name, "serve"))
-        thinkers = post.addresses("omni", "thinker") + post.addresses("omni", "talker")
+        thinkers = transport.addresses("omni", "thinker") + transport.addresses("omni", "talker")
 
         async def leases():
-            return sum([(await post.ask_report(name, 30))["leases"] for name in thinkers])
+            return sum([(await transport.ask_report(name, 30))["leases"] for name in thinkers])
 
         wait_until(lambda: asyncio.run(leases()) == 0, 30)
         wait_until(lambda: service.is_healthy() and service.is_idle())
@@ -216,7 +216,7 @@ def test_the_talker_scales_up_and_back_alone(deploy, qwen3):
         return replies[-1], {len(reply.codes) for reply in replies}
 
     def talkers_at_work():
-        thinkers.update(post.addresses("omni", "thinker"))
+        thinkers.update(transport.addresses("omni", "thinker"))
         return sum(bool(replica["leases"]) for replica in service.replicas("talker"))
 
     with ThreadPoolExecutor(12) as threads:
@@ -227,6 +227,6 @@ def test_the_talker_scales_up_and_back_alone(deploy, qwen3):
             enough.set()
         results = list(results)
     # One request at a time is little work, so the second replica goes while requests still run.
-    wait_until(lambda: service.client.generate(request) and len(post.addresses("omni", "talker")) == 1, 180)
+    wait_until(lambda: service.client.generate(request) and len(transport.addresses("omni", "talker")) == 1, 180)
     assert len(thinkers) == 1 and all(lengths == {200} for _, lengths in results)
     assert_as_in_process(qwen3, [request], [results[0][0]])

@@ -6,7 +6,7 @@ import torch
 from ray_omni.engines.torch import runner
 from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.kernels import load_kernels
-from ray_omni.models.family import Site
+from ray_omni.models.family import Replica
 from tests.support.equality import assert_equal, assert_same
 from tests.support.recording import record_operators
 from tests.support.rig import CPU, Rig
@@ -24,12 +24,12 @@ async def test_replayed_steps_with_padded_batches_give_the_eager_result(qwen, mo
         patch.setattr(Graphs, "compile", lambda self, name, step, *args, **options: step)
         expected = await Rig(qwen).run(*requests)
 
-    def graphs(site):
+    def graphs(replica):
         # A vocoder's step has torch operators too, which the CPU's recorder would miss.
-        again = site.name == "vocoder" and (lambda step, inputs: lambda: step(*inputs))
-        return Graphs(site.kernels, again or site.kernels.recorder(), max_rows=4)
+        again = replica.name == "vocoder" and (lambda step, inputs: lambda: step(*inputs))
+        return Graphs(replica.kernels, again or replica.kernels.recorder(), max_rows=4)
 
-    monkeypatch.setattr(Site, "graphs", graphs)
+    monkeypatch.setattr(Replica, "graphs", graphs)
     rig = Rig(qwen)
     before = {pool: rig.stage(pool).stats()["graph_replays"] for pool in rig.pools}
     for reply, eager in zip(await rig.run(*requests), expected, strict=True):

@@ -16,12 +16,12 @@ def logits(monkeypatch):
     """Every version of the logits that were sampled from, by seed and position."""
     seen, call = defaultdict(list), Sampler.__call__
 
-    def note(self, rows, samplings, histories, positions):
+    def message(self, rows, samplings, histories, positions):
         for row, sampling, position in zip(rows, samplings, positions, strict=True):
             seen[sampling.seed, position].append(row.numpy().tobytes())
         return call(self, rows, samplings, histories, positions)
 
-    monkeypatch.setattr(Sampler, "__call__", note)
+    monkeypatch.setattr(Sampler, "__call__", message)
     return seen
 
 
@@ -42,8 +42,8 @@ async def test_batch_mates_chunks_prefixes_preemptions_and_crashes_change_no_bit
     rig = Rig(qwen, stages={"thinker": cramped(seed == 1), "talker": cramped(seed == 2)})
     calls, preemptions = list(map(rig.begin, requests)), 0
     for pool, stream in ("thinker", "received_answer"), ("talker", "received_codes"):
-        more = rig.link.counters[stream] + 70
-        await rig.until(lambda stream=stream, more=more: rig.link.counters[stream] > more)
+        more = rig.channel.counters[stream] + 70
+        await rig.until(lambda stream=stream, more=more: rig.channel.counters[stream] > more)
         preemptions += rig.runner(pool).scheduler.preemptions
         rig.crash(pool)
     await rig.until(lambda: all(call.done() for call in calls))

@@ -29,7 +29,7 @@ async def test_the_decode_side_computes_one_prompt_token(qwen, split):
     steps = {"thinker": 8 + last_rows, "talker": 14}
     for stage in split:
         assert computed(rig, stage) == len(requests) * steps[stage]
-    assert {name for name in rig.link.counters if name.startswith("received_")} == {
+    assert {name for name in rig.channel.counters if name.startswith("received_")} == {
         "received_answer",
         "received_codes",
         "received_audio",

@@ -12,11 +12,11 @@ from ray_omni.config import parse_config
 from ray_omni.engines.base import EngineSpec, Generation
 from ray_omni.engines.torch.text_engine import TorchEngine
 from ray_omni.models.cascade.chat_model import load_chat_model
-from ray_omni.models.cascade.listener import SAMPLE_RATE, split_at_pauses
-from ray_omni.models.cascade.piper import Voice, load_onnxruntime
-from ray_omni.models.family import Site
+from ray_omni.models.family import Replica
+from ray_omni.models.piper.voice import Voice, load_onnxruntime
+from ray_omni.models.whisper.listener import SAMPLE_RATE, split_at_pauses
 from ray_omni.pipeline.errors import ConfigError
-from ray_omni.pipeline.messages import CODES, Chunk, Prompt
+from ray_omni.pipeline.protocol.messages import CODES, Chunk, Prompt
 from tests.support.hearing import CPU_DEFAULT, word_error_rate
 from tests.support.rig import CPU, Rig
 from tests.support.samples import greedy, picture
@@ -56,10 +56,10 @@ def tiny_engine(folder, model_type, options, quantization=None, stored=torch.flo
         {"model": "-", "stages.thinker": {"max_batch_tokens": 11, "kv_cache_tokens": 256}}
     ).stages.thinker
     with torch.inference_mode():
-        site = Site("thinker", thinker, CPU, torch.float32)
-        text_model = load_chat_model(str(folder), 256, site, quantization)
+        replica = Replica("thinker", thinker, CPU, torch.float32)
+        text_model = load_chat_model(str(folder), 256, replica, quantization)
         return model, TorchEngine(
-            text_model, EngineSpec("-", torch.float32, CPU, thinker, thinker, None), site.graphs()
+            text_model, EngineSpec("-", torch.float32, CPU, thinker, thinker, None), replica.graphs()
         )
 
 
@@ -118,10 +118,10 @@ def test_pipers_halves_equal_the_whole():
 async def test_the_cpu_default_in_process():
     rig, utterances = Rig(CPU_DEFAULT), []
 
-    def keep_latents(address, note):
-        if isinstance(note, Chunk) and note.stream == CODES and len(note.items):
-            utterances.append(note.items[:, :-2].T[None].numpy())
-        return [note]
+    def keep_latents(address, message):
+        if isinstance(message, Chunk) and message.stream == CODES and len(message.items):
+            utterances.append(message.items[:, :-2].T[None].numpy())
+        return [message]
 
     rig.tamper = keep_latents
     text = "Well, the quick brown fox jumps over the lazy dog near the quiet river bank today."
@@ -145,7 +145,7 @@ async def test_the_cpu_default_in_process():
 
     rig.held = {"listener"}
     hearing = asyncio.ensure_future(rig.transcribe(first.audio))
-    await rig.until(lambda: rig.hosts["listener"].report()["leases"])
+    await rig.until(lambda: rig.workers["listener"].report()["leases"])
     await rig.idle(5)
     rig.crash("listener")
     rig.held = set()

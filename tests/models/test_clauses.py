@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ray_omni.models.cascade.clauses import next_cut, speakable
+from ray_omni.models.piper.clauses import next_cut, speakable
 
 
 def pieces(chunks):

@@ -7,7 +7,7 @@ import torch
 
 from ray_omni import Message
 from ray_omni.pipeline.errors import HandoffError
-from ray_omni.pipeline.messages import ANSWER_ROWS, PROMPT_ROWS, WORDS, Chunk
+from ray_omni.pipeline.protocol.messages import ANSWER_HIDDEN_STATES, PROMPT_HIDDEN_STATES, SPEECH_TEXT, Chunk
 from tests.support.equality import assert_equal, assert_matches_reference
 from tests.support.reference import reference_for
 from tests.support.rig import Rig, edited_copy
@@ -20,9 +20,9 @@ async def spoken(folder, request):
     reply = await rig.one(request)
     counters = rig.stage("thinker").counters
     if not reference_for(folder).is_qwen3:
-        assert counters[f"sent_{ANSWER_ROWS}"] == counters[f"sent_{WORDS}"]
+        assert counters[f"sent_{ANSWER_HIDDEN_STATES}"] == counters[f"sent_{SPEECH_TEXT}"]
     await rig.assert_empty()
-    return reply, counters[f"sent_{WORDS}"]
+    return reply, counters[f"sent_{SPEECH_TEXT}"]
 
 
 def swapping(name, one, other):
@@ -133,20 +133,21 @@ async def test_a_prompt_with_no_user_turn(qwen):
 
 
 @pytest.mark.parametrize(
-    ("family", "stream"), [("qwen3", PROMPT_ROWS), ("qwen25", PROMPT_ROWS), ("qwen25", ANSWER_ROWS)]
+    ("family", "stream"),
+    [("qwen3", PROMPT_HIDDEN_STATES), ("qwen25", PROMPT_HIDDEN_STATES), ("qwen25", ANSWER_HIDDEN_STATES)],
 )
 @pytest.mark.parametrize("change", [-1, 1])
 async def test_rows_that_do_not_add_up_fail_their_request(request, family, stream, change):
     rig, rows = Rig(request.getfixturevalue(family)), []
 
-    def miscount(address, note):
-        if not (isinstance(note, Chunk) and note.stream == stream):
-            return [note]
-        rows.extend(note.items)
-        if not note.finish:
+    def miscount(address, message):
+        if not (isinstance(message, Chunk) and message.stream == stream):
+            return [message]
+        rows.extend(message.items)
+        if not message.finish:
             return []
         items = torch.stack((rows + rows)[: len(rows) + change])
-        return [replace(note, offset=0, items=items, total=len(items))]
+        return [replace(message, offset=0, items=items, total=len(items))]
 
     rig.tamper = miscount
     (error,) = await rig.run(greedy("image"))

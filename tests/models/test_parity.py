@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ray_omni import Audio, BadRequest, Image, Message, Request, Sampling
-from ray_omni.pipeline.messages import WORDS, Chunk
+from ray_omni.pipeline.protocol.messages import SPEECH_TEXT, Chunk
 from tests.support.equality import assert_best_choices, assert_matches_reference, assert_same
 from tests.support.reference import reference_for
 from tests.support.rig import Rig, edited_copy, family_of
@@ -57,7 +57,7 @@ async def test_sampled_output_is_the_references_best_under_the_same_noise(qwen):
 
 async def test_parity_fails_when_the_talker_misses_one_row(qwen3):
     def drop_third(address, note):
-        if not (isinstance(note, Chunk) and note.stream == WORDS and note.offset >= 2):
+        if not (isinstance(note, Chunk) and note.stream == SPEECH_TEXT and note.offset >= 2):
             return [note]
         return [] if note.offset == 2 else [replace(note, offset=note.offset - 1, total=note.total and note.total - 1)]
 

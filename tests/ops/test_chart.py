@@ -10,7 +10,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from ray_omni.cluster.placement import check_fit
 from ray_omni.config import parse_config
-from ray_omni.pipeline.routing import pool_names
+from ray_omni.pipeline.control.routing import pool_names
 from tests.ops.helm import CHART, EVERYTHING, PRESETS, ROOT, Refused, Release, run, tool
 
 QWEN = ["thinker", "talker", "vocoder"]

@@ -10,7 +10,7 @@ import torch
 from ray_omni import Sampling
 from ray_omni.cluster.object_store import ObjectStoreConnector
 from ray_omni.pipeline.connector import InlineConnector
-from ray_omni.pipeline.messages import Chunk, Job, MediaItem, Prompt
+from ray_omni.pipeline.protocol.messages import Chunk, Job, MediaItem, Prompt
 from tests.support.cluster import stored_objects, wait_until
 
 LARGE = (600, 300)

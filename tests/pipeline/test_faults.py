@@ -10,7 +10,7 @@ import torch
 from ray_omni import OmniError, Reply
 from ray_omni.engines.torch import sampler
 from ray_omni.pipeline.errors import NumericalError, OutOfMemory, StageLost
-from ray_omni.pipeline.messages import ANSWER, AUDIO, CODES, Chunk, Job
+from ray_omni.pipeline.protocol.messages import ANSWER, AUDIO, CODES, Chunk, Job
 from tests.support.equality import assert_equal, assert_same
 from tests.support.rig import Rig
 from tests.support.samples import greedy, seeded
@@ -23,14 +23,14 @@ async def test_a_crash_changes_nothing(qwen, pool):
     requests = [seeded("turns", 30, 40), greedy("audio", 30, 28, presence_penalty=1.0, frequency_penalty=0.5)]
     rig = Rig(qwen, stages=SPLIT)
     expected = await rig.run(*requests)
-    heard = rig.link.counters["received_audio"]
+    heard = rig.channel.counters["received_audio"]
     calls = list(map(rig.begin, requests))
     if pool.endswith("prefill"):
         rig.held = {pool}
-        await rig.until(lambda: rig.hosts[pool].report()["leases"] == 2)
+        await rig.until(lambda: rig.workers[pool].report()["leases"] == 2)
         await rig.idle(5)
     else:
-        await rig.until(lambda: rig.link.counters["received_audio"] > heard)
+        await rig.until(lambda: rig.channel.counters["received_audio"] > heard)
     rig.held = set()
     rig.crash(pool)
     await rig.until(lambda: all(call.done() for call in calls))
@@ -48,16 +48,16 @@ async def test_a_crash_between_two_sends_changes_nothing_that_was_heard(qwen, mo
         request, thinker=replace(request.thinker, ignore_eos=True), talker=replace(request.talker, ignore_eos=True)
     )
     undisturbed = await rig.one(request)
-    before = rig.link.counters["received_audio"]
+    before = rig.channel.counters["received_audio"]
 
-    def lose(address, note):
-        to_log = isinstance(note, Chunk) and address == "ingress" and note.stream == stream
-        return [] if to_log and note.offset >= logged else [note]
+    def lose(address, message):
+        to_log = isinstance(message, Chunk) and address == "ingress" and message.stream == stream
+        return [] if to_log and message.offset >= logged else [message]
 
     rig.tamper = lose
     call = rig.begin(request)
-    await rig.until(lambda: rig.link.counters["received_audio"] - before == len(undisturbed.audio.samples))
-    rig.tamper = lambda address, note: [note]
+    await rig.until(lambda: rig.channel.counters["received_audio"] - before == len(undisturbed.audio.samples))
+    rig.tamper = lambda address, message: [message]
     monkeypatch.setattr(sampler, "draw_id", lambda seed, position: hash((seed, position, 1)) % 2**56)
     rig.crash(pool)
     await rig.until(call.done)
@@ -66,9 +66,9 @@ async def test_a_crash_between_two_sends_changes_nothing_that_was_heard(qwen, mo
     assert settled(reply) == settled(undisturbed) and reply.codes != undisturbed.codes
 
     # What was heard is what the final codes sound like, from the first sample to the last.
-    def force(address, note):
-        talks = isinstance(note, Job) and address == "talker"
-        return [replace(note, forced=reply.codes, forced_finish="length") if talks else note]
+    def force(address, message):
+        talks = isinstance(message, Job) and address == "talker"
+        return [replace(message, forced=reply.codes, forced_finish="length") if talks else message]
 
     rig.tamper = force
     assert abs((await rig.one(request)).audio.samples - reply.audio.samples).max() < 1e-4
@@ -80,9 +80,9 @@ async def test_no_sound_is_released_past_what_is_logged(qwen3, stream, logged):
     """Frame n is made from token n, so either stream bounds the sound."""
     rig, heard = Rig(qwen3), []
 
-    def lose(address, note):
-        to_log = isinstance(note, Chunk) and address == "ingress" and note.stream == stream
-        return [] if to_log and note.offset >= logged else [note]
+    def lose(address, message):
+        to_log = isinstance(message, Chunk) and address == "ingress" and message.stream == stream
+        return [] if to_log and message.offset >= logged else [message]
 
     async def listen():
         async for event in rig.stream(greedy(frames=8)):
@@ -90,7 +90,7 @@ async def test_no_sound_is_released_past_what_is_logged(qwen3, stream, logged):
 
     rig.tamper = lose
     call = asyncio.create_task(listen())
-    await rig.until(lambda: rig.link.counters["received_audio"] > 7 * 1920)
+    await rig.until(lambda: rig.channel.counters["received_audio"] > 7 * 1920)
     await rig.idle()
     call.cancel()
     assert len(heard) <= logged * 1920 and bool(heard) == bool(logged)
@@ -98,7 +98,7 @@ async def test_no_sound_is_released_past_what_is_logged(qwen3, stream, logged):
 
 async def test_a_suspect_that_waits_its_turn_gets_no_place_in_a_broken_stage(qwen3):
     rig = Rig(qwen3)
-    first, second = (rig.hosts["talker"].lease(key, "ingress", alone=True) for key in ("first", "second"))
+    first, second = (rig.workers["talker"].lease(key, "ingress", alone=True) for key in ("first", "second"))
     await anext(first)
     waiting = asyncio.ensure_future(anext(second, None))
     rig.crash("talker")
@@ -126,13 +126,13 @@ async def test_a_lost_object_is_made_again(qwen25, address):
     rig, request = Rig(qwen25, stages=SPLIT), greedy("image", 8, 30)
     expected, lost = await rig.one(request), []
 
-    def lose(to, note):
-        if to == address and isinstance(note, Chunk) and note.tensor_bytes and not lost:
-            link = rig.link if to == "ingress" else rig.hosts[to].link
-            lost.append(note)
-            link.receive([note.key], type("Unreadable", (), {"references": [], "body": b"\xc1"})())
+    def lose(to, message):
+        if to == address and isinstance(message, Chunk) and message.tensor_bytes and not lost:
+            channel = rig.channel if to == "ingress" else rig.workers[to].channel
+            lost.append(message)
+            channel.receive([message.key], type("Unreadable", (), {"references": [], "body": b"\xc1"})())
             return []
-        return [note]
+        return [message]
 
     rig.tamper = lose
     reply = await rig.one(request)

@@ -10,8 +10,8 @@ import pytest
 from ray_omni import AudioDelta, BadRequest, Message, Overloaded, Reply, Request, Sampling, TextDelta, TimedOut
 from ray_omni.local import open_pipeline
 from ray_omni.pipeline.errors import ContextOverflow
-from ray_omni.pipeline.messages import WORDS, Chunk
-from ray_omni.pipeline.stage import most_urgent
+from ray_omni.pipeline.protocol.messages import SPEECH_TEXT, Chunk
+from ray_omni.pipeline.worker.stage import most_urgent
 from tests.support.equality import assert_equal
 from tests.support.rig import Rig
 from tests.support.samples import endless, greedy, varied
@@ -45,9 +45,11 @@ async def test_a_request_that_waits_for_a_word_holds_up_nobody(qwen):
     await rig.until(lambda: rig.stage("thinker").tasks)
     (key,) = rig.stage("thinker").tasks
 
-    def withhold(address, note):
-        late = isinstance(note, Chunk) and note.key == key and note.stream == WORDS and note.offset > 2
-        return withheld.append(note) or [] if late else [note]
+    def withhold(address, message):
+        late = (
+            isinstance(message, Chunk) and message.key == key and message.stream == SPEECH_TEXT and message.offset > 2
+        )
+        return withheld.append(message) or [] if late else [message]
 
     rig.tamper = withhold
     assert len((await rig.one(greedy())).codes) == 14 and not starved.done()

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from ray_omni.pipeline.events import collect
-from ray_omni.pipeline.messages import Abort, Chunk
+from ray_omni.pipeline.protocol.events import collect
+from ray_omni.pipeline.protocol.messages import Abort, Chunk
 from tests.support.equality import assert_equal
 from tests.support.rig import Rig
 from tests.support.samples import varied
@@ -24,21 +24,21 @@ class Chaos:
         self.rig, self.random, self.in_transit = rig, random.Random(seed), []
         rig.tamper = self.intercept
 
-    def intercept(self, address, note):
-        notes = [note]
-        if isinstance(note, Chunk) and len(note.items) > 1:
-            at = self.random.randrange(1, len(note.items))
-            head = replace(note, items=note.items[:at], finish=None, total=None)
+    def intercept(self, address, message):
+        messages = [message]
+        if isinstance(message, Chunk) and len(message.items) > 1:
+            at = self.random.randrange(1, len(message.items))
+            head = replace(message, items=message.items[:at], finish=None, total=None)
             again = self.random.randint(0, at)
-            notes = [head, replace(note, offset=note.offset + again, items=note.items[again:])]
-        self.in_transit += [(address, n) for n in notes for _ in range(self.random.choice([1, 1, 1, 2]))]
+            messages = [head, replace(message, offset=message.offset + again, items=message.items[again:])]
+        self.in_transit += [(address, n) for n in messages for _ in range(self.random.choice([1, 1, 1, 2]))]
         return []
 
     def turn(self):
         self.random.shuffle(self.in_transit)
         for _ in range(self.random.randint(0, len(self.in_transit))):
-            address, note = self.in_transit.pop()
-            self.rig.deliver(address, [note])
+            address, message = self.in_transit.pop()
+            self.rig.deliver(address, [message])
         self.rig.held = {pool for pool in self.rig.pools if self.random.random() < 0.3}
         scheduler = self.rig.runner(self.random.choice(self.rig.pools[:-1])).scheduler
         if (running := [seq for seq in scheduler.seqs.values() if seq.blocks]) and self.random.random() < 0.2:
@@ -85,7 +85,7 @@ async def test_survivors_equal_their_solo_runs(qwen, seed):
     assert rig.stage("thinker").stats()["preemptions"] and rig.stage("talker").stats()["preemptions"]
     # The aborts first, so that the stragglers come to requests that are gone.
     await rig.idle(3)
-    rig.tamper, rig.held = lambda address, note: [note], set()
-    for address, note in sorted(chaos.in_transit, key=lambda mail: not isinstance(mail[1], Abort)):
-        rig.deliver(address, [note])
+    rig.tamper, rig.held = lambda address, message: [message], set()
+    for address, message in sorted(chaos.in_transit, key=lambda mail: not isinstance(mail[1], Abort)):
+        rig.deliver(address, [message])
     await rig.assert_empty()

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ray_omni.pipeline.errors import HandoffError
-from ray_omni.pipeline.messages import Chunk
-from ray_omni.pipeline.stream import Stream
-from ray_omni.pipeline.unsent import Unsent
+from ray_omni.pipeline.protocol.messages import Chunk
+from ray_omni.pipeline.protocol.stream import Stream
+from ray_omni.pipeline.worker.send_buffer import SendBuffer
 
 
 def chunk(start, end, total=None):
@@ -54,12 +54,12 @@ def test_a_new_attempt_does_not_inherit_what_lay_beyond_a_gap():
 
 
 def test_chunks_that_wait_together_leave_as_one():
-    unsent = Unsent()
+    unsent = SendBuffer()
     unsent.add({"a": [chunk(5, 6)], "b": [chunk(5, 6)]})
-    unsent.add({"a": [replace(chunk(6, 8, total=8), basis={"answer": 4}), replace(chunk(9, 10), key="other")]})
+    unsent.add({"a": [replace(chunk(6, 8, total=8), depends_on={"answer": 4}), replace(chunk(9, 10), key="other")]})
     assert unsent.patience == 1 + 5 / 16
     (joined, other), (alone,) = unsent.take().values()
-    assert (joined.offset, joined.items, joined.total, joined.basis) == (5, [5, 6, 7], 8, {"answer": 4})
+    assert (joined.offset, joined.items, joined.total, joined.depends_on) == (5, [5, 6, 7], 8, {"answer": 4})
     assert (other.items, alone.items) == ([9], [5])
     unsent.add({"a": [chunk(0, 1)]})
     assert unsent.patience == 0

@@ -7,9 +7,9 @@ import transformers
 
 from ray_omni import Sampling
 from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.family import Site
+from ray_omni.models.family import Replica
 from ray_omni.models.qwen3_omni.family import build_speech_stage
-from ray_omni.pipeline.messages import AUDIO, CODES, WORDS, Chunk, Failed, Job, Prompt
+from ray_omni.pipeline.protocol.messages import AUDIO, CODES, SPEECH_TEXT, Chunk, Failed, Job, Prompt
 
 #: As the talker samples by default, and for a fixed number of frames.
 SPEAKING = {"temperature": 0.9, "top_k": 50, "repetition_penalty": 1.05, "ignore_eos": True}
@@ -25,15 +25,15 @@ def speech_stage(folder, name, device, dtype, *, graphs=True, requests=1, positi
         prefix_caching=True,
     )
     config = transformers.AutoConfig.from_pretrained(folder)
-    return build_speech_stage(Checkpoint(str(folder)), config, Site(name, pool, torch.device(device), dtype), False)
+    return build_speech_stage(Checkpoint(str(folder)), config, Replica(name, pool, torch.device(device), dtype), False)
 
 
 def ask_talker(stage, folder, key, frames, **sampling):
     config = transformers.AutoConfig.from_pretrained(folder)
     prompt = Prompt([config.im_start_token_id, config.assistant_token_id, 198], talker_length=9)
     settings = Sampling(**SPEAKING | sampling, seed=key, max_tokens=frames)
-    stage.add(Job(str(key), str(key), "", {CODES: [""]}, [WORDS], prompt, settings, voice="Ethan"))
-    stage.feed(Chunk(str(key), WORDS, 0, [[(7 * key + n) % 250, ""] for n in range(frames)], "stop", frames))
+    stage.add(Job(str(key), str(key), "", {CODES: [""]}, [SPEECH_TEXT], prompt, settings, voice="Ethan"))
+    stage.feed(Chunk(str(key), SPEECH_TEXT, 0, [[(7 * key + n) % 250, ""] for n in range(frames)], "stop", frames))
 
 
 def ask_vocoder(stage, key, codes):
@@ -43,9 +43,9 @@ def ask_vocoder(stage, key, codes):
 
 def step(stage):
     """The chunks that it made."""
-    notes = stage.step()[""]
-    assert not any(isinstance(note, Failed) for note in notes), notes
-    return [note for note in notes if isinstance(note, Chunk)]
+    messages = stage.step()[""]
+    assert not any(isinstance(message, Failed) for message in messages), messages
+    return [message for message in messages if isinstance(message, Chunk)]
 
 
 def finish(stage):

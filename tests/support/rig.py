@@ -9,11 +9,11 @@ from safetensors.torch import load_file, save_file
 
 from ray_omni.config import parse_config
 from ray_omni.models import open_family
+from ray_omni.pipeline.channel import Channel
 from ray_omni.pipeline.connector import InlineConnector
-from ray_omni.pipeline.host import Host
-from ray_omni.pipeline.link import Link
+from ray_omni.pipeline.control.routing import pool_names
 from ray_omni.pipeline.local import LocalPipeline
-from ray_omni.pipeline.routing import pool_names
+from ray_omni.pipeline.worker.loop import Worker
 
 CPU = torch.device("cpu")
 
@@ -35,38 +35,38 @@ class Rig(LocalPipeline):
         self.connector = through()
         self.family = family_of(model, **args)
         settings = self.family.settings
-        #: Given an address and a note, returns the notes to deliver in its place.
-        self.tamper = lambda address, note: [note]
+        #: Given an address and a message, returns the messages to deliver in its place.
+        self.tamper = lambda address, message: [message]
         #: The pools that do not step.
         self.held = set()
         pools = pool_names(self.family.stages, settings)
         super().__init__(self.family, settings, {pool: self.family.build_stage(pool, device) for pool in pools})
 
     def stage(self, pool):
-        return self.hosts[pool].stage
+        return self.workers[pool].stage
 
     def runner(self, pool):
         return (self.stage(pool).engine if pool.startswith("thinker") else self.stage(pool)).runner
 
     def connect(self, address):
-        return Link(address, self.connector, self.post)
+        return Channel(address, self.connector, self.post)
 
     def post(self, address, keys, parcel):
-        for note in self.connector.unpack(parcel):
-            self.deliver(address, self.tamper(address, note))
+        for message in self.connector.unpack(parcel):
+            self.deliver(address, self.tamper(address, message))
 
-    def deliver(self, address, notes):
-        super().post(address, [note.key for note in notes], self.connector.pack(notes))
+    def deliver(self, address, messages):
+        super().post(address, [message.key for message in messages], self.connector.pack(messages))
 
     def crash(self, pool):
         """The replica dies with all that it holds, and a new one takes its place."""
-        dead = self.hosts[pool]
-        self.hosts[pool] = Host(self.family.build_stage(pool, CPU), self.connect(pool))
+        dead = self.workers[pool]
+        self.workers[pool] = Worker(self.family.build_stage(pool, CPU), self.connect(pool))
         dead.fault = SystemExit()
         dead.evict()
 
     async def turn(self):
-        moved = [self.hosts[pool].turn() for pool in self.pools if pool not in self.held]
+        moved = [self.workers[pool].turn() for pool in self.pools if pool not in self.held]
         await asyncio.sleep(0 if any(moved) else 0.0005)
 
     async def until(self, condition, each_turn=lambda: None):
@@ -97,8 +97,8 @@ class Rig(LocalPipeline):
     async def assert_empty(self):
         await self.idle(5)
         assert self.in_flight == 0
-        for pool, host in self.hosts.items():
-            report = host.report()
+        for pool, worker in self.workers.items():
+            report = worker.report()
             assert (report["leases"], report["in_flight"], report["kv_blocks_used"]) == (0, 0, 0), pool
             if "kv_blocks_total" in report:
                 scheduler = self.runner(pool).scheduler

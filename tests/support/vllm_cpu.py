@@ -89,12 +89,12 @@ class Worker(CPUWorker):
 
 
 class StaleWorker(Worker):
-    """Acts as if decode steps replayed a CUDA graph that had not captured the copy of the hidden rows."""
+    """Acts as if decode steps replayed a CUDA graph that had not captured the copy of the hidden states."""
 
     def execute_model(self, scheduler_output):
-        tapped = self.get_model().tapped
-        before = tapped.clone()
+        captured = self.get_model().captured
+        before = captured.clone()
         output = super().execute_model(scheduler_output)
         if not scheduler_output.scheduled_new_reqs:
-            tapped.copy_(before)
+            captured.copy_(before)
         return output

@@ -8,7 +8,7 @@ import torch
 
 from ray_omni.engines.base import EngineSpec
 from ray_omni.engines.vllm.engine import VllmEngine
-from ray_omni.pipeline.request import Audio, Image, Message, Video
+from ray_omni.pipeline.protocol.request import Audio, Image, Message, Video
 from ray_omni.pipeline.settings import Thinker
 
 #: Small enough for prompts to be chunked, and for a few requests to fill the cache.
@@ -26,9 +26,9 @@ def thinker(worker="Worker", **keys):
     return {"engine": "vllm", "threads": 1, "vllm_args": vllm_args, **SMALL, **keys}
 
 
-def start(model, tap, dtype=torch.float32, **keys):
+def start(model, capture_layer, dtype=torch.float32, **keys):
     pool = Thinker(**thinker(**{"gpus": 0, **keys}))
-    return VllmEngine(EngineSpec(str(model), dtype, torch.device("cpu"), pool, pool, tap))
+    return VllmEngine(EngineSpec(str(model), dtype, torch.device("cpu"), pool, pool, capture_layer))
 
 
 def running(process):
@@ -64,7 +64,7 @@ KINDS = ("text", "audio", "image", "video", "video with sound")
 @dataclass
 class Result:
     tokens: list = field(default_factory=list)
-    rows: list = field(default_factory=list)
+    hidden_states: list = field(default_factory=list)
     prefilled: dict | None = None
     error: Exception | None = None
 
@@ -85,7 +85,7 @@ class Run:
             assert output.key in keys, "a stalled request moved"
             result = self.results[output.key]
             result.tokens += [] if output.token is None else [output.token]
-            result.rows += [] if output.rows is None else output.rows.unbind()
+            result.hidden_states += [] if output.hidden_states is None else output.hidden_states.unbind()
             result.prefilled, result.error = output.prefilled, output.error
             if len(result.tokens) == self.count or output.prefilled or output.error:
                 self.engine.remove(output.key)

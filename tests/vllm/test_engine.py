@@ -1,4 +1,4 @@
-"""Real vLLM against the torch engine: the same tokens and the same hidden rows, whatever happens on the way."""
+"""Real vLLM against the torch engine: the same tokens and the same hidden states, whatever happens on the way."""
 
 import dataclasses
 import itertools
@@ -8,8 +8,8 @@ import torch
 
 from ray_omni.engines.base import Generation
 from ray_omni.pipeline.errors import BadRequest, ContextOverflow, HandoffError, NumericalError, OmniError
-from ray_omni.pipeline.messages import Prompt
-from ray_omni.pipeline.request import Sampling
+from ray_omni.pipeline.protocol.messages import Prompt
+from ray_omni.pipeline.protocol.request import Sampling
 from tests.support.vllm_cpu_engines import KINDS, Run, messages
 
 pytestmark = pytest.mark.slow
@@ -22,7 +22,7 @@ _keys = itertools.count()
 def ask(model, kind="text", seed=0, sampling=GREEDY, fps=1, **options):
     """A request for the row of every position."""
     prompt = model.family.prompt(messages(kind, seed, fps), speak=False)
-    prompt.row_positions, prompt.answer_rows = list(range(len(prompt.token_ids))), True
+    prompt.captured_positions, prompt.captures_answer = list(range(len(prompt.token_ids))), True
     return Generation(f"{kind}.{next(_keys)}", prompt, sampling, **options)
 
 
@@ -35,7 +35,9 @@ def check(model, generations, results):
             plain = dataclasses.replace(generation, prefilled=None)
             expected = Run(model.torch, [plain], len(result.tokens)).finish()[generation.key]
         assert result.tokens == expected.tokens, generation.key
-        torch.testing.assert_close(torch.stack(result.rows), torch.stack(expected.rows), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            torch.stack(result.hidden_states), torch.stack(expected.hidden_states), atol=1e-4, rtol=1e-4
+        )
 
 
 def test_every_kind_of_media_in_one_chunked_batch(model):
@@ -47,9 +49,9 @@ def test_every_kind_of_media_in_one_chunked_batch(model):
 
 def test_only_the_wanted_rows_come(model):
     generation = ask(model, "image", seed=2)
-    generation.prompt.row_positions, generation.prompt.answer_rows = [3, 20, 41], False
+    generation.prompt.captured_positions, generation.prompt.captures_answer = [3, 20, 41], False
     results = Run(model.vllm, [generation]).finish()
-    assert len(results[generation.key].rows) == 3
+    assert len(results[generation.key].hidden_states) == 3
     check(model, [generation], results)
 
 
@@ -212,7 +214,7 @@ def test_the_whole_context_can_be_used(models):
 def hand_over(engine, generations):
     asked = [dataclasses.replace(generation, prefill_only=True, forced=[]) for generation in generations]
     results = Run(engine, asked).finish()
-    assert not any(result.tokens or result.rows for result in results.values())
+    assert not any(result.tokens or result.hidden_states for result in results.values())
     assert engine.stats()["kv_blocks_used"] == 0
     return [dataclasses.replace(g, prefilled=results[g.key].prefilled) for g in generations]
 

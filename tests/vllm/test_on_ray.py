@@ -7,7 +7,7 @@ import pytest
 
 from ray_omni import AudioDelta
 from ray_omni.local import open_pipeline
-from ray_omni.pipeline.events import collect
+from ray_omni.pipeline.protocol.events import collect
 from tests.support.cluster import wait_until
 from tests.support.equality import assert_equal
 from tests.support.samples import greedy

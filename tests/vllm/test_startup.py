@@ -14,8 +14,8 @@ from ray_omni.engines.base import EngineSpec, Generation
 from ray_omni.engines.vllm.engine import VllmEngine
 from ray_omni.engines.vllm.support import check_supported
 from ray_omni.pipeline.errors import ConfigError
-from ray_omni.pipeline.messages import Prompt
-from ray_omni.pipeline.request import Sampling
+from ray_omni.pipeline.protocol.messages import Prompt
+from ray_omni.pipeline.protocol.request import Sampling
 from ray_omni.pipeline.settings import Thinker
 from tests.support.vllm_cpu_engines import Run, running, start
 
@@ -56,7 +56,7 @@ def test_without_vllm_the_error_says_how_to_install_it(monkeypatch):
 def test_wrong_hidden_rows_are_refused(qwen3):
     children = set(psutil.Process().children())
     with pytest.raises(ConfigError, match=r"cuda_graphs: .* away from an eager pass"):
-        start(qwen3, tap=2, worker="StaleWorker")
+        start(qwen3, capture_layer=2, worker="StaleWorker")
     assert set(psutil.Process().children()) <= children
 
 
@@ -71,9 +71,9 @@ def test_a_plain_chat_model_runs_split_until_vllm_dies(qwen3, tmp_path):
     generated = llama.generate(torch.tensor([prompt.token_ids]), max_new_tokens=8, eos_token_id=None)
     expected = generated[0, -8:].tolist()
 
-    with closing(start(tmp_path, tap=None, prefill={}, prefix_caching=False)) as engine:
+    with closing(start(tmp_path, capture_layer=None, prefill={}, prefix_caching=False)) as engine:
         results = Run(engine, [Generation("whole", prompt, greedy)]).finish()
-        assert (results["whole"].tokens, results["whole"].rows) == (expected, [])
+        assert (results["whole"].tokens, results["whole"].hidden_states) == (expected, [])
         prefilled = Run(engine, [Generation("a", prompt, greedy, prefill_only=True)]).finish()["a"].prefilled
         run = Run(engine, [Generation("a", prompt, greedy, prefilled=prefilled)])
         assert run.finish()["a"].tokens == expected

@@ -12,7 +12,7 @@ from ray_omni.media.fetch import read_inline
 from ray_omni.media.limits import Limits
 from ray_omni.media.turns import InputBuffer
 from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.request import Audio, Part
+from ray_omni.pipeline.protocol.request import Audio, Part
 
 _MAX_ITEMS = 1000
 _CHARACTERS_PER_SECOND = 15

@@ -10,13 +10,13 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from ray_omni.api.errors import describe
 from ray_omni.api.realtime.conversation import Conversation, Item, new_id, use_transcripts, without_oldest
-from ray_omni.api.realtime.schema import ResponseOptions, Settings
+from ray_omni.api.realtime.schema import ResponseOptions, SessionSettings
 from ray_omni.api.wire import b64, pick_voice
 from ray_omni.media.encode import Encoder
+from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.errors import ContextOverflow
-from ray_omni.pipeline.events import AudioDelta, Done, Event, Started, TextDelta
-from ray_omni.pipeline.request import Message, Request, Sampling
-from ray_omni.pipeline.service import Service
+from ray_omni.pipeline.protocol.events import AudioDelta, Done, Event, Started, TextDelta
+from ray_omni.pipeline.protocol.request import Message, Request, Sampling
 
 # Older turns are dropped to leave an answer this many tokens, or a quarter of a smaller context.
 _ANSWER_TOKENS = 1024
@@ -24,7 +24,7 @@ _MAX_DELTA_BYTES = 48_000
 
 
 @dataclass
-class Link:
+class Connection:
     """What a session and its responses share."""
 
     socket: WebSocket
@@ -50,9 +50,11 @@ class Link:
 
 
 class Response:
-    def __init__(self, link: Link, settings: Settings, options: ResponseOptions, prompt: list[Item]) -> None:
+    def __init__(
+        self, connection: Connection, settings: SessionSettings, options: ResponseOptions, prompt: list[Item]
+    ) -> None:
         self.id = new_id("resp")
-        self._link, self._settings, self._options = link, settings, options
+        self._connection, self._settings, self._options = connection, settings, options
         self._prompt = [item for item in prompt if any(item.parts)]
         self._speaks = "audio" in settings.output_modalities
         self._recorded = options.conversation == "auto"
@@ -65,14 +67,14 @@ class Response:
         self.begun = asyncio.Event()
 
     async def start(self, tasks: asyncio.TaskGroup) -> None:
-        link, item = self._link, self.item
-        await link.send("response.created", response=self._wire("in_progress"))
-        await link.send("response.output_item.added", response_id=self.id, output_index=0, item=item.wire())
+        connection, item = self._connection, self.item
+        await connection.send("response.created", response=self._wire("in_progress"))
+        await connection.send("response.output_item.added", response_id=self.id, output_index=0, item=item.wire())
         if self._recorded:
-            await link.announce_deleted(link.conversation.add(item))
-            await link.announce(item, "added")
+            await connection.announce_deleted(connection.conversation.add(item))
+            await connection.announce(item, "added")
         item.parts, item.kinds = [""], ["output_audio" if self._speaks else "output_text"]
-        await link.send("response.content_part.added", **self._place, part=self._part())
+        await connection.send("response.content_part.added", **self._place, part=self._part())
         # Two tasks, so that a cancel stops the stages at once and cannot cut the closing events short.
         self._answering = tasks.create_task(self._answer())
         self._closing = tasks.create_task(self._close())
@@ -89,9 +91,9 @@ class Response:
 
     async def _answer(self) -> dict[str, Any]:
         """Returns the status details."""
-        output, link = self._settings.audio.output, self._link
+        output, connection = self._settings.audio.output, self._connection
         try:
-            encoder = Encoder(link.service.info.sample_rate, output.format.name, output.speed)
+            encoder = Encoder(connection.service.info.sample_rate, output.format.name, output.speed)
             self.item.characters_per_second *= output.speed
             async with aclosing(self._fitted_stream()) as events:
                 async for event in events:
@@ -102,7 +104,7 @@ class Response:
             assert isinstance(event, Done)
             await self._send_audio(encoder.push(last=True), encoder)
         except Exception as error:
-            return {"type": "failed", "error": describe(error, link.request_id)}
+            return {"type": "failed", "error": describe(error, connection.request_id)}
         self._usage["output_tokens"] = event.completion_tokens
         if event.finish_reason == "length":
             return {"type": "incomplete", "reason": "max_output_tokens"}
@@ -112,13 +114,13 @@ class Response:
 
     async def _fitted_stream(self) -> AsyncGenerator[Event, None]:
         """Only the service can count a prompt's tokens, so ask with fewer turns until it fits."""
-        link, items = self._link, self._prompt
-        context, limit = link.service.info.context, self._settings.max_output_tokens
+        connection, items = self._connection, self._prompt
+        context, limit = connection.service.info.context, self._settings.max_output_tokens
         room = min(context // 4, limit or _ANSWER_TOKENS)
         while True:
             fewer = without_oldest(items) if self._settings.truncation == "auto" else items
             can_trim = len(fewer) < len(items)
-            async with aclosing(link.service.stream(self._request(items))) as events:
+            async with aclosing(connection.service.stream(self._request(items))) as events:
                 try:
                     started = await anext(events)
                 except ContextOverflow:
@@ -139,7 +141,7 @@ class Response:
         self.begun.set()
         if self._recorded and self._options.input is None:
             dropped = [item for item in self._prompt if item not in kept]
-            await self._link.announce_deleted(self._link.conversation.remove(dropped))
+            await self._connection.announce_deleted(self._connection.conversation.remove(dropped))
 
     def _request(self, items: list[Item]) -> Request:
         settings = self._settings
@@ -147,10 +149,10 @@ class Response:
         return Request(
             system + [Message(item.role, tuple(item.parts)) for item in items],
             speak=self._speaks,
-            voice=pick_voice(settings.audio.output.voice, self._link.service.info) if self._speaks else None,
+            voice=pick_voice(settings.audio.output.voice, self._connection.service.info) if self._speaks else None,
             seed=settings.seed,
             thinker=Sampling(max_tokens=settings.max_output_tokens, temperature=settings.temperature),
-            request_id=self._link.request_id,
+            request_id=self._connection.request_id,
         )
 
     async def _send_text(self, event: TextDelta) -> None:
@@ -158,35 +160,35 @@ class Response:
         if event.text:
             self.item.parts[0] = self._text = self._text + event.text
             kind = "output_audio_transcript" if self._speaks else "output_text"
-            await self._link.send(f"response.{kind}.delta", **self._place, delta=event.text)
+            await self._connection.send(f"response.{kind}.delta", **self._place, delta=event.text)
 
     async def _send_audio(self, data: bytes, encoder: Encoder) -> None:
         self.item.seconds = encoder.seconds
         for start in range(0, len(data), _MAX_DELTA_BYTES):  # Many clients refuse a message over 1 MiB.
             delta = b64(data[start : start + _MAX_DELTA_BYTES])
-            await self._link.send("response.output_audio.delta", **self._place, delta=delta)
+            await self._connection.send("response.output_audio.delta", **self._place, delta=delta)
 
     async def _close(self) -> None:
         await asyncio.wait([self._answering])
         self.begun.set()
         cancelled = {"type": "cancelled", "reason": self._cancelled_for}
         details = cancelled if self._answering.cancelled() else self._answering.result()
-        link, item, status = self._link, self.item, details["type"]
+        connection, item, status = self._connection, self.item, details["type"]
         item.status = "completed" if status == "completed" else "incomplete"
         if status == "failed":
-            await link.send("error", error=details["error"])
+            await connection.send("error", error=details["error"])
         if self._speaks:
-            await link.send("response.output_audio.done", **self._place)
-            await link.send("response.output_audio_transcript.done", **self._place, transcript=self._text)
+            await connection.send("response.output_audio.done", **self._place)
+            await connection.send("response.output_audio_transcript.done", **self._place, transcript=self._text)
         else:
-            await link.send("response.output_text.done", **self._place, text=self._text)
-        await link.send("response.content_part.done", **self._place, part=self._part())
-        await link.send("response.output_item.done", response_id=self.id, output_index=0, item=item.wire())
+            await connection.send("response.output_text.done", **self._place, text=self._text)
+        await connection.send("response.content_part.done", **self._place, part=self._part())
+        await connection.send("response.output_item.done", response_id=self.id, output_index=0, item=item.wire())
         if self._recorded:
-            await link.announce(item, "done")
+            await connection.announce(item, "done")
         usage = {**self._usage, "total_tokens": sum(self._usage.values())}
         ending = {"output": [item.wire()], "usage": usage, "status_details": details}
-        await link.send("response.done", response=self._wire(status) | ending)
+        await connection.send("response.done", response=self._wire(status) | ending)
 
     def _part(self) -> dict[str, str]:
         return {"type": "audio", "transcript": self._text} if self._speaks else {"type": "text", "text": self._text}
@@ -197,7 +199,7 @@ class Response:
             "object": "realtime.response",
             "status": status,
             "output": [],
-            "conversation_id": self._link.conversation.id if self._recorded else None,
+            "conversation_id": self._connection.conversation.id if self._recorded else None,
             "output_modalities": ["audio" if self._speaks else "text"],
             "max_output_tokens": self._settings.max_output_tokens or "inf",
             "metadata": self._options.metadata,

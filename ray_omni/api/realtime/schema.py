@@ -4,14 +4,14 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from ray_omni.api.wire import Body, Items, Voice
+from ray_omni.api.wire import Body, Items, VoiceName
 from ray_omni.media.turns import TurnRules
 
 Milliseconds = Annotated[int, Field(ge=0, le=10_000)]
 Identifier = Annotated[str, Field(min_length=1, max_length=128)]
 
 
-class Format(Body):
+class WireFormat(Body):
     type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
     rate: Literal[24_000] = 24_000
 
@@ -41,24 +41,24 @@ class Transcription(Body):
     language: str | None = None
 
 
-class Input(Body):
-    format: Format = Format()
+class InputSettings(Body):
+    format: WireFormat = WireFormat()
     transcription: Transcription | None = None
     turn_detection: TurnDetection | None = None
 
 
-class Output(Body):
-    format: Format = Format()
-    voice: Voice | None = None
+class OutputSettings(Body):
+    format: WireFormat = WireFormat()
+    voice: VoiceName | None = None
     speed: Annotated[float, Field(ge=0.25, le=4)] = 1
 
 
 class AudioSettings(Body):
-    input: Input = Input()
-    output: Output = Output()
+    input: InputSettings = InputSettings()
+    output: OutputSettings = OutputSettings()
 
 
-class Settings(Body):
+class SessionSettings(Body):
     """A session's settings."""
 
     # A client of the beta protocol should learn that its settings have moved.

@@ -9,15 +9,15 @@ from ray_omni.api.errors import TooLarge, blaming, describe
 from ray_omni.api.loader import Loader
 from ray_omni.api.realtime import schema
 from ray_omni.api.realtime.conversation import Conversation, Item, load_item, new_id
-from ray_omni.api.realtime.response import Link, Response
+from ray_omni.api.realtime.response import Connection, Response
 from ray_omni.api.wire import check_model, load_json, parse, pick_voice
 from ray_omni.config import Config
 from ray_omni.media.fetch import read_inline
 from ray_omni.media.limits import Limits
 from ray_omni.media.turns import Boundary, InputBuffer
+from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.errors import BadRequest, Overloaded
-from ray_omni.pipeline.request import Audio
-from ray_omni.pipeline.service import Service
+from ray_omni.pipeline.protocol.request import Audio
 
 ClientEvent = dict[str, Any]
 
@@ -38,7 +38,7 @@ def routes(service: Service, config: Config) -> APIRouter:
     async def realtime(socket: WebSocket) -> None:
         check_model(socket.query_params.get("model"), service.info)
         await socket.accept("realtime" if "realtime" in socket.scope.get("subprotocols", ()) else None)
-        await _Session(Link(socket, service, Conversation(config.limits)), config.limits).run()
+        await _Session(Connection(socket, service, Conversation(config.limits)), config.limits).run()
 
     return router
 
@@ -48,12 +48,12 @@ class _Closed(Exception):
 
 
 class _Session:
-    def __init__(self, link: Link, limits: Limits) -> None:
-        self._link, self._limits = link, limits
-        self._info, self._conversation = link.service.info, link.conversation
+    def __init__(self, connection: Connection, limits: Limits) -> None:
+        self._connection, self._limits = connection, limits
+        self._info, self._conversation = connection.service.info, connection.conversation
         audio = {"input": {"turn_detection": {}}, "output": {"voice": next(iter(self._info.voices), None)}}
         modalities = ["audio" if self._info.voices else "text"]
-        self._settings = parse(schema.Settings, {"audio": audio, "output_modalities": modalities})
+        self._settings = parse(schema.SessionSettings, {"audio": audio, "output_modalities": modalities})
         self._id = new_id("sess")
         self._buffer = InputBuffer("pcm", limits.max_audio_seconds)
         self._next_item_id = new_id("item")
@@ -78,7 +78,7 @@ class _Session:
         await self._send_settings("session.created")
         try:
             async with self._tasks:
-                while (message := await self._link.socket.receive())["type"] == "websocket.receive":
+                while (message := await self._connection.socket.receive())["type"] == "websocket.receive":
                     await self._handle(message.get("bytes") or (message.get("text") or "").encode())
                 raise _Closed
         except* _Closed:
@@ -97,10 +97,12 @@ class _Session:
                 raise BadRequest(f"type must be one of: {', '.join(self._handlers)}.", "type")
             await handler(event)
         except Exception as error:
-            await self._link.send("error", error=describe(error, self._link.request_id) | {"event_id": event_id})
+            await self._connection.send(
+                "error", error=describe(error, self._connection.request_id) | {"event_id": event_id}
+            )
 
-    def _changed(self, changes: dict[str, Any], root: str) -> schema.Settings:
-        settings = parse(schema.Settings, self._settings.changed_by(changes), root)
+    def _changed(self, changes: dict[str, Any], root: str) -> schema.SessionSettings:
+        settings = parse(schema.SessionSettings, self._settings.changed_by(changes), root)
         check_model(settings.model, self._info)
         voice = pick_voice(settings.audio.output.voice, self._info)
         if voice and voice.lower() not in map(str.lower, self._info.voices):
@@ -109,7 +111,9 @@ class _Session:
         return settings
 
     async def _send_settings(self, type: str) -> None:
-        await self._link.send(type, session=self._settings.model_dump() | {"id": self._id, "model": self._info.name})
+        await self._connection.send(
+            type, session=self._settings.model_dump() | {"id": self._id, "model": self._info.name}
+        )
 
     async def _update(self, event: ClientEvent) -> None:
         self._settings = self._changed(parse(schema.UpdateSession, event).session, "session")
@@ -131,9 +135,9 @@ class _Session:
     async def _cross(self, boundary: Boundary, detection: schema.TurnDetection) -> None:
         at, item_id = round(boundary.seconds * 1000), self._next_item_id
         if boundary.audio is None:
-            await self._link.send("input_audio_buffer.speech_started", audio_start_ms=at, item_id=item_id)
+            await self._connection.send("input_audio_buffer.speech_started", audio_start_ms=at, item_id=item_id)
         else:
-            await self._link.send("input_audio_buffer.speech_stopped", audio_end_ms=at, item_id=item_id)
+            await self._connection.send("input_audio_buffer.speech_stopped", audio_end_ms=at, item_id=item_id)
         if self._response and detection.interrupt_response:
             await self._response.stop("turn_detected")
         if boundary.audio:
@@ -146,13 +150,13 @@ class _Session:
 
     async def _clear(self, event: ClientEvent) -> None:
         self._buffer.take()
-        await self._link.send("input_audio_buffer.cleared")
+        await self._connection.send("input_audio_buffer.cleared")
 
     async def _end_turn(self, audio: Audio, respond: bool) -> None:
         item = Item("user", [audio], ["input_audio"], self._next_item_id)
         self._next_item_id = new_id("item")
         previous = self._conversation.items[-1].id if self._conversation.items else None
-        await self._link.send("input_audio_buffer.committed", item_id=item.id, previous_item_id=previous)
+        await self._connection.send("input_audio_buffer.committed", item_id=item.id, previous_item_id=previous)
         await self._add(item)
         if respond and not (self._response and self._response.active):
             await self._create_response({})
@@ -174,22 +178,24 @@ class _Session:
             try:
                 text = item.parts[0]
                 if language or not isinstance(text, str):
-                    text = await self._link.service.transcribe(audio, language)
+                    text = await self._connection.service.transcribe(audio, language)
             except Exception as error:
-                await self._link.send(f"{prefix}.failed", **place, error=describe(error, self._link.request_id))
+                await self._connection.send(
+                    f"{prefix}.failed", **place, error=describe(error, self._connection.request_id)
+                )
                 return
             item.transcripts[0] = text
             usage = {"type": "duration", "seconds": audio.seconds}
-            await self._link.send(f"{prefix}.delta", **place, delta=text)
-            await self._link.send(f"{prefix}.completed", **place, transcript=text, usage=usage)
+            await self._connection.send(f"{prefix}.delta", **place, delta=text)
+            await self._connection.send(f"{prefix}.completed", **place, transcript=text, usage=usage)
 
     def _loader(self) -> Loader:
         return Loader(self._info, self._limits)
 
     async def _add(self, item: Item, after: str | None = None) -> None:
-        await self._link.announce_deleted(self._conversation.add(item, after))
-        await self._link.announce(item, "added")
-        await self._link.announce(item, "done")
+        await self._connection.announce_deleted(self._conversation.add(item, after))
+        await self._connection.announce(item, "added")
+        await self._connection.announce(item, "done")
 
     async def _create_item(self, event: ClientEvent) -> None:
         body = parse(schema.CreateItem, event)
@@ -198,7 +204,7 @@ class _Session:
 
     async def _retrieve(self, event: ClientEvent) -> None:
         item = self._conversation.find(parse(schema.ItemReference, event).item_id)
-        await self._link.send("conversation.item.retrieved", item=item.wire())
+        await self._connection.send("conversation.item.retrieved", item=item.wire())
 
     async def _settled(self, item_id: str) -> Item:
         """The item, once nothing is being added to it."""
@@ -210,11 +216,11 @@ class _Session:
     async def _truncate(self, event: ClientEvent) -> None:
         body = parse(schema.Truncate, event)
         (await self._settled(body.item_id)).truncate(body.audio_end_ms / 1000)
-        await self._link.send("conversation.item.truncated", **body.model_dump())
+        await self._connection.send("conversation.item.truncated", **body.model_dump())
 
     async def _delete(self, event: ClientEvent) -> None:
         item = await self._settled(parse(schema.ItemReference, event).item_id)
-        await self._link.announce_deleted(self._conversation.remove([item]))
+        await self._connection.announce_deleted(self._conversation.remove([item]))
 
     async def _create_response(self, event: ClientEvent) -> None:
         options = parse(schema.CreateResponse, event).response
@@ -235,7 +241,7 @@ class _Session:
             else:
                 new = parse(schema.NewItem, entry, param)
                 prompt.append(await load_item(new, param, loader, self._buffer.format, self._limits))
-        self._response = Response(self._link, settings, options, prompt)
+        self._response = Response(self._connection, settings, options, prompt)
         await self._response.start(self._tasks)
 
     async def _cancel(self, event: ClientEvent) -> None:

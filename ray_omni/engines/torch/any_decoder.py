@@ -57,8 +57,8 @@ class AnyDecoder:
         positions: torch.Tensor,
         cache: Sequence[torch.Tensor],
         batch: Batch,
-        tap: int | None = None,
-        boosts: Sequence[torch.Tensor] = (),
+        capture_layer: int | None = None,
+        deepstack: Sequence[torch.Tensor] = (),
     ) -> tuple[torch.Tensor, torch.Tensor]:
         def attend(layer: int, qkv: Sequence[torch.Tensor], scale: float, window: int | None) -> torch.Tensor:
             joined = torch.cat(list(qkv), 1).to(self.kernels.dtype).contiguous()

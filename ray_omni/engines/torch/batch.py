@@ -16,24 +16,24 @@ Extent = tuple[Sequence[int], int, int]
 
 def paged_batch(extents: Sequence[Extent], device: torch.device, width: int | None = None) -> Batch:
     """A fixed `width` of the block table lets one graph serve every length."""
-    table = np.zeros((len(extents), width or max(len(blocks) for blocks, _, _ in extents)), np.int32)
-    slots = []
+    block_table = np.zeros((len(extents), width or max(len(blocks) for blocks, _, _ in extents)), np.int32)
+    slot_mapping = []
     for row, (blocks, start, end) in enumerate(extents):
-        table[row, : len(blocks)] = blocks
-        slots += [blocks[n // BLOCK_SIZE] * BLOCK_SIZE + n % BLOCK_SIZE for n in range(start, end)]
+        block_table[row, : len(blocks)] = blocks
+        slot_mapping += [blocks[n // BLOCK_SIZE] * BLOCK_SIZE + n % BLOCK_SIZE for n in range(start, end)]
     counts = [end - start for _, start, end in extents]
-    parts = (table, [end for _, _, end in extents], [0, *accumulate(counts)], slots)
+    parts = (block_table, [end for _, _, end in extents], [0, *accumulate(counts)], slot_mapping)
     return Batch(*(upload(part, device, np.int32) for part in parts), max(counts))  # type: ignore[call-arg,arg-type]
 
 
 class Rotary:
     """A transformers rotary embedding, computed on the host, where it costs a device no launch."""
 
-    def __init__(self, module: Any, multi_axis: bool) -> None:
+    def __init__(self, module: Any, mrope: bool) -> None:
         module = type(module)(module.config)  # Anew, so that it is on the host and in float32.
         self._frequencies, self._scale = module.inv_freq.numpy(), module.attention_scaling
         self._axes = np.zeros(len(self._frequencies), int)
-        if multi_axis:
+        if mrope:
             # One step along each axis in turn shows which frequencies follow it.
             _, sines = module(module.inv_freq, torch.eye(3)[:, None])
             self._axes = sines[0, :, : len(self._axes)].abs().argmax(0).numpy()

@@ -31,12 +31,12 @@ class Decoder(Protocol):
         positions: torch.Tensor,
         cache: Sequence[torch.Tensor],
         batch: Batch,
-        tap: int | None = None,
-        boosts: Sequence[torch.Tensor] = (),
+        capture_layer: int | None = None,
+        deepstack: Sequence[torch.Tensor] = (),
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The final normed state of `x` (tokens, width) at encoded `positions`, and the state at `tap`. Spoils `x`.
+        """The last hidden states of `x` (tokens, width) at encoded `positions`, and those at `capture_layer`.
 
-        `cache` has each layer's blocks. `boosts` are added to the outputs of the first layers.
+        It overwrites `x`. `cache` has each layer's blocks. `deepstack` is added to the outputs of the first layers.
         """
 
 
@@ -113,12 +113,10 @@ class FusedDecoder:
 
     kernels_only = True
 
-    def __init__(
-        self, kernels: Kernels, model: Any, *, multi_axis: bool = False, quantization: str | None = None
-    ) -> None:
+    def __init__(self, kernels: Kernels, model: Any, *, mrope: bool = False, quantization: str | None = None) -> None:
         self.kernels = kernels
         self._layers = [_Layer(kernels, model.layers.pop(0), quantization) for _ in range(len(model.layers))]
-        self._norm, self._rotary = _norm(model.norm), Rotary(model.rotary_emb, multi_axis)
+        self._norm, self._rotary = _norm(model.norm), Rotary(model.rotary_emb, mrope)
         self.width = len(self._norm.gain)
         self.kv_shape = (len(self._layers), self._layers[0].kv_heads, self._layers[0].dim)
 
@@ -131,15 +129,15 @@ class FusedDecoder:
         positions: torch.Tensor,
         cache: Sequence[torch.Tensor],
         batch: Batch,
-        tap: int | None = None,
-        boosts: Sequence[torch.Tensor] = (),
+        capture_layer: int | None = None,
+        deepstack: Sequence[torch.Tensor] = (),
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        tapped = self.kernels.copy(x) if tap == 0 else None
+        captured = self.kernels.copy(x) if capture_layer == 0 else None
         for index, layer in enumerate(self._layers):
             layer(x, positions, cache[index], batch)
-            if index + 1 == tap and tap < len(self._layers):
-                tapped = self.kernels.copy(x)
-            if index < len(boosts):
-                x += boosts[index]
+            if index + 1 == capture_layer and capture_layer < len(self._layers):
+                captured = self.kernels.copy(x)
+            if index < len(deepstack):
+                x += deepstack[index]
         x = self.kernels.rms_norm(x, self._norm)
-        return x, x if tapped is None else tapped
+        return x, x if captured is None else captured

@@ -1,4 +1,4 @@
-"""The memory behind the blocks: keys and values, and the hidden rows that a talker may want."""
+"""The memory behind the blocks: keys and values, and the hidden states that a talker may want."""
 
 from __future__ import annotations
 
@@ -40,23 +40,23 @@ def cache_blocks(pool: Pool, device: torch.device, token_bytes: int, context: in
 class KvCache:
     """It is never cleared, since no kernel looks at a slot that its sequence has not written."""
 
-    def __init__(self, decoder: Decoder, pool: Pool, context: int, keep_rows: bool) -> None:
-        kernels, row_width = decoder.kernels, decoder.width if keep_rows else 0
-        token_bytes = (2 * math.prod(decoder.kv_shape) + row_width) * kernels.dtype.itemsize
+    def __init__(self, decoder: Decoder, pool: Pool, context: int, keeps_hidden_states: bool) -> None:
+        kernels, state_width = decoder.kernels, decoder.width if keeps_hidden_states else 0
+        token_bytes = (2 * math.prod(decoder.kv_shape) + state_width) * kernels.dtype.itemsize
         self.blocks = cache_blocks(pool, kernels.device, token_bytes, context)
         self.kv = kernels.empty(*cache_shape(decoder, self.blocks + 1))
         self.layers = self.kv.unbind()
-        self.rows = kernels.empty((self.blocks + 1) * BLOCK_SIZE, row_width)
+        self.hidden_states = kernels.empty((self.blocks + 1) * BLOCK_SIZE, state_width)
         self._keys_and_values = kernels.keys_and_values(self.kv)
 
-    def read_rows(self, slots: list[int]) -> torch.Tensor:
-        return self.rows.index_select(0, upload(slots, self.kv.device)).cpu()
+    def read_hidden_states(self, slots: list[int]) -> torch.Tensor:
+        return self.hidden_states.index_select(0, upload(slots, self.kv.device)).cpu()
 
     def export(self, seq: Seq) -> Prefilled:
         """As (layers, positions, keys then values, dim), since the decode pool's kernels may have another layout."""
         slots = self._slots(seq, 0, seq.computed)
         kv = torch.cat([part[:, slots // BLOCK_SIZE, slots % BLOCK_SIZE] for part in self._keys_and_values], 2)
-        return {"kv": kv.cpu(), "rows": self.rows[slots].cpu()}
+        return {"kv": kv.cpu(), "hidden_states": self.hidden_states[slots].cpu()}
 
     def load(self, seq: Seq, end: int) -> None:
         """Fill in what the sequence has not computed, up to `end`, from what a prefill pool did."""
@@ -66,7 +66,7 @@ class KvCache:
         slots, kv = self._slots(seq, seq.computed, end), seq.prefilled["kv"][:, seq.computed : end].to(self.kv)
         for part, given in zip(self._keys_and_values, kv.chunk(2, 2), strict=True):
             part[:, slots // BLOCK_SIZE, slots % BLOCK_SIZE] = given
-        self.rows[slots] = seq.prefilled["rows"][seq.computed : end].to(self.rows)
+        self.hidden_states[slots] = seq.prefilled["hidden_states"][seq.computed : end].to(self.hidden_states)
 
     def _slots(self, seq: Seq, start: int, end: int) -> torch.Tensor:
         return upload([seq.slot(position) for position in range(start, end)], self.kv.device)

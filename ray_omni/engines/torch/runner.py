@@ -34,11 +34,11 @@ _PADDING: Extent = ([0], 0, 1)
 _WARM_UP_LENGTHS = (9, 40, 300)
 
 
-class Driver(Protocol):
+class SeqOwner(Protocol):
     """The owner of the sequences. Only `advance` and `fail` change them."""
 
     def embed(self, spans: Sequence[Span], last: torch.Tensor | None) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
-        """The spans' inputs, one after another, and the decoder's `boosts`.
+        """The spans' inputs, one after another, and the decoder's `deepstack`.
 
         If `last` is given, each span is one position, whose input follows from that row of the last step's choices.
         """
@@ -58,7 +58,7 @@ class Driver(Protocol):
 
 
 @dataclass
-class _Step:
+class _LaunchedStep:
     """A step that the device has been given."""
 
     spans: Sequence[Span]
@@ -69,15 +69,17 @@ class _Step:
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, pool: Pool, context: int, graphs: Graphs, tap: int | None = None) -> None:
+    def __init__(
+        self, decoder: Decoder, pool: Pool, context: int, graphs: Graphs, capture_layer: int | None = None
+    ) -> None:
         self.decoder, self.graphs, self._kernels = decoder, graphs, decoder.kernels
-        self.cache = KvCache(decoder, pool, context, keep_rows=tap is not None)
+        self.cache = KvCache(decoder, pool, context, keeps_hidden_states=capture_layer is not None)
         self.scheduler = Scheduler(self.cache.blocks, pool.max_batch_tokens, pool.prefix_caching)
         self.context = min(context, self.cache.blocks * BLOCK_SIZE)
         #: Whether to launch a step before reading the results of the last. On a CPU, nothing would overlap.
         self.looks_ahead = self._kernels.device.type != "cpu"
-        self._ahead: _Step | None = None
-        self._tap = tap
+        self._ahead: _LaunchedStep | None = None
+        self._capture_layer = capture_layer
         for length in _WARM_UP_LENGTHS:
             self._kernels.warm_up(lambda length=length: self._forward(*self._example(1, length)))  # type: ignore[misc]
         shapes = [(rows,) for rows in graphs.row_buckets]
@@ -85,16 +87,16 @@ class Runner:
             "decode step", self._forward, shapes, self._example, kernels_only=decoder.kernels_only
         )
 
-    def step(self, runnable: Sequence[Seq], driver: Driver) -> None:
+    def step(self, runnable: Sequence[Seq], owner: SeqOwner) -> None:
         if ahead := self._ahead:
             self._ahead = None
-            self._finish(ahead, runnable, driver)
+            self._finish(ahead, runnable, owner)
             return
         spans = self.scheduler.schedule(runnable)
         isolate(
             spans,
-            lambda some: self._finish(self._launch(some, driver), runnable, driver),
-            lambda span, error: driver.fail(span.seq, error),
+            lambda some: self._finish(self._launch(some, owner), runnable, owner),
+            lambda span, error: owner.fail(span.seq, error),
         )
         if runnable and not spans:
             time.sleep(0.002)  # All wait for blocks that a stalled sequence will soon lose.
@@ -109,57 +111,57 @@ class Runner:
             "preemptions": scheduler.preemptions,
         }
 
-    def _launch(self, spans: Sequence[Span], driver: Driver, last: torch.Tensor | None = None) -> _Step:
+    def _launch(self, spans: Sequence[Span], owner: SeqOwner, last: torch.Tensor | None = None) -> _LaunchedStep:
         for seq, start, _ in spans:
             if seq.computed < start and last is None:
                 self.cache.load(seq, start)
-        hidden = self._last_states(spans, *driver.embed(spans, last))
-        sums, due = hidden.sum(-1, dtype=torch.float32), [n for n, span in enumerate(spans) if driver.is_due(span)]
+        hidden = self._last_states(spans, *owner.embed(spans, last))
+        sums, due = hidden.sum(-1, dtype=torch.float32), [n for n, span in enumerate(spans) if owner.is_due(span)]
         if not due:
-            return _Step(spans, due, sums[:0], Download(sums, sums[:0]))
-        chosen = driver.choose([spans[n] for n in due], self._select(hidden, due))
-        return _Step(spans, due, chosen, Download(sums, chosen))
+            return _LaunchedStep(spans, due, sums[:0], Download(sums, sums[:0]))
+        chosen = owner.choose([spans[n] for n in due], self._select(hidden, due))
+        return _LaunchedStep(spans, due, chosen, Download(sums, chosen))
 
-    def _finish(self, step: _Step, runnable: Sequence[Seq], driver: Driver) -> None:
+    def _finish(self, step: _LaunchedStep, runnable: Sequence[Seq], owner: SeqOwner) -> None:
         # While the batch stays the same, the device gets its next step before the host waits for this one.
         steady = self.looks_ahead and len(step.due) == len(runnable) and set(runnable) == {s.seq for s in step.spans}
-        if steady and all(map(driver.can_follow, step.spans)) and (spans := self.scheduler.follow(step.spans)):
+        if steady and all(map(owner.can_follow, step.spans)) and (spans := self.scheduler.follow(step.spans)):
             with suppress(Exception):  # It is then tried as an ordinary step, which finds the request at fault.
-                self._ahead = self._launch(spans, driver, step.chosen)
+                self._ahead = self._launch(spans, owner, step.chosen)
         sums, choices = (tensor.tolist() for tensor in step.results.wait())
         chosen = dict(zip(step.due, choices, strict=True))
         for number, span in enumerate(step.spans):
             if self.scheduler.seqs.get(span.seq.key) is not span.seq:
                 continue  # It ended after this step was launched.
             if not math.isfinite(sums[number]):
-                driver.fail(span.seq, NumericalError("The model's state for this request is not a number."))
+                owner.fail(span.seq, NumericalError("The model's state for this request is not a number."))
                 continue
             self.scheduler.commit(span)
             try:
-                driver.advance(span.seq, chosen.get(number))
+                owner.advance(span.seq, chosen.get(number))
             except Exception as error:
-                driver.fail(span.seq, error)
+                owner.fail(span.seq, error)
 
-    def _last_states(self, spans: Sequence[Span], x: torch.Tensor, boosts: Sequence[torch.Tensor]) -> torch.Tensor:
+    def _last_states(self, spans: Sequence[Span], x: torch.Tensor, deepstack: Sequence[torch.Tensor]) -> torch.Tensor:
         tokens, device = x.shape[0], self._kernels.device
         extents: list[Extent] = [(seq.blocks, start, end) for seq, start, end in spans]
-        decodes = tokens == len(spans) and not boosts
+        decodes = tokens == len(spans) and not deepstack
         padding = self.graphs.rows(tokens) - tokens if decodes else 0
         positions = upload(self.decoder.encode_positions(_positions(spans, padding)), device, np.float32)
         batch = paged_batch(extents + [_PADDING] * padding, device, blocks_for(self.context) if decodes else None)
         if decodes:
-            hidden, *tapped = self._decode(pad_rows(x, tokens + padding), positions, *batch)
+            hidden, *captured = self._decode(pad_rows(x, tokens + padding), positions, *batch)
         else:
-            hidden, *tapped = self._forward(x, positions, *batch, boosts=boosts)
-        if tapped:
-            self.cache.rows[batch.slot_mapping] = tapped[0]
+            hidden, *captured = self._forward(x, positions, *batch, deepstack=deepstack)
+        if captured:
+            self.cache.hidden_states[batch.slot_mapping] = captured[0]
         return self._select(hidden[:tokens], [n - 1 for n in accumulate(end - start for _, start, end in spans)])
 
     def _forward(
-        self, x: torch.Tensor, positions: torch.Tensor, *batch: Any, boosts: Sequence[torch.Tensor] = ()
+        self, x: torch.Tensor, positions: torch.Tensor, *batch: Any, deepstack: Sequence[torch.Tensor] = ()
     ) -> tuple[torch.Tensor, ...]:
-        states = self.decoder(x, positions, self.cache.layers, Batch(*batch), self._tap, boosts)
-        return states[:1] if self._tap is None else states
+        states = self.decoder(x, positions, self.cache.layers, Batch(*batch), self._capture_layer, deepstack)
+        return states[:1] if self._capture_layer is None else states
 
     def _select(self, rows: torch.Tensor, numbers: list[int]) -> torch.Tensor:
         return rows if len(numbers) == rows.shape[0] else self._kernels.embed(rows, upload(numbers, rows.device))
@@ -173,8 +175,8 @@ class Runner:
         for row in range(rows):
             end = random.randint(steps, longest)
             # Each writes to a last block of its own. If the cache has too few, the rest are padding.
-            table = [*range(1, blocks_for(end)), blocks_for(longest) + row]
-            extents.append((table, end - steps, end) if table[-1] <= blocks else _PADDING)
+            block_table = [*range(1, blocks_for(end)), blocks_for(longest) + row]
+            extents.append((block_table, end - steps, end) if block_table[-1] <= blocks else _PADDING)
         x = torch.randn(rows * steps, self.decoder.width, device=device, dtype=self._kernels.dtype)
         x[[extent is _PADDING for extent in extents for _ in range(steps)]] = 0
         positions = self.decoder.encode_positions(counted([n for _, start, end in extents for n in range(start, end)]))

@@ -11,7 +11,7 @@ import torch
 from ray_omni.engines.torch.transfer import upload
 from ray_omni.kernels import Kernels
 from ray_omni.kernels.operands import BANNED, IN_PROMPT, OUTPUT, Draws
-from ray_omni.pipeline.request import Sampling
+from ray_omni.pipeline.protocol.request import Sampling
 
 #: Below this, dividing by the temperature could overflow, and the draw is greedy in all but name.
 _COLDEST = 1e-5

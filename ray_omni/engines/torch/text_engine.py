@@ -16,7 +16,7 @@ from ray_omni.engines.torch.scheduler import Seq, Span
 from ray_omni.engines.torch.transfer import upload
 from ray_omni.kernels.operands import Linear
 from ray_omni.pipeline.errors import HandoffError
-from ray_omni.pipeline.messages import MediaItem
+from ray_omni.pipeline.protocol.messages import MediaItem
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class TextModel:
     context: int
     embeddings: torch.Tensor
     head: Linear
-    #: A media item's embeddings, then its boosts: (1 + boosts, tokens, width).
+    #: A media item's embeddings, then its deepstack: (1 + deepstack, tokens, width).
     encode: Callable[[MediaItem], torch.Tensor] | None = None
 
 
@@ -35,7 +35,7 @@ class _Text:
     seq: Seq
     tokens: list[int]
     history: History
-    rows_sent: int = 0
+    states_sent: int = 0
     #: By the item's place in the prompt. Dropped once past, and made again after a preemption.
     encoded: dict[int, torch.Tensor] = field(default_factory=dict)
 
@@ -44,11 +44,11 @@ class TorchEngine:
     def __init__(self, model: TextModel, spec: EngineSpec, graphs: Graphs) -> None:
         self.model, self._kernels = model, graphs.kernels
         self.sampler = Sampler(self._kernels, model.head.outputs, spec.pool.max_requests)
-        self.runner = Runner(model.decoder, spec.pool, model.context, graphs, spec.tap)
+        self.runner = Runner(model.decoder, spec.pool, model.context, graphs, spec.capture_layer)
         self.context = self.runner.context
         self._texts: dict[str, _Text] = {}
         self._outputs: list[Output] = []
-        self._row_slots: list[tuple[Output, list[int]]] = []
+        self._captured_slots: list[tuple[Output, list[int]]] = []
 
     def add(self, generation: Generation) -> None:
         prompt = generation.prompt
@@ -67,13 +67,15 @@ class TorchEngine:
         self.runner.scheduler.remove(key)
 
     def step(self, runnable: Sequence[str]) -> list[Output]:
-        self._outputs, self._row_slots = [], []
+        self._outputs, self._captured_slots = [], []
         self.runner.step([self._texts[key].seq for key in runnable], self)
-        if self._row_slots:
-            rows = self.runner.cache.read_rows([slot for _, slots in self._row_slots for slot in slots])
-            parts = rows.split([len(slots) for _, slots in self._row_slots])
-            for (output, _), part in zip(self._row_slots, parts, strict=True):
-                output.rows = part
+        if self._captured_slots:
+            hidden_states = self.runner.cache.read_hidden_states(
+                [slot for _, slots in self._captured_slots for slot in slots]
+            )
+            parts = hidden_states.split([len(slots) for _, slots in self._captured_slots])
+            for (output, _), part in zip(self._captured_slots, parts, strict=True):
+                output.hidden_states = part
         return self._outputs
 
     def stats(self) -> dict[str, Any]:
@@ -82,7 +84,7 @@ class TorchEngine:
     def close(self) -> None:
         pass
 
-    # As the runner's driver.
+    # As the runner's `SeqOwner`.
 
     def embed(self, spans: Sequence[Span], last: torch.Tensor | None) -> tuple[torch.Tensor, list[torch.Tensor]]:
         if last is not None:
@@ -125,13 +127,13 @@ class TorchEngine:
         text, output = self._texts[seq.key], Output(seq.key)
         prompt = text.generation.prompt
         if not text.generation.prefill_only:
-            wanted = prompt.row_positions[text.rows_sent : bisect_left(prompt.row_positions, seq.computed)]
-            if prompt.answer_rows:
-                answer_rows_sent = max(text.rows_sent - len(prompt.row_positions), 0)
-                wanted += range(len(prompt.token_ids) + answer_rows_sent, seq.computed)
+            wanted = prompt.captured_positions[text.states_sent : bisect_left(prompt.captured_positions, seq.computed)]
+            if prompt.captures_answer:
+                answer_states_sent = max(text.states_sent - len(prompt.captured_positions), 0)
+                wanted += range(len(prompt.token_ids) + answer_states_sent, seq.computed)
             if wanted:
-                text.rows_sent += len(wanted)
-                self._row_slots.append((output, [seq.slot(position) for position in wanted]))
+                text.states_sent += len(wanted)
+                self._captured_slots.append((output, [seq.slot(position) for position in wanted]))
         elif seq.computed == seq.length:
             output.prefilled = self.runner.cache.export(seq)
         if chosen:
@@ -149,6 +151,8 @@ class TorchEngine:
             assert self.model.encode
             encoded = self.model.encode(item)
             if encoded.shape[1] != len(item.indices):
-                raise HandoffError(f"The {item.kind} gave {encoded.shape[1]} rows for {len(item.indices)} places.")
+                raise HandoffError(
+                    f"The {item.kind} gave {encoded.shape[1]} embeddings for {len(item.indices)} places."
+                )
             text.encoded[number] = encoded
         return text.encoded[number]

@@ -1,4 +1,4 @@
-"""A vLLM KV connector: it loads prefilled prompts into the cache, and brings each step's hidden rows back.
+"""A vLLM KV connector: it loads prefilled prompts into the cache, and brings each step's hidden states back.
 
 vLLM makes one instance beside its scheduler, which the driver talks to, and one in each worker. Outside the
 cache, keys and values are (layers, tokens, all KV heads, 2 x head size), whatever the block size and the
@@ -30,17 +30,17 @@ class Loads(KVConnectorMetadata):
 
 
 @dataclass
-class Rows(KVConnectorWorkerMetadata):
+class HiddenStates(KVConnectorWorkerMetadata):
     """One row for each token of a step, request after request."""
 
     keys: list[str]
     values: torch.Tensor
 
-    def aggregate(self, other: "Rows") -> "Rows":
+    def aggregate(self, other: "HiddenStates") -> "HiddenStates":
         return self
 
 
-class Connector(KVConnectorBase_V1):
+class KvConnector(KVConnectorBase_V1):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self.config = vllm_config
@@ -48,11 +48,11 @@ class Connector(KVConnectorBase_V1):
         self.offers: dict[str, torch.Tensor] = {}
         self.loaded: dict[str, range] = {}
         self.scheduled: SchedulerOutput | None = None
-        self.rows: Rows | None = None
+        self.hidden_states: HiddenStates | None = None
         self._loads: list[tuple[torch.Tensor, torch.Tensor]] = []
         # In a worker.
         self.caches: list[torch.Tensor] = []
-        self.tapped: torch.Tensor | None = None
+        self.captured: torch.Tensor | None = None
         self._batch: dict[str, Any] = {}
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
@@ -72,7 +72,7 @@ class Connector(KVConnectorBase_V1):
         return Loads(loads)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        self.rows = connector_output.kv_connector_worker_meta
+        self.hidden_states = connector_output.kv_connector_worker_meta
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         """Each is (blocks, heads, block size, values), however its strides lay it out."""
@@ -87,11 +87,11 @@ class Connector(KVConnectorBase_V1):
             for cache, layer in zip(self.caches, values, strict=True):
                 cache[blocks, :, offsets] = layer[:, first : first + cache.shape[1]].to(cache.device)
 
-    def build_connector_worker_meta(self) -> Rows | None:
+    def build_connector_worker_meta(self) -> HiddenStates | None:
         batch, self._batch = self._batch, {}
-        if self.tapped is None or not batch:
+        if self.captured is None or not batch:
             return None
-        return Rows(list(batch["request_ids"]), self.tapped[: batch["num_tokens"]].to("cpu", copy=True))
+        return HiddenStates(list(batch["request_ids"]), self.captured[: batch["num_tokens"]].to("cpu", copy=True))
 
     def locate(self, places: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """A kernel's blocks may be smaller than the scheduler's. Slot numbers are the same in both."""
@@ -108,9 +108,9 @@ class Connector(KVConnectorBase_V1):
         """The driver reads the cache between steps."""
 
 
-def attach_tap(worker: Any) -> None:
-    if get_tensor_model_parallel_rank() == 0:  # every worker has the same rows
-        get_kv_transfer_group().tapped = worker.get_model().tapped
+def attach_capture(worker: Any) -> None:
+    if get_tensor_model_parallel_rank() == 0:  # every worker has the same hidden states
+        get_kv_transfer_group().captured = worker.get_model().captured
 
 
 def record_eagerly(worker: Any, on: bool) -> list[torch.Tensor] | None:

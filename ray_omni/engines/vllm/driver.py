@@ -1,7 +1,7 @@
-"""Drives vLLM's engine core one step at a time, and keeps what vLLM does not: hidden rows and stalls.
+"""Drives vLLM's engine core one step at a time, and keeps what vLLM does not: hidden states and stalls.
 
-The rows of every computed position are kept on the host, by KV slot. They thus live exactly as long as the
-keys and values beside them, and whatever vLLM finds in its prefix cache has its rows too.
+The hidden states of every computed position are kept on the host, by KV slot. They thus live exactly as long as the
+keys and values beside them, and whatever vLLM finds in its prefix cache has its hidden states too.
 """
 
 import logging
@@ -41,23 +41,23 @@ class _Sequence:
     request: Any = None
     blocks: list[int] = field(default_factory=list)
     computed: int = 0
-    #: The rows of the positions below this have been sent.
+    #: The hidden states of the positions below this have been sent.
     sent: int = 0
 
 
-class Driver:
-    def __init__(self, core: EngineCore, tapped: bool) -> None:
+class CoreDriver:
+    def __init__(self, core: EngineCore, captured: bool) -> None:
         self._core = core
         self._scheduler = core.scheduler
-        self._connector: connector.Connector = core.scheduler.get_kv_connector()
+        self._connector: connector.KvConnector = core.scheduler.get_kv_connector()
         self._cache = core.scheduler.kv_cache_manager
         self._model = core.vllm_config.model_config
         self._size: int = core.vllm_config.cache_config.block_size
         self._blocks: int = core.vllm_config.cache_config.num_gpu_blocks
-        self._rows: torch.Tensor | None = None
-        if tapped:
+        self._hidden_states: torch.Tensor | None = None
+        if captured:
             shape = (self._blocks * self._size, self._model.get_hidden_size())
-            self._rows = torch.empty(shape, dtype=self._model.dtype)
+            self._hidden_states = torch.empty(shape, dtype=self._model.dtype)
         self._sequences: dict[str, _Sequence] = {}
         #: Changes after a NaN, so that no media embedding from before it is used again.
         self._salt = 0
@@ -143,7 +143,11 @@ class Driver:
         model = self._model
         layers = model.get_total_num_hidden_layers()
         layout = {"kv": ((layers, count, model.get_total_num_kv_heads(), 2 * model.get_head_size()), model.dtype)}
-        return layout if self._rows is None else {**layout, "rows": ((count, self._rows.shape[1]), model.dtype)}
+        return (
+            layout
+            if self._hidden_states is None
+            else {**layout, "hidden_states": ((count, self._hidden_states.shape[1]), model.dtype)}
+        )
 
     def _withdraw(self, sequence: _Sequence) -> None:
         """Free its blocks, which stay in the prefix cache. It is submitted again when it next runs."""
@@ -175,33 +179,33 @@ class Driver:
                 self._withdraw(sequence)
 
     def _absorb(self) -> list[str]:
-        """Follow what the step did to each request, and store its rows. Returns the requests that moved."""
-        link, scheduled = self._connector, self._connector.scheduled
+        """Follow what the step did to each request, and store its hidden states. Returns the requests that moved."""
+        scheduled = self._connector.scheduled
         assert scheduled is not None
         for key in scheduled.preempted_req_ids or ():
             self.counts["preemptions"] += 1
             self._sequences[key].blocks = []
         for new in scheduled.scheduled_new_reqs:  # new, or back after a preemption
-            sequence, loaded = self._sequences[new.req_id], link.loaded.pop(new.req_id, range(0))
+            sequence, loaded = self._sequences[new.req_id], self._connector.loaded.pop(new.req_id, range(0))
             sequence.blocks, sequence.computed = list(new.block_ids[0]), new.num_computed_tokens
             self.counts["cached_tokens"] += new.num_computed_tokens - len(loaded)
-            if loaded and self._rows is not None and (prefilled := sequence.generation.prefilled):
-                self._rows[self._slots(sequence, loaded)] = prefilled["rows"][loaded.start :]
+            if loaded and self._hidden_states is not None and (prefilled := sequence.generation.prefilled):
+                self._hidden_states[self._slots(sequence, loaded)] = prefilled["hidden_states"][loaded.start :]
         running = scheduled.scheduled_cached_reqs
         for key, blocks in zip(running.req_ids, running.new_block_ids, strict=True):
             self._sequences[key].blocks += blocks[0] if blocks else []
         places = {}
         for key, count in scheduled.num_scheduled_tokens.items():
             sequence = self._sequences[key]
-            if self._rows is not None:
+            if self._hidden_states is not None:
                 places[key] = self._slots(sequence, range(sequence.computed, sequence.computed + count))
             sequence.computed += count
             self.counts["computed_tokens"] += count
-        # Rows are stored before any is read: a request can hit blocks that another fills in the same step.
-        if self._rows is not None and places:
-            rows, link.rows = link.rows, None
-            assert rows is not None
-            self._rows[torch.cat([places[key] for key in rows.keys])] = rows.values
+        # HiddenStates are stored before any is read: a request can hit blocks that another fills in the same step.
+        if self._hidden_states is not None and places:
+            hidden_states, self._connector.hidden_states = self._connector.hidden_states, None
+            assert hidden_states is not None
+            self._hidden_states[torch.cat([places[key] for key in hidden_states.keys])] = hidden_states.values
         return list(scheduled.num_scheduled_tokens)
 
     def _report(self, key: str, result: EngineCoreOutput | None) -> Output | None:
@@ -211,14 +215,14 @@ class Driver:
             self._scrub(sequence)
             output = Output(key, error=NumericalError("The thinker's scores are not finite."))
         elif result is None:  # still in its prompt
-            rows = None if prefill_only else self._new_rows(sequence)
-            return None if rows is None else Output(key, rows=rows)
+            hidden_states = None if prefill_only else self._new_hidden_states(sequence)
+            return None if hidden_states is None else Output(key, hidden_states=hidden_states)
         elif not result.new_token_ids:
             output = Output(key, error=OmniError("vLLM refused the request."))
         elif prefill_only:
             output = Output(key, prefilled=self._export(sequence))
         else:
-            output = Output(key, result.new_token_ids[0], self._new_rows(sequence))
+            output = Output(key, result.new_token_ids[0], self._new_hidden_states(sequence))
             sequence.token_ids += result.new_token_ids
             if result.finished:  # the context is full
                 self._withdraw(sequence)
@@ -229,16 +233,16 @@ class Driver:
     def _slots(self, sequence: _Sequence, positions: list[int] | range) -> torch.Tensor:
         return connector.slots(sequence.blocks, self._size, positions)
 
-    def _new_rows(self, sequence: _Sequence) -> torch.Tensor | None:
+    def _new_hidden_states(self, sequence: _Sequence) -> torch.Tensor | None:
         prompt, start, end = sequence.generation.prompt, sequence.sent, sequence.computed
-        if self._rows is None or end <= start:
+        if self._hidden_states is None or end <= start:
             return None
         sequence.sent = end
-        wanted = prompt.row_positions
+        wanted = prompt.captured_positions
         positions = wanted[bisect_left(wanted, start) : bisect_left(wanted, end)]
-        if prompt.answer_rows:
+        if prompt.captures_answer:
             positions += range(max(start, len(prompt.token_ids)), end)
-        return self._rows[self._slots(sequence, positions)] if positions else None
+        return self._hidden_states[self._slots(sequence, positions)] if positions else None
 
     def _export(self, sequence: _Sequence) -> Prefilled:
         places = self._slots(sequence, range(len(sequence.generation.prompt.token_ids) - 1))
@@ -246,7 +250,7 @@ class Driver:
         # With more workers than KV heads, neighbours hold the same head.
         shards = shards[:: max(len(shards) // self._model.get_total_num_kv_heads(), 1)]
         prefilled = {"kv": shards[0] if len(shards) == 1 else torch.cat(shards, 2)}
-        return prefilled if self._rows is None else {**prefilled, "rows": self._rows[places]}
+        return prefilled if self._hidden_states is None else {**prefilled, "hidden_states": self._hidden_states[places]}
 
     def _scrub(self, sequence: _Sequence) -> None:
         """NaNs could reach later requests by a cache hit, or in a kernel that masks unused slots."""

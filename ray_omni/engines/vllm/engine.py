@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ray_omni.engines.base import EngineSpec, Generation, Output
-from ray_omni.engines.vllm.channel import Channel
+from ray_omni.engines.vllm.pipe import Pipe
 from ray_omni.engines.vllm.support import check_cpu_worker, check_supported
 
 _ENVIRONMENT = {
@@ -52,7 +52,7 @@ class VllmEngine:
                 env=environment,
             )
         self.pid = self._process.pid
-        self._channel = Channel(ours)
+        self._pipe = Pipe(ours)
         self._stats: dict[str, int] = {}
         try:
             self.context: int = self._call(spec)
@@ -75,7 +75,7 @@ class VllmEngine:
         return dict(self._stats)
 
     def close(self) -> None:
-        self._channel.close()
+        self._pipe.close()
         assert self._process.stdin
         self._process.stdin.close()  # which tells it to end, even in the middle of a step
         try:
@@ -86,8 +86,8 @@ class VllmEngine:
 
     def _call(self, message: Any) -> Any:
         try:
-            self._channel.send(message)
-            result, self._stats = self._channel.receive()
+            self._pipe.send(message)
+            result, self._stats = self._pipe.receive()
         except OSError as error:
             self.close()
             status = self._process.returncode

@@ -19,13 +19,13 @@ from vllm.multimodal.inputs import (
 )
 
 from ray_omni.pipeline.errors import BadRequest, NumericalError
-from ray_omni.pipeline.messages import MediaItem, Prompt
+from ray_omni.pipeline.protocol.messages import MediaItem, Prompt
 
 VALUES = "values"
 #: vLLM drops the other fields once their positions are cached, and keeps these.
 _ON_HOST = {"kind", "grid", "is_sound", "positions"}
 _KINDS = ("audio", "image", "video")
-Item = dict[str, torch.Tensor]
+Features = dict[str, torch.Tensor]
 
 
 def check(prompt: Prompt) -> None:
@@ -94,16 +94,16 @@ def rotary_positions(count: int, specs: Sequence[MultiModalFeatureSpec]) -> tupl
     return torch.cat([known, torch.arange(known.shape[1], count).expand(3, -1) + shift], 1), shift
 
 
-def unbatch(batch: dict[str, Any]) -> Iterator[Item]:
+def unbatch(batch: dict[str, Any]) -> Iterator[Features]:
     """Items are encoded one by one, because padding to a longer clip changes a short clip's embeddings."""
     return (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
 
 
-def length(item: Item) -> int:
+def length(item: Features) -> int:
     return len(item["is_sound"])
 
 
-def embed(encoder: Callable[..., Sequence[torch.Tensor]], item: Item) -> torch.Tensor:
+def embed(encoder: Callable[..., Sequence[torch.Tensor]], item: Features) -> torch.Tensor:
     rows = _encode(encoder, _KINDS[item["kind"]], item[VALUES], item["grid"])
     if "sound" in item:
         sound = _encode(encoder, "audio", item["sound"], item["grid"])

@@ -14,9 +14,9 @@ from vllm.model_executor.models.interfaces import get_eagle_decoder
 
 from ray_omni.engines.vllm import media
 
-#: The key of `EngineSpec.tap` in vLLM's `additional_config`.
-TAP = "ray_omni_tap"
-_PREFIX = "Tapped."
+#: The key of `EngineSpec.capture_layer` in vLLM's `additional_config`.
+CAPTURE_LAYER = "ray_omni_capture_layer"
+_PREFIX = "Capturing."
 
 logger = logging.getLogger(__name__)
 
@@ -34,24 +34,24 @@ def __getattr__(name: str) -> type:
 
 @functools.cache
 def subclass(stock: Any) -> type:
-    class Tapped(stock):
+    class Capturing(stock):
         def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
             super().__init__(vllm_config=vllm_config, prefix=prefix)
-            self.tap = vllm_config.additional_config[TAP]
+            self.capture_layer = vllm_config.additional_config[CAPTURE_LAYER]
             self.width = vllm_config.model_config.get_hidden_size()
-            #: The last batch's rows. A CUDA graph runs no Python, but does replay a copy to a fixed address.
-            self.tapped = torch.zeros(vllm_config.scheduler_config.max_num_batched_tokens, self.width)
-            #: While this is a list, passes run eagerly and append their rows to it.
+            #: The last batch's hidden states. A CUDA graph runs no Python, but does replay a copy to a fixed address.
+            self.captured = torch.zeros(vllm_config.scheduler_config.max_num_batched_tokens, self.width)
+            #: While this is a list, passes run eagerly and append their hidden states to it.
             self.recorded: list[torch.Tensor] | None = None
-            if self.tap not in (None, -1):
-                self.set_aux_hidden_state_layers((self.tap,))
+            if self.capture_layer not in (None, -1):
+                self.set_aux_hidden_state_layers((self.capture_layer,))
 
         def forward(self, input_ids: torch.Tensor | None, positions: torch.Tensor, **inputs: Any) -> Any:
             run = functools.partial(super().forward, input_ids, positions, **inputs)
             result = run() if self.recorded is None else _run_eagerly(self, run)
-            last, (rows,) = result if isinstance(result, tuple) else (result, (result,))
-            if self.tap is not None:
-                self.tapped[: len(rows)] = rows
+            last, (hidden_states,) = result if isinstance(result, tuple) else (result, (result,))
+            if self.capture_layer is not None:
+                self.captured[: len(hidden_states)] = hidden_states
             return last
 
         def get_mrope_input_positions(self, input_tokens: list[int], mm_features: list) -> Any:
@@ -67,15 +67,15 @@ def subclass(stock: Any) -> type:
                 except Exception:
                     # Raising would end every request. NaNs end only the one that they reach.
                     logger.exception("A media item could not be encoded")
-                    embeddings.append(self.tapped.new_full((media.length(item), self.width), torch.nan))
+                    embeddings.append(self.captured.new_full((media.length(item), self.width), torch.nan))
             return embeddings
 
-    Tapped.__name__ = stock.__name__  # vLLM tells some models apart by it
-    return Tapped
+    Capturing.__name__ = stock.__name__  # vLLM tells some models apart by it
+    return Capturing
 
 
 def _run_eagerly(model: Any, run: Callable[[], Any]) -> Any:
-    """Run with no compiled code or graph, and record the rows by a hook, independently of the tap."""
+    """Run with no compiled code or graph, and record the hidden states by a hook of its own."""
 
     def before_layer(_: Any, inputs: tuple) -> None:
         _positions, hidden, residual = inputs
@@ -86,9 +86,9 @@ def _run_eagerly(model: Any, run: Callable[[], Any]) -> Any:
 
     decoder = get_eagle_decoder(model)
     context = dataclasses.replace(get_forward_context(), skip_compiled=True, cudagraph_runtime_mode=CUDAGraphMode.NONE)
-    if model.tap == -1:
+    if model.capture_layer == -1:
         hook = decoder.norm.register_forward_hook(after_norm)
     else:
-        hook = decoder.layers[model.tap].register_forward_pre_hook(before_layer)
+        hook = decoder.layers[model.capture_layer].register_forward_pre_hook(before_layer)
     with hook, override_forward_context(context):
         return run()

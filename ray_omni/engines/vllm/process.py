@@ -29,26 +29,26 @@ def _exit(status: int) -> None:
 
 def _serve(connection: socket.socket) -> None:
     # These take seconds to import, and the parent may die meanwhile.
-    from ray_omni.engines.vllm.channel import Channel, Outputs
+    from ray_omni.engines.vllm.pipe import Outputs, Pipe
     from ray_omni.engines.vllm.startup import start
     from ray_omni.pipeline.errors import ConfigError
 
-    channel = Channel(connection)
-    spec = channel.receive()
+    pipe = Pipe(connection)
+    spec = pipe.receive()
     try:
         driver = start(spec)
     except Exception as error:
         # The parent could not unpickle one of vLLM's own errors without importing vLLM.
         failure = RuntimeError(f"vLLM did not start: {type(error).__name__}: {error}")
         traceback.print_exc()
-        channel.send((error if isinstance(error, ConfigError) else failure, {}))
+        pipe.send((error if isinstance(error, ConfigError) else failure, {}))
         return
     result: object = driver.context
     with contextlib.closing(driver):
         while True:
             try:
-                channel.send((result, driver.stats()))
-                name, argument = channel.receive()
+                pipe.send((result, driver.stats()))
+                name, argument = pipe.receive()
             except ConnectionError:
                 return
             result = getattr(driver, name)(argument)

@@ -9,7 +9,7 @@ from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProc
 
 from ray_omni.engines.torch.sampler import History, Sampler, is_greedy, penalties
 from ray_omni.kernels import load_kernels
-from ray_omni.pipeline.request import Sampling
+from ray_omni.pipeline.protocol.request import Sampling
 
 
 def sampling_params(sampling: Sampling, prompt_length: int, context: int) -> SamplingParams:

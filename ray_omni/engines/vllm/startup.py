@@ -11,28 +11,28 @@ from vllm.v1.executor import Executor
 
 from ray_omni.engines.base import EngineSpec, Generation
 from ray_omni.engines.vllm import connector, model
-from ray_omni.engines.vllm.driver import Driver
+from ray_omni.engines.vllm.driver import CoreDriver
 from ray_omni.engines.vllm.sampling import SeededSampler
 from ray_omni.pipeline.errors import ConfigError
-from ray_omni.pipeline.messages import Prompt
-from ray_omni.pipeline.request import Sampling
+from ray_omni.pipeline.protocol.messages import Prompt
+from ray_omni.pipeline.protocol.request import Sampling
 
 _BLOCK_SIZE = 16
 #: The probe's prompt and answer, in tokens.
 _PROBE = 5
 
 
-def start(spec: EngineSpec) -> Driver:
+def start(spec: EngineSpec) -> CoreDriver:
     config = _configure(spec)
     if config.model_config.is_hybrid or config.model_config.is_attention_free:
         raise ConfigError("stages.thinker.engine: vllm does not support models with recurrent layers")
     core = EngineCore(config, Executor.get_class(config), collect_stats=False)
-    driver = Driver(core, spec.tap is not None)
+    driver = CoreDriver(core, spec.capture_layer is not None)
     if spec.thinker.prefill and not all(core.collective_rpc(connector.is_portable)):
         raise ConfigError("stages.thinker.prefill: on vLLM, only models with plain full attention can be split")
-    if spec.tap is not None:
-        core.collective_rpc(connector.attach_tap)
-        _check_rows(driver, core, spec.dtype)
+    if spec.capture_layer is not None:
+        core.collective_rpc(connector.attach_capture)
+        _check_hidden_states(driver, core, spec.dtype)
     else:
         _generate(driver, list(range(_PROBE)), 2)  # warms up
     core.reset_prefix_cache()
@@ -66,11 +66,11 @@ def _configure(spec: EngineSpec) -> VllmConfig:
         "mm_processor_cache_gb": 0,
         "logits_processors": [SeededSampler],
         "kv_transfer_config": KVTransferConfig(
-            kv_connector="Connector", kv_connector_module_path=connector.__name__, kv_role="kv_both"
+            kv_connector="KvConnector", kv_connector_module_path=connector.__name__, kv_role="kv_both"
         ),
         **extra,
-        # This is part of the compile cache's key, so a graph that was compiled for another tap is not reused.
-        "additional_config": {**extra.get("additional_config", {}), model.TAP: spec.tap},
+        # This is part of the compile cache's key, so a graph that was compiled for another capture layer is not reused.
+        "additional_config": {**extra.get("additional_config", {}), model.CAPTURE_LAYER: spec.capture_layer},
     }
     if pool.kv_cache_tokens:
         size = arguments.setdefault("block_size", _BLOCK_SIZE)
@@ -78,7 +78,7 @@ def _configure(spec: EngineSpec) -> VllmConfig:
     engine_args = EngineArgs(**arguments)
     # The subclass must be registered first: vLLM remembers the class that it finds while it makes its config.
     described = get_config(spec.model, engine_args.trust_remote_code, engine_args.revision)
-    if spec.tap is None and not uses_mrope(described):
+    if spec.capture_layer is None and not uses_mrope(described):
         return engine_args.create_engine_config()
     architecture = described.architectures[0]
     stock = ModelRegistry.models[architecture].load_model_cls()
@@ -89,28 +89,28 @@ def _configure(spec: EngineSpec) -> VllmConfig:
     return config
 
 
-def _generate(driver: Driver, token_ids: list[int], count: int) -> tuple[list[int], list[torch.Tensor]]:
-    """Sample tokens that are all but random, so that no two positions have like rows."""
-    prompt = Prompt(token_ids, row_positions=list(range(len(token_ids))), answer_rows=True)
+def _generate(driver: CoreDriver, token_ids: list[int], count: int) -> tuple[list[int], list[torch.Tensor]]:
+    """Sample tokens that are all but random, so that no two positions have like hidden states."""
+    prompt = Prompt(token_ids, captured_positions=list(range(len(token_ids))), captures_answer=True)
     driver.add(Generation("probe", prompt, Sampling(temperature=100, seed=0)))
     tokens: list[int] = []
-    rows: list[torch.Tensor] = []
+    hidden_states: list[torch.Tensor] = []
     while len(tokens) < count:
         for output in driver.step(["probe"]):
             if output.error:
                 raise output.error
             tokens += [] if output.token is None else [output.token]
-            rows += [] if output.rows is None else [output.rows]
+            hidden_states += [] if output.hidden_states is None else [output.hidden_states]
     driver.remove("probe")
-    return tokens, rows
+    return tokens, hidden_states
 
 
-def _check_rows(driver: Driver, core: EngineCore, dtype: torch.dtype) -> None:
-    """Compare the rows of a prefill and of some decode steps, as served, with those of an eager pass."""
+def _check_hidden_states(driver: CoreDriver, core: EngineCore, dtype: torch.dtype) -> None:
+    """Compare the hidden states of a prefill and of some decode steps, as served, with those of an eager pass."""
     config = core.vllm_config
     prompt = list(range(_PROBE))
-    answer, rows = _generate(driver, prompt, _PROBE + 1)
-    served = torch.cat(rows).float()
+    answer, hidden_states = _generate(driver, prompt, _PROBE + 1)
+    served = torch.cat(hidden_states).float()
     core.reset_prefix_cache()
 
     # Where it can be, the eager batch is larger than any graph, so that vLLM itself has none to replay.
@@ -121,7 +121,7 @@ def _check_rows(driver: Driver, core: EngineCore, dtype: torch.dtype) -> None:
     _generate(driver, token_ids + [0] * (length - len(token_ids)), 1)
     recorded = core.collective_rpc(connector.record_eagerly, args=(False,))[0]
     if not recorded:
-        raise ConfigError("stages.thinker.cuda_graphs: vLLM ran no eager pass to check its hidden rows by")
+        raise ConfigError("stages.thinker.cuda_graphs: vLLM ran no eager pass to check its hidden states by")
     eager = torch.cat(recorded)[: len(served)].float()
 
     # In half precision a near-tie between experts can move one row a long way, hence the median.
@@ -129,6 +129,6 @@ def _check_rows(driver: Driver, core: EngineCore, dtype: torch.dtype) -> None:
     worst = errors.view(2, _PROBE).median(-1).values.max().item()
     if not worst < (0.01 if dtype == torch.float32 else 0.1):
         raise ConfigError(
-            f"stages.thinker.cuda_graphs: vLLM's hidden rows are {worst:.0%} away from an eager pass, so the "
+            f"stages.thinker.cuda_graphs: vLLM's hidden states are {worst:.0%} away from an eager pass, so the "
             "speech would be wrong. Set `cuda_graphs: false` or `engine: torch`."
         )

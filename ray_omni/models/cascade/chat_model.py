@@ -12,25 +12,25 @@ from ray_omni.engines.torch.linear import projection
 from ray_omni.engines.torch.text_engine import TextModel
 from ray_omni.engines.torch.transfer import upload
 from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.family import Site
+from ray_omni.models.family import Replica
 from ray_omni.pipeline.errors import ConfigError
 
 #: The model types whose layers are exactly what `FusedDecoder` computes.
 _LLAMA_SHAPED = {"llama", "qwen2", "qwen3", "qwen3_moe"}
 
 
-def load_chat_model(name: str, context: int, site: Site, quantization: str | None) -> TextModel:
-    config, kernels = AutoConfig.from_pretrained(name), site.kernels
+def load_chat_model(name: str, context: int, replica: Replica, quantization: str | None) -> TextModel:
+    config, kernels = AutoConfig.from_pretrained(name), replica.kernels
     # LongRoPE's frequencies change with the length, and only transformers' own module follows that.
     fuses = config.model_type in _LLAMA_SHAPED and config.hidden_act == "silu"
     fuses = fuses and config.rope_parameters["rope_type"] != "longrope"
     if quantization and not fuses:
         raise ConfigError(f"stages.thinker.quantization: not available for {config.model_type} models")
-    dtype = site.weight_dtype(Checkpoint(name), "") if fuses else site.dtype
+    dtype = replica.weight_dtype(Checkpoint(name), "") if fuses else replica.dtype
     model, report = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
     if report["missing_keys"]:
         raise ConfigError(f"model: {name} has no tensor {min(report['missing_keys'])}")
-    model = model.to(site.device).eval()
+    model = model.to(replica.device).eval()
     head, embed = (
         projection(kernels, model.get_output_embeddings(), quantization=quantization),
         model.get_input_embeddings(),
@@ -39,12 +39,12 @@ def load_chat_model(name: str, context: int, site: Site, quantization: str | Non
         decoder: Decoder = FusedDecoder(kernels, model.model, quantization=quantization)
         # A copy, or this one tensor would keep the whole checkpoint's file mapped.
         return TextModel(decoder, context, embed.weight.detach().clone(), head)
-    tokens = torch.arange(5, 5 + BLOCK_SIZE, device=site.device)
+    tokens = torch.arange(5, 5 + BLOCK_SIZE, device=replica.device)
     expected = model(tokens[None], use_cache=False).logits[0, -1].float()
     try:
         # Some models scale their embeddings as they look them up.
         is_plain = torch.equal(embed(tokens), embed.weight[tokens])
-        table = embed.weight if is_plain else embed(torch.arange(embed.num_embeddings, device=site.device))
+        table = embed.weight if is_plain else embed(torch.arange(embed.num_embeddings, device=replica.device))
         text_model = TextModel(AnyDecoder(kernels, model.base_model), context, table, head)
         _check(text_model, tokens, expected, 1e-3 if dtype == torch.float32 else 0.1)
     except Exception as error:

@@ -4,21 +4,22 @@ from typing import ClassVar
 from transformers import AutoConfig, AutoTokenizer
 
 from ray_omni.engines.torch.text_engine import TextModel
-from ray_omni.engines.vocoder import VocoderStage
-from ray_omni.models.cascade import listener, piper
 from ray_omni.models.cascade.chat_model import load_chat_model
 from ray_omni.models.cascade.reference import ChatReference
-from ray_omni.models.cascade.talker import PiperTalker
-from ray_omni.models.cascade.vocoder import PiperVocoder
 from ray_omni.models.chat import ChatFormat
 from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.family import Family, Site, at_rate
+from ray_omni.models.family import Family, Replica, at_rate
+from ray_omni.models.piper import voice as piper
+from ray_omni.models.piper.talker import PiperTalker
+from ray_omni.models.piper.vocoder import PiperVocoder
+from ray_omni.models.whisper import listener
+from ray_omni.pipeline.control.service import ModelInfo
 from ray_omni.pipeline.errors import ConfigError
-from ray_omni.pipeline.messages import MediaItem, Prompt
-from ray_omni.pipeline.request import Audio, Message
-from ray_omni.pipeline.service import ModelInfo
+from ray_omni.pipeline.protocol.messages import MediaItem, Prompt
+from ray_omni.pipeline.protocol.request import Audio, Message
 from ray_omni.pipeline.settings import Settings
-from ray_omni.pipeline.stage import Stage
+from ray_omni.pipeline.worker.stage import Stage
+from ray_omni.stages.vocoder import VocoderStage
 
 
 class Cascade(Family):
@@ -60,12 +61,12 @@ class Cascade(Family):
             [], media=[MediaItem("audio", at_rate(clip, listener.SAMPLE_RATE), [], [], b"") for clip in clips]
         )
 
-    def text_model(self, site: Site) -> TextModel:
-        return load_chat_model(self.checkpoint.name, self._context, site, self.settings.stages.thinker.quantization)
+    def text_model(self, replica: Replica) -> TextModel:
+        return load_chat_model(self.checkpoint.name, self._context, replica, self.settings.stages.thinker.quantization)
 
-    def speech_stage(self, site: Site) -> Stage:
-        if site.name == "listener":
-            return listener.Listener(self.settings.stages.listener.model, site)
-        if site.name == "talker":
-            return PiperTalker(self._voices, self.frame_seconds, site.pool.threads or 1)
-        return VocoderStage(PiperVocoder(self._voices, self.info.sample_rate, site.pool.threads or 1))
+    def speech_stage(self, replica: Replica) -> Stage:
+        if replica.name == "listener":
+            return listener.Listener(self.settings.stages.listener.model, replica)
+        if replica.name == "talker":
+            return PiperTalker(self._voices, self.frame_seconds, replica.pool.threads or 1)
+        return VocoderStage(PiperVocoder(self._voices, self.info.sample_rate, replica.pool.threads or 1))

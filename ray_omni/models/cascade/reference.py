@@ -3,8 +3,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ray_omni.models.reference import Choice
-from ray_omni.pipeline.events import Reply
-from ray_omni.pipeline.request import Request
+from ray_omni.pipeline.protocol.events import Reply
+from ray_omni.pipeline.protocol.request import Request
 
 
 class ChatReference:

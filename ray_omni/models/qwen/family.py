@@ -16,11 +16,11 @@ from ray_omni.engines.torch.linear import projection
 from ray_omni.engines.torch.text_engine import TextModel
 from ray_omni.models.chat import ChatFormat
 from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.family import Family, Site
+from ray_omni.models.family import Family, Replica
 from ray_omni.models.qwen.prompts import MediaRules, PromptWriter
-from ray_omni.pipeline.messages import MediaItem, Prompt
-from ray_omni.pipeline.request import Message
-from ray_omni.pipeline.service import ModelInfo
+from ray_omni.pipeline.control.service import ModelInfo
+from ray_omni.pipeline.protocol.messages import MediaItem, Prompt
+from ray_omni.pipeline.protocol.request import Message
 
 if TYPE_CHECKING:
     from ray_omni.pipeline.settings import Settings
@@ -71,32 +71,32 @@ class QwenFamily(Family):
     def reading_messages(self, text: str) -> list[Message]:
         return [Message("user", f"Read this aloud, word for word:\n{text}")]
 
-    def text_model(self, site: Site) -> TextModel:
+    def text_model(self, replica: Replica) -> TextModel:
         config, load = self.config.thinker_config, self.checkpoint.load
         text_class, audio_class, vision_class = self.thinker_classes
-        words, where = config.text_config, (site.device, site.dtype)
-        text = site.load(self.checkpoint, lambda: text_class(words), "thinker.model.")
+        words, where = config.text_config, (replica.device, replica.dtype)
+        text = replica.load(self.checkpoint, lambda: text_class(words), "thinker.model.")
         linear = partial(nn.Linear, words.hidden_size, words.vocab_size, bias=False)
-        head = site.load(self.checkpoint, linear, "thinker.lm_head.")
+        head = replica.load(self.checkpoint, linear, "thinker.lm_head.")
         ears = load(lambda: audio_class(config.audio_config), "thinker.audio_tower.", *where)
         eyes = load(lambda: vision_class(config.vision_config), "thinker.visual.", *where)
 
         def encode(item: MediaItem) -> torch.Tensor:
             values = item.values.to(*where, copy=True)
             if item.kind == "audio":
-                frames = torch.tensor([values.shape[1]], device=site.device)
+                frames = torch.tensor([values.shape[1]], device=replica.device)
                 return ears(values, feature_lens=frames).last_hidden_state[None]
-            seen = eyes(values, grid_thw=torch.tensor([item.grid], device=site.device))
+            seen = eyes(values, grid_thw=torch.tensor([item.grid], device=replica.device))
             return torch.stack([seen.pooler_output, *seen.get("deepstack_features", ())])
 
         quantization = self.settings.stages.thinker.quantization
-        decoder = FusedDecoder(site.kernels, text, multi_axis=True, quantization=quantization)
-        logits = projection(site.kernels, head, quantization=quantization)
+        decoder = FusedDecoder(replica.kernels, text, mrope=True, quantization=quantization)
+        logits = projection(replica.kernels, head, quantization=quantization)
         return TextModel(decoder, words.max_position_embeddings, text.embed_tokens.weight, logits, encode)
 
 
-def word_table(checkpoint: Checkpoint, config: Any, site: Site) -> torch.Tensor:
+def word_table(checkpoint: Checkpoint, config: Any, replica: Replica) -> torch.Tensor:
     """The talker's copy of the thinker's embeddings, so that a token id can stand for its row."""
     words = config.thinker_config.text_config
     table = partial(nn.Embedding, words.vocab_size, words.hidden_size)
-    return site.load(checkpoint, table, "thinker.model.embed_tokens.").weight
+    return replica.load(checkpoint, table, "thinker.model.embed_tokens.").weight

@@ -11,8 +11,8 @@ import torch
 from ray_omni.models.chat import ChatFormat
 from ray_omni.models.family import at_rate
 from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.messages import MediaItem, Prompt
-from ray_omni.pipeline.request import Audio, Image, Message, Video
+from ray_omni.pipeline.protocol.messages import MediaItem, Prompt
+from ray_omni.pipeline.protocol.request import Audio, Image, Message, Video
 
 #: Shorter clips are padded with silence, since the encoders need a few frames.
 _SHORTEST_CLIP_S = 0.05

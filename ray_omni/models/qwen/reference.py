@@ -13,9 +13,9 @@ from unittest import mock
 import torch
 import transformers
 
-from ray_omni.models.reference import Choice, Part
-from ray_omni.pipeline.events import Reply
-from ray_omni.pipeline.request import Audio, Image, Message, Request, Video
+from ray_omni.models.reference import Choice, Chooser
+from ray_omni.pipeline.protocol.events import Reply
+from ray_omni.pipeline.protocol.request import Audio, Image, Message, Request, Video
 
 Frames = list[list[int]]
 
@@ -28,7 +28,7 @@ class Expected:
     choices: list[Choice]
 
 
-def forcing(ids: Sequence[int], part: Part, log: list[Choice], frame: int | None = None) -> Any:
+def forcing(ids: Sequence[int], part: Chooser, log: list[Choice], frame: int | None = None) -> Any:
     """A logits processor that chooses `ids`, and then lets the model go on."""
     steps = enumerate(ids)
 

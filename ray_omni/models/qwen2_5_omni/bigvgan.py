@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ray_omni.engines.torch.signal import Upsample, convolution, snake, with_silence
+from ray_omni.engines.torch.convolution import Upsample, convolution, snake, with_silence
 from ray_omni.kernels import Kernels
 
 #: Mel frames on each side of a chunk that make it equal to a one-piece decode.

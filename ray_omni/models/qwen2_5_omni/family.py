@@ -7,19 +7,19 @@ from typing import Any, ClassVar
 import torch
 from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
 
-from ray_omni.engines.torch.talker import TalkerStage
-from ray_omni.engines.vocoder import VocoderStage
 from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.family import Site
+from ray_omni.models.family import Replica
 from ray_omni.models.qwen.family import SAMPLE_RATE, QwenFamily, word_table
 from ray_omni.models.qwen.prompts import MediaRules
 from ray_omni.models.qwen2_5_omni.reference import Qwen25Reference
 from ray_omni.models.qwen2_5_omni.talker import Qwen25Talker
 from ray_omni.models.qwen2_5_omni.token2wav import Token2Wav
-from ray_omni.pipeline.messages import Prompt
-from ray_omni.pipeline.request import Message, Sampling
+from ray_omni.pipeline.protocol.messages import Prompt
+from ray_omni.pipeline.protocol.request import Message, Sampling
 from ray_omni.pipeline.settings import Settings
-from ray_omni.pipeline.stage import Stage
+from ray_omni.pipeline.worker.stage import Stage
+from ray_omni.stages.talker import TalkerStage
+from ray_omni.stages.vocoder import VocoderStage
 
 #: The talker was trained under this system prompt, and transformers warns that speech may suffer without it.
 _SPEAKING_PROMPT = (
@@ -48,7 +48,7 @@ class Qwen25Omni(QwenFamily):
             if older in stored and newer not in stored:
                 setattr(sound.dit_config, newer, stored[older])
         self.frame_seconds = sound.dit_config.repeats * math.prod(sound.bigvgan_config.upsample_rates) / SAMPLE_RATE
-        self.tap = -1 if "talker" in self.stages else None
+        self.capture_layer = -1 if "talker" in self.stages else None
         self.defaults["talker"] = Sampling(
             temperature=0.9, top_k=40, top_p=0.8, repetition_penalty=1.05, max_tokens=4096
         )
@@ -73,18 +73,18 @@ class Qwen25Omni(QwenFamily):
         return [Message("system", _SPEAKING_PROMPT), *super().reading_messages(text)]
 
     def plan_handoff(self, prompt: Prompt) -> None:
-        prompt.row_positions = list(range(len(prompt.token_ids)))
-        prompt.answer_rows = True
+        prompt.captured_positions = list(range(len(prompt.token_ids)))
+        prompt.captures_answer = True
         prompt.talker_length = len(prompt.token_ids) + 2
 
-    def speech_stage(self, site: Site) -> Stage:
-        if site.name != "vocoder":
-            words = word_table(self.checkpoint, self.config, site)
-            talker = Qwen25Talker(self.checkpoint, self.config, words, self._speakers, self.frame_seconds, site)
-            return TalkerStage(site.name, talker, site.pool, site.graphs())
+    def speech_stage(self, replica: Replica) -> Stage:
+        if replica.name != "vocoder":
+            words = word_table(self.checkpoint, self.config, replica)
+            talker = Qwen25Talker(self.checkpoint, self.config, words, self._speakers, self.frame_seconds, replica)
+            return TalkerStage(replica.name, talker, replica.pool, replica.graphs())
         # The DiT's integration needs float32, whatever the other stages use.
-        config, graphs = self.config.token2wav_config, replace(site, dtype=torch.float32).graphs()
+        config, graphs = self.config.token2wav_config, replace(replica, dtype=torch.float32).graphs()
         model = self.checkpoint.load(
-            lambda: modeling.Qwen2_5OmniToken2WavModel(config), "token2wav.", site.device, torch.float32
+            lambda: modeling.Qwen2_5OmniToken2WavModel(config), "token2wav.", replica.device, torch.float32
         )
         return VocoderStage(Token2Wav(model, self._speakers, self.settings.stages.vocoder, SAMPLE_RATE, graphs), graphs)

@@ -5,9 +5,9 @@ from unittest import mock
 import numpy as np
 import torch
 
-from ray_omni.engines.noise import noise_by_position
 from ray_omni.models.qwen.reference import Frames, QwenReference
-from ray_omni.pipeline.request import Message, Request
+from ray_omni.pipeline.protocol.request import Message, Request
+from ray_omni.stages.noise import noise_by_position
 
 
 class Qwen25Reference(QwenReference):

@@ -10,9 +10,9 @@ from ray_omni.engines.torch.decoder import Decoder, FusedDecoder
 from ray_omni.engines.torch.linear import masked_head, projection
 from ray_omni.engines.torch.transfer import upload
 from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.family import Site
-from ray_omni.pipeline.messages import Job, Prompt
-from ray_omni.pipeline.request import Sampling
+from ray_omni.models.family import Replica
+from ray_omni.pipeline.protocol.messages import Job, Prompt
+from ray_omni.pipeline.protocol.request import Sampling
 
 
 class Qwen25Talker:
@@ -23,11 +23,11 @@ class Qwen25Talker:
         words: torch.Tensor,
         speakers: dict[str, dict[str, Any]],
         frame_seconds: float,
-        site: Site,
+        replica: Replica,
     ) -> None:
-        own, thinker, kernels = config.talker_config, config.thinker_config, site.kernels
-        model = site.load(checkpoint, lambda: Qwen2_5OmniTalkerForConditionalGeneration(own), "talker.")
-        self.decoder: Decoder = FusedDecoder(kernels, model.model, multi_axis=True)
+        own, thinker, kernels = config.talker_config, config.thinker_config, replica.kernels
+        model = replica.load(checkpoint, lambda: Qwen2_5OmniTalkerForConditionalGeneration(own), "talker.")
+        self.decoder: Decoder = FusedDecoder(kernels, model.model, mrope=True)
         self.context = own.max_position_embeddings
         self.frame_seconds = frame_seconds
         self.opening_frame = [own.tts_codec_start_token_id]
@@ -38,7 +38,7 @@ class Qwen25Talker:
         self._pad_code = own.tts_codec_pad_token_id
         self._voice_tokens = {name: int(speaker["bos_token"]) for name, speaker in speakers.items()}
         self._media_tokens = torch.tensor(
-            [thinker.audio_token_id, thinker.image_token_id, thinker.video_token_id], device=site.device
+            [thinker.audio_token_id, thinker.image_token_id, thinker.video_token_id], device=replica.device
         )
         self._narrow = projection(kernels, model.thinker_to_talker_proj)
         # The DiT has no embedding for the ids past its own.
@@ -47,19 +47,21 @@ class Qwen25Talker:
         self.head = masked_head(kernels, model.codec_head, allowed)
 
     def prompt_layout(self, prompt: Prompt) -> tuple[list[int], torch.Tensor | None]:
-        return prompt.row_positions, prompt.positions
+        return prompt.captured_positions, prompt.positions
 
-    def prompt_inputs(self, job: Job, rows: torch.Tensor | None) -> torch.Tensor:
+    def prompt_inputs(self, job: Job, hidden_states: torch.Tensor | None) -> torch.Tensor:
         tokens = upload([*job.prompt.token_ids, self._voice_tokens[job.voice]], self._kernels.device)
         x = self._kernels.embed(self._words, tokens).masked_fill(torch.isin(tokens, self._media_tokens)[:, None], 0)
-        assert rows is not None
-        x[:-1] += rows
+        assert hidden_states is not None
+        x[:-1] += hidden_states
         x[-1] += self._codes[self._pad_code]
         return self._kernels.linear(x, self._narrow)
 
-    def speech_inputs(self, frames: torch.Tensor, tokens: torch.Tensor, rows: torch.Tensor | None) -> torch.Tensor:
+    def speech_inputs(
+        self, frames: torch.Tensor, tokens: torch.Tensor, hidden_states: torch.Tensor | None
+    ) -> torch.Tensor:
         text = self._kernels.embed(self._words, tokens)
-        x = self._kernels.embed(self._codes, frames[:, 0]) + (text if rows is None else rows + text)
+        x = self._kernels.embed(self._codes, frames[:, 0]) + (text if hidden_states is None else hidden_states + text)
         return self._kernels.linear(x, self._narrow)
 
     def complete_frames(

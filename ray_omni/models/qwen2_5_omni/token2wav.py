@@ -11,14 +11,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ray_omni.engines.noise import noise_by_position
 from ray_omni.engines.torch.graphs import Graphs, pad_rows
 from ray_omni.engines.torch.transfer import move
-from ray_omni.engines.vocoder import Cut
 from ray_omni.models.qwen2_5_omni.bigvgan import CONTEXT_FRAMES, BigVgan
 from ray_omni.models.qwen2_5_omni.dit import Dit
+from ray_omni.pipeline.protocol.stream import Stream
 from ray_omni.pipeline.settings import Vocoder
-from ray_omni.pipeline.stream import Stream
+from ray_omni.stages.noise import noise_by_position
+from ray_omni.stages.vocoder import Segment
 
 #: Blocks in the first chunks. The last size repeats. Each chunk pays for its context, so they grow fast.
 _CHUNK_BLOCKS = (1, 2, 4, 8)
@@ -46,39 +46,44 @@ class Token2Wav:
         self._solve = graphs.compile("DiT", dit.solve, shapes, self.example)
         graphs.kernels.warm_up(lambda: self._bigvgan(self.example(2, self._block)[1]))
 
-    def next_cut(self, codes: Stream, start: int, hurry: bool) -> tuple[int, Hashable] | None:
+    def next_segment(self, codes: Stream, start: int, hurry: bool) -> tuple[int, Hashable] | None:
         end = start + self._chunk(start)
         if codes.length < end + self._ahead and not codes.complete:
             return None
         end, last = min(end, codes.length), min(end + self._ahead, codes.length)
         return end, (min(start, self._back), end - start, last - end)
 
-    def decode(self, cuts: Sequence[Cut]) -> list[tuple[torch.Tensor, Any]]:
-        dit, lead = self.dit, cuts[0]
+    def decode(self, segments: Sequence[Segment]) -> list[tuple[torch.Tensor, Any]]:
+        dit, lead = self.dit, segments[0]
         back, size = min(lead.start, self._back), lead.end - lead.start
-        if all(cut.job.delivered >= cut.end * dit.repeats * self._hop for cut in cuts):
-            return [(torch.zeros(size * dit.repeats * self._hop), None)] * len(cuts)  # Heard already.
-        codes = torch.tensor([cut.codes.read(cut.start - back, cut.end + self._ahead) for cut in cuts])[..., 0]
+        if all(segment.job.delivered >= segment.end * dit.repeats * self._hop for segment in segments):
+            return [(torch.zeros(size * dit.repeats * self._hop), None)] * len(segments)  # Heard already.
+        codes = torch.tensor(
+            [segment.codes.read(segment.start - back, segment.end + self._ahead) for segment in segments]
+        )[..., 0]
         frames = codes.shape[1] * dit.repeats
         padded = back + self._chunk(lead.start) + self._ahead if self._graphs.pads else codes.shape[1]
         codes = F.pad(codes, (0, -(-padded // self._block) * self._block - codes.shape[1]))
         noise = [
             noise_by_position(
-                cut.job.sampling.seed, (cut.start - back) * dit.repeats, codes.shape[1] * dit.repeats, dit.mel_bins
+                segment.job.sampling.seed,
+                (segment.start - back) * dit.repeats,
+                codes.shape[1] * dit.repeats,
+                dit.mel_bins,
             )
-            for cut in cuts
+            for segment in segments
         ]
-        voices = torch.stack([self._voices[cut.job.voice] for cut in cuts])
-        inputs = (codes, torch.stack(noise), voices, torch.full((len(cuts),), frames))
+        voices = torch.stack([self._voices[segment.job.voice] for segment in segments])
+        inputs = (codes, torch.stack(noise), voices, torch.full((len(segments),), frames))
         (mel,) = self._solve(
             *(
-                pad_rows(move(part, dit.device) if part.is_cpu else part, self._graphs.rows(len(cuts)))
+                pad_rows(move(part, dit.device) if part.is_cpu else part, self._graphs.rows(len(segments)))
                 for part in inputs
             )
         )
         first, last = back * dit.repeats, (back + size) * dit.repeats
         before = min(first, CONTEXT_FRAMES)
-        samples = self._bigvgan(mel[: len(cuts), first - before : min(last + CONTEXT_FRAMES, frames)])
+        samples = self._bigvgan(mel[: len(segments), first - before : min(last + CONTEXT_FRAMES, frames)])
         return [(row, None) for row in samples[:, before * self._hop : (before + last - first) * self._hop].cpu()]
 
     def example(self, rows: int, codes: int) -> tuple[torch.Tensor, ...]:

@@ -16,18 +16,18 @@ from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeli
 
 from ray_omni.engines.torch.batch import counted, paged_batch
 from ray_omni.engines.torch.blocks import BLOCK_SIZE, blocks_for
+from ray_omni.engines.torch.convolution import Upsample, convolution, snake
 from ray_omni.engines.torch.decoder import FusedDecoder, cache_shape
 from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.engines.torch.linear import projection
-from ray_omni.engines.torch.signal import Upsample, convolution, snake
 from ray_omni.engines.torch.transfer import upload
-from ray_omni.engines.vocoder import Cut
 from ray_omni.kernels import Kernels
 from ray_omni.kernels.operands import Batch, Snake
-from ray_omni.pipeline.stream import Stream
+from ray_omni.pipeline.protocol.stream import Stream
+from ray_omni.stages.vocoder import Segment
 
-#: The frames in one cut. Few sizes make for large batches and few graphs.
-_CUT_SIZES = (16, 8, 4, 2, 1)
+#: The frames in one segment. Few sizes make for large batches and few graphs.
+_SEGMENT_SIZES = (16, 8, 4, 2, 1)
 
 
 class _Memory:
@@ -54,7 +54,7 @@ class _Memory:
 
 
 #: Takes and gives (rows, time, channels).
-_Layer = Callable[[torch.Tensor, _Memory], torch.Tensor]
+_StreamingLayer = Callable[[torch.Tensor, _Memory], torch.Tensor]
 
 
 class _Convolutions:
@@ -66,7 +66,7 @@ class _Convolutions:
         self._kernels = kernels
         self.run = self._chain(modules)
 
-    def _chain(self, modules: Sequence[Any]) -> _Layer:
+    def _chain(self, modules: Sequence[Any]) -> _StreamingLayer:
         layers, activation = [], None
         for module in modules:
             if isinstance(module, modeling.Qwen3OmniMoeSnakeBeta):
@@ -82,7 +82,7 @@ class _Convolutions:
 
         return chain
 
-    def _layer(self, module: Any, activation: Snake | None) -> _Layer:
+    def _layer(self, module: Any, activation: Snake | None) -> _StreamingLayer:
         kernels = self._kernels
         if isinstance(module, modeling.Qwen3OmniMoeCausalConvNet):
             conv = convolution(kernels, module.conv)
@@ -101,7 +101,7 @@ class _Convolutions:
             return self._conv_next(module)
         return self._chain(module.block if isinstance(module, modeling.Qwen3OmniMoeCode2WavDecoderBlock) else module)
 
-    def _conv_next(self, module: Any) -> _Layer:
+    def _conv_next(self, module: Any) -> _StreamingLayer:
         kernels, reach = self._kernels, module.dwconv.padding
         depthwise, norm = module.dwconv.conv.to(kernels.dtype), module.norm.to(kernels.dtype)
         taps = depthwise.weight[:, 0].T.contiguous()
@@ -123,33 +123,35 @@ class Code2Wav:
         self.batch_frames = 256
         if self._kernels.device.type == "cpu":
             # A frame costs about a thousand multiplications for each of these, and a long step keeps newcomers waiting.
-            self.batch_frames = min(max(2**18 // self._config.decoder_dim**2, _CUT_SIZES[0]), 256)
+            self.batch_frames = min(max(2**18 // self._config.decoder_dim**2, _SEGMENT_SIZES[0]), 256)
         self._transformer = FusedDecoder(self._kernels, model.pre_transformer)
         self._table = model.code_embedding.weight
         self._convolutions = _Convolutions(self._kernels, [*model.upsample, *model.decoder])
-        #: Keys and values lie in a ring of blocks, with room for a window and the longest cut.
-        self._ring = blocks_for(self._config.sliding_window - 1 + _CUT_SIZES[0])
+        #: Keys and values lie in a ring of blocks, with room for a window and the longest segment.
+        self._ring = blocks_for(self._config.sliding_window - 1 + _SEGMENT_SIZES[0])
         self._ring_size = math.prod(cache_shape(self._transformer, self._ring))
         self._silence = self._kernels.empty(self._ring_size + self._convolutions.memory_size).zero_()
-        shapes = [(r, size, False) for r in graphs.row_buckets for size in _CUT_SIZES if r * size <= self.batch_frames]
+        shapes = [
+            (r, size, False) for r in graphs.row_buckets for size in _SEGMENT_SIZES if r * size <= self.batch_frames
+        ]
         shapes += [(rows, 1, True) for rows in graphs.row_buckets]
         self._step = graphs.compile("vocoder", self.step, shapes, self.example)
 
-    def next_cut(self, codes: Stream, start: int, hurry: bool) -> tuple[int, Hashable] | None:
+    def next_segment(self, codes: Stream, start: int, hurry: bool) -> tuple[int, Hashable] | None:
         # One frame for the earliest sound; then chunks grow as the listener's buffer allows.
-        size = next(size for size in _CUT_SIZES if size <= codes.length - start) if start else 1
-        if size < _CUT_SIZES[0] and start and not hurry and not codes.complete:
+        size = next(size for size in _SEGMENT_SIZES if size <= codes.length - start) if start else 1
+        if size < _SEGMENT_SIZES[0] and start and not hurry and not codes.complete:
             return None
         return start + size, (size, start == 0)
 
-    def decode(self, cuts: Sequence[Cut]) -> list[tuple[torch.Tensor, Any]]:
-        padded = [*cuts, *[cuts[-1]] * (self._graphs.rows(len(cuts)) - len(cuts))]
-        frames = np.array([cut.codes.read(cut.start, cut.end) for cut in padded])
-        carried = torch.stack([cut.carried if cut.start else self._silence for cut in padded])
-        samples, kept = self._step(*self._inputs(frames, [cut.start for cut in padded], carried))
+    def decode(self, segments: Sequence[Segment]) -> list[tuple[torch.Tensor, Any]]:
+        padded = [*segments, *[segments[-1]] * (self._graphs.rows(len(segments)) - len(segments))]
+        frames = np.array([segment.codes.read(segment.start, segment.end) for segment in padded])
+        carried = torch.stack([segment.carried if segment.start else self._silence for segment in padded])
+        samples, kept = self._step(*self._inputs(frames, [segment.start for segment in padded], carried))
         # Copies, so that one slow request does not keep its whole batch's state alive.
-        states = [row.clone() for row in kept[: len(cuts)]] if len(padded) > 1 else [kept[0]]
-        return list(zip(samples[: len(cuts)].cpu(), states, strict=True))
+        states = [row.clone() for row in kept[: len(segments)]] if len(padded) > 1 else [kept[0]]
+        return list(zip(samples[: len(segments)].cpu(), states, strict=True))
 
     def step(
         self, codes: torch.Tensor, carried: torch.Tensor, is_first: bool, rotation: torch.Tensor, *batch: Any

@@ -18,7 +18,7 @@ from ray_omni.engines.torch.linear import projection
 from ray_omni.engines.torch.sampler import is_greedy, plan_draws
 from ray_omni.engines.torch.transfer import upload
 from ray_omni.kernels.operands import Batch, Draws
-from ray_omni.pipeline.request import Sampling
+from ray_omni.pipeline.protocol.request import Sampling
 
 _TOP_K, _TOP_P = 50, 0.8
 
@@ -29,7 +29,7 @@ def predictor_sampling(greedy: bool, seed: int | None) -> Sampling:
     return Sampling(temperature=0 if greedy else 1, top_k=_TOP_K, top_p=_TOP_P, seed=seed)
 
 
-class _Layout(NamedTuple):
+class _Passes(NamedTuple):
     """All that is the same for every frame of a batch of one size."""
 
     cache: Sequence[torch.Tensor]
@@ -51,7 +51,7 @@ class CodePredictor:
         self._tables = self._table.split(sizes)
         self._offsets = upload([0, *accumulate(sizes[:-1])], self._kernels.device)
         # Graphs point into these, so they are kept for good.
-        self._layout, self._cache = cache(self._make_layout), cache(self._make_cache)
+        self._layout, self._cache = cache(self._plan_passes), cache(self._make_cache)
         shapes = [(rows,) for rows in graphs.row_buckets]
         self._step = graphs.compile("code predictor", self.step, shapes, self.example, kernels_only=True)
 
@@ -90,7 +90,7 @@ class CodePredictor:
         opening = torch.randn(rows, 2 * self._decoder.width, device=device, dtype=self._kernels.dtype)
         return opening, *plan_draws(samplings, range(rows), self._vocabulary, device)
 
-    def _make_layout(self, rows: int) -> _Layout:
+    def _plan_passes(self, rows: int) -> _Passes:
         device, blocks, passes = self._kernels.device, blocks_for(len(self._tables)), []
         for end in range(2, len(self._tables) + 1):
             start = 0 if end == 2 else end - 1
@@ -99,7 +99,7 @@ class CodePredictor:
             passes.append((upload(rotation, device, np.float32), paged_batch(extents, device)))
         # Batch sizes up to the same power of two share a cache.
         shared = self._cache(blocks << (rows - 1).bit_length())
-        return _Layout(shared, passes, upload(range(1, 2 * rows, 2), device))
+        return _Passes(shared, passes, upload(range(1, 2 * rows, 2), device))
 
     def _make_cache(self, blocks: int) -> Sequence[torch.Tensor]:
         shape = cache_shape(self._decoder, blocks)

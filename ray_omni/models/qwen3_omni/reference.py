@@ -7,7 +7,7 @@ import torch
 
 from ray_omni.models.qwen.reference import Frames, QwenReference, forcing
 from ray_omni.models.reference import Choice
-from ray_omni.pipeline.request import Request
+from ray_omni.pipeline.protocol.request import Request
 
 
 class Qwen3Reference(QwenReference):

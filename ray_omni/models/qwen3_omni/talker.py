@@ -12,10 +12,10 @@ from ray_omni.engines.torch.linear import masked_head, projection
 from ray_omni.engines.torch.transfer import upload
 from ray_omni.kernels.operands import Linear
 from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.family import Site
+from ray_omni.models.family import Replica
 from ray_omni.models.qwen3_omni.code_predictor import CodePredictor
-from ray_omni.pipeline.messages import Job, Prompt
-from ray_omni.pipeline.request import Sampling
+from ray_omni.pipeline.protocol.messages import Job, Prompt
+from ray_omni.pipeline.protocol.request import Sampling
 
 #: After the user's turns: three tokens that open the assistant's, four pads, bos, and the first word.
 OPENING_LENGTH = 9
@@ -36,11 +36,17 @@ def user_positions(tokens: Sequence[int], config: Any) -> list[int]:
 
 class Qwen3Talker:
     def __init__(
-        self, checkpoint: Checkpoint, config: Any, words: torch.Tensor, frame_seconds: float, site: Site, graphs: Graphs
+        self,
+        checkpoint: Checkpoint,
+        config: Any,
+        words: torch.Tensor,
+        frame_seconds: float,
+        replica: Replica,
+        graphs: Graphs,
     ) -> None:
-        own, kernels = config.talker_config, site.kernels
-        model = site.load(checkpoint, lambda: Qwen3OmniMoeTalkerForConditionalGeneration(own), "talker.")
-        self.decoder: Decoder = FusedDecoder(kernels, model.model, multi_axis=True)
+        own, kernels = config.talker_config, replica.kernels
+        model = replica.load(checkpoint, lambda: Qwen3OmniMoeTalkerForConditionalGeneration(own), "talker.")
+        self.decoder: Decoder = FusedDecoder(kernels, model.model, mrope=True)
         self.predictor = CodePredictor(model.code_predictor, model.model.codec_embedding.weight, graphs)
         self.context = own.text_config.max_position_embeddings
         self.frame_seconds = frame_seconds
@@ -67,23 +73,25 @@ class Qwen3Talker:
         gaps = (positions[0].diff(prepend=torch.tensor([-1.0])) - 1) * follows_gap
         return kept, positions - gaps.cumsum(0)
 
-    def prompt_inputs(self, job: Job, rows: torch.Tensor | None) -> torch.Tensor:
+    def prompt_inputs(self, job: Job, hidden_states: torch.Tensor | None) -> torch.Tensor:
         config, own, tokens = self._config, self._config.talker_config, job.prompt.token_ids
         kept = user_positions(tokens, config)
         assistant = len(tokens) - 1 - tokens[::-1].index(config.im_start_token_id)
         text = [tokens[position] for position in kept] + tokens[assistant : assistant + 3]
         text += [config.tts_pad_token_id] * 4 + [config.tts_bos_token_id]
         x = self._resize(self._kernels.embed(self._words, upload(text, self._kernels.device)), self._from_text)
-        if rows is not None:
+        if hidden_states is not None:
             place = {position: index for index, position in enumerate(kept)}
-            places = upload([place[position] for position in job.prompt.row_positions], x.device)
-            x[places] = self._resize(rows, self._from_hidden)
+            places = upload([place[position] for position in job.prompt.captured_positions], x.device)
+            x[places] = self._resize(hidden_states, self._from_hidden)
         speaker = {name.lower(): code for name, code in own.speaker_id.items()}[job.voice.lower()]
         codes = [own.codec_nothink_id, own.codec_think_bos_id, own.codec_think_eos_id, speaker, own.codec_pad_id]
         x[-len(codes) :] += self.predictor.embed(upload(list(map(self.predictor.lone_code, codes)), x.device))
         return x
 
-    def speech_inputs(self, frames: torch.Tensor, tokens: torch.Tensor, rows: torch.Tensor | None) -> torch.Tensor:
+    def speech_inputs(
+        self, frames: torch.Tensor, tokens: torch.Tensor, hidden_states: torch.Tensor | None
+    ) -> torch.Tensor:
         return self._resize(self._kernels.embed(self._words, tokens), self._from_text, self.predictor.embed(frames))
 
     def complete_frames(

@@ -1,0 +1,65 @@
+"""One process's end of the connections between the ingress and the stages."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ray_omni.pipeline.connector import Connector, Parcel
+from ray_omni.pipeline.errors import StageLost
+from ray_omni.pipeline.protocol.messages import Chunk, Failed, StageMessage
+
+logger = logging.getLogger("ray_omni")
+
+#: Carries a parcel, and the keys of the requests in it, to `Channel.receive` at an address. It does not wait.
+Transport = Callable[[str, list[str], Parcel], None]
+
+
+class Channel:
+    def __init__(self, address: str, connector: Connector, post: Transport) -> None:
+        self.address = address
+        #: Set by the owner. Called from any thread.
+        self.deliver: Callable[[list[StageMessage]], None] = lambda messages: None
+        self.counters: Any = Counter()  # Of seconds too, which its annotations forbid.
+        self._connector = connector
+        self._post = post
+        self._fetchers = ThreadPoolExecutor(4, thread_name_prefix="ray_omni-fetch")
+
+    def send(self, address: str, messages: list[StageMessage]) -> float:
+        """Send messages as one message, and return the seconds that took."""
+        started = time.perf_counter()
+        parcel = self._connector.pack(messages)
+        self._post(address, list({message.key for message in messages}), parcel)
+        seconds = time.perf_counter() - started
+        self.counters.update(
+            messages=1,
+            inline_bytes=len(parcel.body),
+            stored_bytes=parcel.referenced_bytes,
+            send_s=seconds,
+        )
+        return seconds
+
+    def receive(self, keys: list[str], parcel: Parcel) -> None:
+        """Large tensors are fetched on the side, so that aborts and credits never wait behind them."""
+        if parcel.references:
+            self._fetchers.submit(self._open, keys, parcel)
+        else:
+            self._open(keys, parcel)
+
+    def close(self) -> None:
+        self._fetchers.shutdown(wait=False, cancel_futures=True)
+
+    def _open(self, keys: list[str], parcel: Parcel) -> None:
+        started = time.perf_counter()
+        try:
+            messages = self._connector.unpack(parcel)
+        except Exception as error:
+            logger.warning("A message for %d requests was lost: %s", len(keys), type(error).__name__)
+            messages = [Failed(key, "", StageLost.code, "A tensor was lost between two stages.") for key in keys]
+        self.counters.update(receive_s=time.perf_counter() - started)
+        for message in messages:
+            if isinstance(message, Chunk):
+                self.counters[f"received_{message.stream}"] += len(message.items)
+        self.deliver(messages)

@@ -1,0 +1,1 @@
+"""The ingress's side of a request: admission, attempts and the journal."""

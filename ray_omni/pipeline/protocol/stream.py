@@ -1,0 +1,69 @@
+"""The receiving end of a stream."""
+
+from bisect import bisect_right
+from typing import Any
+
+import torch
+
+from ray_omni.pipeline.errors import HandoffError
+from ray_omni.pipeline.protocol.messages import Chunk
+
+
+class Stream:
+    """Puts chunks in order: drops what it has, holds what came early, and ends only when it has the total."""
+
+    def __init__(self, *, keep: bool = True) -> None:
+        self.length = 0
+        self._keep = keep
+        self._starts: list[int] = []
+        self._pieces: list[Any] = []
+        self._early: list[Chunk] = []
+        self._last: Chunk | None = None
+
+    @property
+    def complete(self) -> bool:
+        return self._last is not None and self._last.total == self.length
+
+    @property
+    def finish(self) -> str | None:
+        return self._last.finish if self._last and self.complete else None
+
+    def accept(self, chunk: Chunk) -> list[Any]:
+        """Take a chunk, and return the runs of items that are new and in order."""
+        if chunk.total is not None:
+            if self._last and self._last.total != chunk.total:
+                raise HandoffError(f"The {chunk.stream} stream ended at both {self._last.total} and {chunk.total}.")
+            self._last = Chunk(chunk.key, chunk.stream, chunk.total, [], chunk.finish, chunk.total)
+        self._early.append(chunk)
+        reach = max(self.length, *(held.offset + len(held.items) for held in self._early))
+        if self._last and reach > self._last.offset:
+            raise HandoffError(f"The {chunk.stream} stream has {reach} items but a total of {self._last.total}.")
+        self._early.sort(key=lambda held: held.offset, reverse=True)
+        new = []
+        while self._early and self._early[-1].offset <= self.length:
+            held = self._early.pop()
+            # Slicing a tensor in the object store is slow, and seldom needed.
+            if len(items := held.items[self.length - held.offset :] if held.offset < self.length else held.items):
+                new.append(items)
+                if self._keep:
+                    self._starts.append(self.length)
+                    self._pieces.append(items)
+                self.length += len(items)
+        return new
+
+    def forget_early(self) -> None:
+        """A new attempt may fill a gap differently, so nothing beyond the gap still holds."""
+        self._early.clear()
+        if not self.complete:
+            self._last = None
+
+    def read(self, start: int = 0, end: int | None = None) -> Any:
+        """Items as a list or a tensor, whichever was sent. An empty range is an empty list."""
+        end = self.length if end is None else min(end, self.length)
+        if start >= end:
+            return []
+        touched = range(bisect_right(self._starts, start) - 1, bisect_right(self._starts, end - 1))
+        parts = [self._pieces[i][max(start - self._starts[i], 0) : end - self._starts[i]] for i in touched]
+        if isinstance(parts[0], torch.Tensor):
+            return torch.cat(parts)
+        return [item for part in parts for item in part]

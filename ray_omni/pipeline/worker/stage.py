@@ -1,0 +1,185 @@
+"""A stage: a plain object that holds requests and advances all that can move in one step."""
+
+import time
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from ray_omni.pipeline.faults import public_error
+from ray_omni.pipeline.protocol.messages import Chunk, Credit, Failed, Finished, Job, Outbox, Progress, StageMessage
+from ray_omni.pipeline.protocol.stream import Stream
+
+S = TypeVar("S")
+
+#: While some listener has less than this many seconds left to play, one with `COMFORTABLE_S` more waits.
+URGENT_S = 0.5
+COMFORTABLE_S = 4.0
+
+
+class Task(Generic[S]):
+    """A request inside a stage. `state` is the stage's own."""
+
+    state: S
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.key = job.key
+        self.inputs = {name: Stream() for name in job.inputs}
+        self.sent: Counter[str] = Counter()
+        self.limits = dict(job.limits)
+        self.depends_on: dict[str, int] = {}
+        self.reported = (0, not job.inputs)
+        self.timings: dict[str, float] = defaultdict(float, start=time.time())
+        #: When the listener will have heard all that this stage has made, on the monotonic clock.
+        self.due = time.monotonic()
+
+    @property
+    def has_all_input(self) -> bool:
+        return all(stream.complete for stream in self.inputs.values())
+
+    @property
+    def has_credit(self) -> bool:
+        return all(self.sent[stream] < limit for stream, limit in self.limits.items())
+
+    def add_playback(self, seconds: float) -> None:
+        self.due = max(self.due, time.monotonic()) + seconds
+
+
+def most_urgent(tasks: Sequence[Task[S]]) -> list[Task[S]]:
+    """The emptiest playback buffers first, and without the full ones if any is about to run dry."""
+    ordered = sorted(tasks, key=lambda task: task.due)
+    now = time.monotonic()
+    if ordered and ordered[0].due < now + URGENT_S:
+        return [task for task in ordered if task.due < now + URGENT_S + COMFORTABLE_S]
+    return ordered
+
+
+class Stage(ABC, Generic[S]):
+    """Does the bookkeeping of streams, credit and failure. A subclass supplies the four hooks at the end."""
+
+    #: The most positions that one request can take here, if there is a limit.
+    context: int | None = None
+    #: The input whose use is reported, so that the stage upstream gets credit.
+    paced_input: str | None = None
+
+    def __init__(self, pool: str) -> None:
+        self.pool = pool
+        self.tasks: dict[str, Task[S]] = {}
+        #: How many requests could move at the last step.
+        self.runnable = 0
+        self.counters: Any = Counter()  # Of seconds too, which its annotations forbid.
+        #: Sends at once, from any thread, for output that cannot wait for the step's end. Set by the worker.
+        self.send_now: Callable[[str, list[StageMessage]], object] | None = None
+        self._outbox: Outbox = defaultdict(list)
+
+    def add(self, job: Job) -> None:
+        task = self.tasks[job.key] = Task(job)
+        self.guard(task, self._open)
+
+    def feed(self, chunk: Chunk) -> None:
+        if task := self.tasks.get(chunk.key):
+            for stream, count in chunk.depends_on.items():
+                task.depends_on[stream] = max(task.depends_on.get(stream, 0), count)
+            self.guard(task, lambda task: task.inputs[chunk.stream].accept(chunk))
+
+    def grant(self, credit: Credit) -> None:
+        if task := self.tasks.get(credit.key):
+            for stream, limit in credit.limits.items():
+                task.limits[stream] = max(task.limits[stream], limit)
+
+    def abort(self, key: str) -> None:
+        """The one way out for a request, finished or not."""
+        if task := self.tasks.pop(key, None):
+            self._close(task)
+
+    def step(self) -> Outbox:
+        ready = [task for task in list(self.tasks.values()) if task.has_credit and self.guard(task, self._ready)]
+        self.runnable = len(ready)
+        if ready:
+            started = time.perf_counter()
+            self._advance(ready)
+            seconds = time.perf_counter() - started
+            self.counters.update(steps=1, stepped_requests=len(ready), busy_s=seconds)
+            for task in ready:
+                task.timings["busy_s"] += seconds
+        starved = {key for key, task in self.tasks.items() if task.has_credit} - {task.key for task in ready}
+        for task in self.tasks.values():
+            self._report(task, task.key in starved)
+        outbox, self._outbox = self._outbox, defaultdict(list)
+        return outbox
+
+    def stats(self) -> dict[str, Any]:
+        return {"in_flight": len(self.tasks), "runnable": self.runnable, "kv_blocks_used": 0, **self.counters}
+
+    def close(self) -> None:
+        for key in list(self.tasks):
+            self.abort(key)
+
+    # For subclasses.
+
+    def emit(self, task: Task[S], stream: str, items: Any, finish: str | None = None) -> None:
+        """Send the stream's next items. Emit a logged stream before whatever rests on it."""
+        addresses = task.job.routes.get(stream)
+        if not addresses or not (len(items) or finish):
+            return
+        offset = task.sent[stream]
+        end = task.sent[stream] = offset + len(items)
+        if task.job.ingress in addresses:
+            task.depends_on[stream] = end + bool(finish)
+        chunk = Chunk(task.key, stream, offset, items, finish, end if finish else None, dict(task.depends_on))
+        for address in addresses:
+            self._outbox[address].append(chunk)
+        task.timings.setdefault("first_output", time.time())
+        task.timings["transfer_bytes"] += chunk.tensor_bytes
+        self.counters[f"sent_{stream}"] += len(items)
+
+    def finish(self, task: Task[S]) -> None:
+        task.timings["end"] = time.time()
+        self._outbox[task.job.ingress].append(Finished(task.key, self.pool, task.timings))
+        self.abort(task.key)
+
+    def fail(self, task: Task[S], error: Exception) -> None:
+        if isinstance(error, torch.AcceleratorError):
+            raise error  # The device is unusable for every request, so the replica must be replaced.
+        shown = public_error(error, self.pool, task.job.request_id)
+        self._outbox[task.job.ingress].append(Failed(task.key, self.pool, shown.code, shown.message, shown.param))
+        self.abort(task.key)
+
+    def guard(self, task: Task[S], work: Callable[[Task[S]], Any]) -> Any:
+        """Do work for one request, which alone fails if it raises."""
+        try:
+            return work(task)
+        except Exception as error:
+            self.fail(task, error)
+            return None
+
+    def _report(self, task: Task[S], starved: bool) -> None:
+        used = 0
+        if self.paced_input:
+            # A request that needs more input to move must not be what holds that input back.
+            used = task.inputs[self.paced_input].length if starved else self._used(task)
+        if used - task.reported[0] >= task.job.report_every or task.has_all_input != task.reported[1]:
+            task.reported = (max(used, task.reported[0]), task.has_all_input)
+            self._outbox[task.job.ingress].append(Progress(task.key, self.pool, *task.reported))
+
+    def _used(self, task: Task[S]) -> int:
+        """How many items of `paced_input` the request is done with."""
+        return 0
+
+    @abstractmethod
+    def _open(self, task: Task[S]) -> None:
+        """Set `task.state`."""
+
+    @abstractmethod
+    def _ready(self, task: Task[S]) -> bool:
+        """Whether the request has the input it needs to move."""
+
+    @abstractmethod
+    def _advance(self, tasks: list[Task[S]]) -> None:
+        """Move these requests, or the most urgent of them. If this raises, the stage is broken."""
+
+    def _close(self, task: Task[S]) -> None:
+        """Free what the request holds outside `task.state`, which may be unset."""

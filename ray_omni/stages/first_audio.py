@@ -1,0 +1,77 @@
+"""A short cut: the talker decodes a request's first frame itself and sends the sound straight to the ingress.
+
+The vocoder still decodes that frame. The ingress keeps whichever copy comes first, as with any resent chunk.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+
+from ray_omni.pipeline.faults import public_error
+from ray_omni.pipeline.protocol.messages import AUDIO, CODES, Chunk, Failed, Job, Outbox
+from ray_omni.pipeline.protocol.stream import Stream
+from ray_omni.pipeline.worker.stage import Stage, Task
+from ray_omni.stages.vocoder import Segment, Vocoder
+
+
+@dataclass(eq=False)
+class _Taken:
+    """All that delivery needs, so that it outlasts the request's stay in the talker."""
+
+    job: Job
+    frame: list[int]
+    depends_on: dict[str, int]
+
+
+class FirstAudio:
+    def __init__(self, vocoder: Vocoder, stage: Stage) -> None:
+        self._vocoder = vocoder
+        self._stage = stage
+        self._taken: list[_Taken] = []
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="ray_omni-first-audio")
+
+    def take(self, task: Task, frame: list[int]) -> None:
+        if task.key in self._stage.tasks and task.job.routes.get(AUDIO) and self._stage.send_now:
+            self._taken.append(_Taken(task.job, frame, dict(task.depends_on)))
+
+    def submit(self) -> Future[None] | None:
+        """Decode the frames of this step, off the step loop."""
+        batch, self._taken = self._taken, []
+        return self._thread.submit(self._serve, batch) if batch else None
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    @torch.inference_mode()
+    def _serve(self, batch: Sequence[_Taken]) -> None:
+        assert self._stage.send_now
+        unserved = {taken.job.key: taken.job for taken in batch}
+        try:
+            outbox: Outbox = defaultdict(list)
+            for taken, (samples, _) in zip(
+                batch, self._vocoder.decode([_first_segment(t) for t in batch]), strict=True
+            ):
+                if samples.sum().isfinite():
+                    chunk = Chunk(taken.job.key, AUDIO, 0, samples, depends_on=taken.depends_on)
+                    outbox[taken.job.routes[AUDIO][0]].append(chunk)
+            for address, chunks in outbox.items():
+                self._stage.send_now(address, chunks)
+                self._stage.counters["first_audio"] += len(chunks)
+                for served in chunks:
+                    del unserved[served.key]
+        except Exception as error:
+            for key, job in unserved.items():
+                shown = public_error(error, "talker", job.request_id)
+                # An ingress that cannot be reached must not keep the news from the others.
+                with suppress(Exception):
+                    self._stage.send_now(job.ingress, [Failed(key, self._stage.pool, shown.code, shown.message)])
+
+
+def _first_segment(taken: _Taken) -> Segment:
+    codes = Stream()
+    codes.accept(Chunk(taken.job.key, CODES, 0, [taken.frame]))
+    return Segment(taken.job, codes, 0, 1, None)
