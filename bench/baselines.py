@@ -14,8 +14,8 @@ import torch
 import transformers
 
 from ray_omni.load import Run, Trace
+from ray_omni.models.piper.family import PiperSettings
 from ray_omni.models.piper.voice import Voice, load_onnxruntime
-from ray_omni.pipeline.settings import Talker
 from tests.support.reference import reference_for
 from tests.support.samples import endless
 
@@ -41,7 +41,7 @@ def cascade(model: str, tokens: int, frames: int | None) -> Answerer:
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     writer = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    files = Voice(Talker().voices[0])
+    files = Voice(PiperSettings().voices[0])
     voice = PiperVoice.load(files.file(".onnx"), files.file(".onnx.json"))
 
     def answer(question: str) -> float:

@@ -48,7 +48,7 @@ def start_every_stage(folder: Path) -> None:
     family = family_of(folder, stages=stages)
     if sound := getattr(family.config, "token2wav_config", None):
         sound.dit_config.num_hidden_layers = 1  # They are all alike, and slow to trace.
-    for name in family.stages:
+    for name in family.pools:
         family.build_stage(name, DEVICE)
 
 

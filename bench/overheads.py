@@ -15,8 +15,9 @@ from bench.comparison import Comparison, Setup, Side, under_load
 from ray_omni import load
 from ray_omni.cluster import transport
 from ray_omni.local import open_pipeline
-from ray_omni.pipeline.protocol.messages import PROMPT_HIDDEN_STATES, Chunk
+from ray_omni.pipeline.protocol.messages import Chunk
 from ray_omni.pipeline.settings import Settings
+from ray_omni.stages.streams import PROMPT_HIDDEN_STATES
 from tests.support.checkpoints import write_qwen3
 from tests.support.samples import endless
 

@@ -36,7 +36,7 @@ def int8_cost() -> None:
     for quantization in (None, "int8"):
         family = family_of(DEFAULT_MODEL, stages={"thinker": {"quantization": quantization}})
         model = family.build_stage("thinker", CPU).engine.model
-        texts = (family.tokenize(text)[:LENGTH] for _, text in sorted(pydoc_data.topics.topics.items()))
+        texts = (family.chat.tokenize(text)[:LENGTH] for _, text in sorted(pydoc_data.topics.topics.items()))
         passages = torch.tensor([tokens for tokens in texts if len(tokens) == LENGTH][:PASSAGES])
         scores[quantization] = torch.cat([log_probabilities(model, tokens) for tokens in passages])
         perplexity = torch.nn.functional.nll_loss(scores[quantization], passages[:, 1:].flatten()).exp()

@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.kernels.cuda import CudaKernels
 from ray_omni.kernels.operands import BLOCK_SIZE
-from ray_omni.models import family
+from ray_omni.models import replica
 from ray_omni.models.checkpoint import Checkpoint
 
 #: Stands for the GPU.
@@ -147,7 +147,7 @@ def tracing() -> Iterator[Tracer]:
         mock.patch.object(
             triton.KernelInterface, "__getitem__", lambda self, grid: lambda *a, **k: tracer.launch(self, a, k)
         ),
-        mock.patch.object(family, "load_kernels", CudaKernels),
+        mock.patch.object(replica, "load_kernels", CudaKernels),
         mock.patch.object(CudaKernels, "warm_up", lambda self, work: work()),
         mock.patch.object(Graphs, "on", graphs),
         mock.patch.multiple(Checkpoint, read=lambda *args: None, _shards={}),

@@ -14,8 +14,11 @@ image:
 # the pool's `gpus` and `replicas` in args. Here, by pool name, go the keys that differ from groupDefaults, and:
 #   pods: {min, max}   a range other than the replicas', to keep a spare pod for instance
 #   joins: POOL        no group of its own: it shares that pool's pods, and their GPU
-# Name `listener`, here or in args, for a model that has one.
 groups: {}
+
+# The model's stages. One that is named in groups or in args counts too. A cascade also has a `listener`, Whisper has
+# only that, and a Piper voice has `talker` and `vocoder`.
+stages: [thinker, talker, vocoder]
 
 groupDefaults:
   cpus: 2

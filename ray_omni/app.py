@@ -12,16 +12,14 @@ from ray.serve.handle import DeploymentHandle
 
 from ray_omni.api import create_app
 from ray_omni.cluster import placement, transport
-from ray_omni.cluster.deployments import bind_stage, deployment_options
+from ray_omni.cluster.deployments import bind_pool, deployment_options
 from ray_omni.cluster.garbage import Sweeper
 from ray_omni.cluster.metrics import IngressMetrics
 from ray_omni.cluster.replicas import ServeReplicas
 from ray_omni.config import Config, parse_config
-from ray_omni.models import family_class, open_family
-from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.checks import check_settings
+from ray_omni.models import open_family
+from ray_omni.models.family import Family
 from ray_omni.pipeline.control.coordinator import Coordinator
-from ray_omni.pipeline.control.routing import pool_names
 from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.protocol.events import Event, Reply, collect
 from ray_omni.pipeline.protocol.request import Audio, Request
@@ -36,11 +34,15 @@ _SERVE_CALLS_PER_REQUEST = 32
 class Ingress:
     """Its public methods are the handle's."""
 
-    async def __init__(self, config: Config, stages: Mapping[str, DeploymentHandle]) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, family_class: type[Family], config: Config, handles: Mapping[str, DeploymentHandle]
+    ) -> None:
         torch.set_num_threads(1)
         channel = transport.open_channel(config.connector)
         self._config = config
-        self._service = Coordinator(open_family(config), config, ServeReplicas(stages, config), channel)
+        family = family_class(config)
+        pools, replicas = [pool.id for pool in family.pools.values()], ServeReplicas(handles, family.pools)
+        self._service = Coordinator(family.frontend(), pools, config.flow, replicas, channel)
         self._metrics = IngressMetrics(self._service.pools)
         self._service.on_outcome = self._metrics.observe
         self._tender = asyncio.create_task(self._tend())
@@ -78,15 +80,16 @@ def build(args: Mapping[str, Any]) -> serve.Application:
         pkgutil.resolve_name(config.connector)
     except (ImportError, AttributeError) as error:
         raise ConfigError(f"connector: cannot import {config.connector}") from error
-    checkpoint = Checkpoint(config.model)
-    family = family_class(checkpoint)
-    pools = pool_names(family.stages_of(checkpoint), config)
+    family = open_family(config)
     nodes, can_grow = placement.survey_cluster()
-    config = placement.share_gpus(config, pools, family.gpu_shares, sum(node.get("GPU", 0) for node in nodes))
-    check_settings(config)
+    gpus = placement.share_gpus(family.pools.values(), sum(node.get("GPU", 0) for node in nodes))
+    config = config.with_pool_key("gpus", gpus)
+    family = type(family)(config)
+    family.check()
     if not can_grow:
-        placement.check_fit({"ingress": config.ingress, **{pool: config.pool(pool) for pool in pools}}, nodes)
+        pools = {pool.id.config_key: pool.settings for pool in family.pools.values()}
+        placement.check_fit({"ingress": config.ingress, **pools}, nodes)
     options = deployment_options(config.ingress, config.flow)
     calls = _SERVE_CALLS_PER_REQUEST * config.flow.max_requests + 256
     ingress: Any = serve.deployment(name="ingress", max_ongoing_requests=calls, **options)(Ingress)
-    return ingress.bind(config, {pool: bind_stage(pool, config) for pool in pools})
+    return ingress.bind(type(family), config, {pool: bind_pool(family, pool) for pool in family.pools})

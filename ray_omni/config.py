@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import ValidationError
-
 from ray_omni.media.limits import Limits
 from ray_omni.pipeline.errors import ConfigError
-from ray_omni.pipeline.settings import Placement, Settings
+from ray_omni.pipeline.settings import Placement, Settings, parse_section
 
 
 class Config(Settings):
@@ -18,7 +16,10 @@ class Config(Settings):
 
 
 def parse_config(args: Mapping[str, Any]) -> Config:
-    """Check `args`. A dotted key, as a command line gives it, sets a nested one."""
+    """Check all of `args` but the blocks under `stages`, which are the family's to check.
+
+    A dotted key, as a command line gives it, sets a nested one.
+    """
     tree: dict[str, Any] = {}
     for key, value in sorted(args.items(), key=lambda item: str(item[0])):
         *parents, leaf = str(key).split(".")
@@ -30,12 +31,4 @@ def parse_config(args: Mapping[str, Any]) -> Config:
             branch[parent] = dict(child)
             branch = branch[parent]
         branch[leaf] = value
-    try:
-        return Config.model_validate(tree)
-    except ValidationError as error:
-        faults = [
-            ".".join(map(str, fault["loc"]))
-            + (": unknown key" if fault["type"] == "extra_forbidden" else f": {fault['msg']}")
-            for fault in error.errors()
-        ]
-        raise ConfigError("; ".join(faults)) from None
+    return parse_section(Config, tree)

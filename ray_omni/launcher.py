@@ -10,14 +10,15 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import ray
 from ray import serve
 
-from ray_omni import Message, Request, Sampling
+from ray_omni import Audio, Message, Request, Sampling
 from ray_omni.app import build
 from ray_omni.config import parse_config
 from ray_omni.models import open_family
-from ray_omni.models.checks import check_settings
+from ray_omni.pipeline.control.service import ModelInfo
 from ray_omni.pipeline.errors import ConfigError
 
 APP_NAME = "omni"
@@ -38,8 +39,9 @@ def serve_until_stopped(args: Mapping[str, Any], host: str, port: int, metrics_p
     config = parse_config(args)
     _check_port(host, port)
     _say(f"Fetching {config.model} and what goes with it, unless it is here already...")
-    check_settings(config)
     family = open_family(config)
+    family.check()
+    info = family.frontend().info
     family.download()
     _say("Starting Ray...")
     if metrics_port:
@@ -49,16 +51,11 @@ def serve_until_stopped(args: Mapping[str, Any], host: str, port: int, metrics_p
         start_cluster(host, port, _metrics_export_port=metrics_port)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         _say("Loading the stages...")
-        handle = serve.run(build(args), name=APP_NAME)
-        # The first request through each stage is slow, so it should not be a user's.
-        brief = {"thinker": Sampling(max_tokens=4), "talker": Sampling(max_tokens=8)}
-        handle.generate.remote(Request([Message("user", "Hello")], speak=bool(family.info.voices), **brief)).result()  # type: ignore[arg-type]
+        _warm_up(serve.run(build(args), name=APP_NAME), info)
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        command = "ray-omni" if shutil.which("ray-omni") == sys.argv[0] else sys.argv[0]
         _say(
             f"\nReady at {url}. Open it in a browser, point an OpenAI client at {url}/v1, or try:\n\n"
-            f'  {command} chat "Why is the sky blue?" --out answer.wav{"" if port == 8000 else f" --url {url}"}\n\n'
-            "Ctrl-C stops it."
+            f"  {_example(info, url, port)}\n\nCtrl-C stops it."
         )
         threading.Event().wait()
     except KeyboardInterrupt:
@@ -69,6 +66,27 @@ def serve_until_stopped(args: Mapping[str, Any], host: str, port: int, metrics_p
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         ray.shutdown()
+
+
+def _warm_up(handle: Any, info: ModelInfo) -> None:
+    """The first request through each stage is slow, so it should not be a user's."""
+    brief: dict[str, Any] = {"thinker": Sampling(max_tokens=4), "talker": Sampling(max_tokens=8)}
+    if "chat" in info.abilities:
+        handle.generate.remote(Request([Message("user", "Hello")], speak=bool(info.voices), **brief)).result()
+    elif "speech" in info.abilities:
+        handle.generate.remote(Request(say="Hello", speak=True, **brief)).result()
+    else:
+        handle.transcribe.remote(Audio(np.sin(np.arange(8000) / 8), 16_000)).result()
+
+
+def _example(info: ModelInfo, url: str, port: int) -> str:
+    if "chat" in info.abilities:
+        command = "ray-omni" if shutil.which("ray-omni") == sys.argv[0] else sys.argv[0]
+        options = (" --out answer.wav" if info.voices else "") + ("" if port == 8000 else f" --url {url}")
+        return f'{command} chat "Why is the sky blue?"{options}'
+    if "speech" in info.abilities:
+        return f"""curl {url}/v1/audio/speech -d '{{"input": "Hello there."}}' -o hello.mp3"""
+    return f"curl {url}/v1/audio/transcriptions -F file=@recording.wav"
 
 
 def _check_port(host: str, port: int) -> None:

@@ -9,8 +9,6 @@ import torch
 
 from ray_omni.config import parse_config
 from ray_omni.models import open_family
-from ray_omni.models.checks import check_settings
-from ray_omni.pipeline.control.routing import pool_names
 from ray_omni.pipeline.local import LocalPipeline
 from ray_omni.pipeline.settings import Settings
 
@@ -22,13 +20,11 @@ async def open_pipeline(
     """Load one replica of each stage, given config keys or just a model, and run each on a thread."""
     if not isinstance(settings, Settings):
         settings = parse_config({"model": settings} if isinstance(settings, str) else settings)
-    await asyncio.to_thread(check_settings, settings)
     family = await asyncio.to_thread(open_family, settings)
-    stages = {
-        pool: await asyncio.to_thread(family.build_stage, pool, torch.device(device))
-        for pool in pool_names(family.stages, settings)
-    }
-    pipeline = LocalPipeline(family, settings, stages)
+    family.check()
+    frontend = await asyncio.to_thread(family.frontend)
+    stages = [await asyncio.to_thread(family.build_stage, pool, torch.device(device)) for pool in family.pools]
+    pipeline = LocalPipeline(frontend, settings.flow, stages)
     pipeline.start()
     try:
         yield pipeline

@@ -12,19 +12,22 @@ import numpy as np
 import torch
 import transformers
 
-from ray_omni.config import Config, parse_config
+from ray_omni.config import parse_config
+from ray_omni.engines.settings import EngineSettings
 from ray_omni.engines.torch.sampler import plan_draws
 from ray_omni.engines.torch.text_engine import TorchEngine
 from ray_omni.engines.torch.transfer import upload
 from ray_omni.kernels.sampling import penalise
 from ray_omni.local import open_pipeline
 from ray_omni.models import open_family
-from ray_omni.models.checks import check_settings
-from ray_omni.models.family import Family
+from ray_omni.models.chat_family import ChatFamily
+from ray_omni.models.qwen.family import QwenFamily
+from ray_omni.models.qwen.speech import SAMPLE_RATE
 from ray_omni.models.reference import Choice, decibels
 from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.protocol.events import Reply
 from ray_omni.pipeline.protocol.request import Audio, Image, Message, Part, Request, Sampling, Video
+from ray_omni.pipeline.settings import Settings
 from ray_omni.pipeline.worker.stage import Stage
 from ray_omni.stages.talker import TalkerStage
 from ray_omni.stages.thinker import ThinkerStage
@@ -54,11 +57,13 @@ def verify(args: Mapping[str, Any], device_name: str | None = None) -> Iterator[
     """The two are loaded one after the other, so the device needs room for only one."""
     transformers.logging.set_verbosity_error()
     config, device = parse_config(args), _find_device(device_name)
-    check_settings(config)
     family = open_family(config)
+    if not isinstance(family, ChatFamily):
+        raise ConfigError(f"model: {config.model} has no thinker, and so nothing to compare with transformers")
+    family.check()
     dtype, requests = family.dtype_on(device), _requests(family)
-    exact = dtype == torch.float32 and not config.stages.thinker.quantization
-    results = asyncio.run(_run_pipeline(_with_small_caches(config), device, list(requests.values())))
+    exact = dtype == torch.float32 and not family.thinker.quantization
+    results = asyncio.run(_run_pipeline(_with_small_caches(family), device, list(requests.values())))
     gc.collect()
     if device.type != "cpu":
         torch.accelerator.empty_cache()
@@ -88,7 +93,7 @@ def _find_device(name: str | None) -> torch.device:
         raise ConfigError(f"--device: torch cannot use {name} here") from None
 
 
-def _requests(family: Family) -> dict[str, Request]:
+def _requests(family: ChatFamily) -> dict[str, Request]:
     time = np.arange(32_000) / 16_000
     sweep = Audio((0.3 * np.sin(1500 * time * (1 + time))).astype(np.float32), 16_000)
     stripes = (np.indices((4, 112, 140, 3)).T @ np.array([40, 3, 5, 90])).T.astype(np.uint8)
@@ -97,11 +102,11 @@ def _requests(family: Family) -> dict[str, Request]:
         "turns": [Message("user", "Name a river."), Message("assistant", "The Nile."), Message("user", "Describe it.")],
     }
     media: dict[str, Part] = {"audio": sweep, "image": Image(stripes[0]), "video": Video(stripes, 2.0, sweep)}
-    for kind, item in media.items():
-        if kind in family.info.inputs and "listener" not in family.stages:
-            prompts[kind] = [Message("user", [item, "Describe this in detail."])]
-    speak = family.samples_codes and bool(family.info.voices)
-    frames = round(_SPEECH_SECONDS / family.frame_seconds)
+    speak, frames = False, 1
+    # Of a cascade, only the thinker has a reference.
+    if isinstance(family, QwenFamily):
+        prompts |= {kind: [Message("user", [item, "Describe this in detail."])] for kind, item in media.items()}
+        speak, frames = family.speaks, round(_SPEECH_SECONDS * SAMPLE_RATE / family.frame_samples())
     thinker = Sampling(temperature=0, repetition_penalty=1, max_tokens=_TOKENS)
     talker = Sampling(temperature=0, max_tokens=frames, ignore_eos=True)
     return {
@@ -112,15 +117,13 @@ def _requests(family: Family) -> dict[str, Request]:
     }
 
 
-def _with_small_caches(config: Config) -> Config:
-    tree = config.model_dump()
-    for stage in ("thinker", "talker"):
-        for pool in filter(None, (tree["stages"][stage], tree["stages"][stage]["prefill"])):
-            pool["kv_cache_tokens"] = pool["kv_cache_tokens"] or _KV_CACHE_TOKENS
-    return Config.model_validate(tree)
+def _with_small_caches(family: ChatFamily) -> Settings:
+    engines = {pool.id: pool.settings for pool in family.pools.values() if isinstance(pool.settings, EngineSettings)}
+    sizes = {pool: own.kv_cache_tokens or _KV_CACHE_TOKENS for pool, own in engines.items()}
+    return family.settings.with_pool_key("kv_cache_tokens", sizes)
 
 
-async def _run_pipeline(config: Config, device: torch.device, requests: list[Request]) -> list[tuple[Reply, Logits]]:
+async def _run_pipeline(config: Settings, device: torch.device, requests: list[Request]) -> list[tuple[Reply, Logits]]:
     """One request at a time, so that each row of logits is that request's."""
     async with open_pipeline(config, str(device)) as pipeline:
         logits: Logits = {pool: [] for pool in pipeline.workers}

@@ -70,6 +70,18 @@ def qwen(request):
 
 
 @pytest.fixture(scope="session")
+def stand_in(qwen3, qwen25):
+    """The family for some `args`, with a tiny checkpoint in place of a published Qwen model."""
+    from tests.support.rig import family_of
+
+    def open_with(args):
+        tiny = [folder for name, folder in {"Qwen3": qwen3, "Qwen2.5": qwen25}.items() if name in args["model"]]
+        return family_of(**args | {"model": tiny[0]} if tiny else args)
+
+    return open_with
+
+
+@pytest.fixture(scope="session")
 def cluster():
     from tests.support.cluster import SharedCluster
 

@@ -9,31 +9,35 @@ from ray.serve.schema import ServeDeploySchema
 from ray_omni import cli
 from ray_omni.cluster.placement import check_fit, share_gpus
 from ray_omni.config import parse_config
-from ray_omni.models.checks import check_settings
-from ray_omni.pipeline.control.routing import pool_names
+from ray_omni.models import open_family
 from ray_omni.pipeline.errors import ConfigError
 from tests.support.cluster import ROOT
-
-STAGES = ("thinker", "talker", "vocoder")
-SHARES = {"thinker": 0.8, "talker": 0.15, "vocoder": 0.05}
+from tests.support.hearing import CPU_DEFAULT
 
 
-def placements(config):
-    return {pool: config.pool(pool) for pool in pool_names(STAGES, config)}
+def family(model, **args):
+    return open_family(parse_config({"model": str(model)} | args))
+
+
+def placements(family):
+    return {pool.id.config_key: pool.settings for pool in family.pools.values()}
 
 
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ({"stages": {"talkr": {}}}, "stages.talkr: unknown key"),
-        ({"stages.thinker.prefill.engine": "vllm"}, "stages.thinker.prefill.engine: unknown key"),
-        ({"stages.vocoder.prefill": {}}, "stages.vocoder.prefill: unknown key"),
+        ({"stages": {"talkr": {"gpus": 1}}}, "stages.talkr: this model has no such stage. It has thinker, talker, voc"),
+        ({"stage": {}}, "stage: unknown key"),
+        ({"stages": ["thinker"]}, "stages: "),
+        ({"stages.thinker": 2}, "stages.thinker: "),
+        ({"stages.thinker.prefill.engine": "vllm"}, "stages.thinker.prefill.engine: this model has no"),
+        ({"stages.vocoder.prefill": {}}, "stages.vocoder.prefill: this model has no"),
         ({"stages.talker.gpus": -1}, "stages.talker.gpus"),
         ({"stages.talker.gpus": 1.5}, "stages.talker.gpus"),
         ({"stages.talker.replicas": {"min": 3, "max": 2}}, "stages.talker.replicas"),
         ({"stages.talker.replicas": 0}, "stages.talker.replicas"),
         ({"dtype": "int4"}, "dtype"),
-        ({"model": None}, "model"),
+        ({"model": ""}, "model"),
         ({"stages.talker.gpus": 2}, "stages.talker.gpus: more than one"),
         ({"stages.thinker": {"engine": "torch", "gpus": 2}}, "stages.thinker.gpus: more than one"),
         ({"stages.listener.model": "x"}, "stages.listener: this model has no"),
@@ -45,20 +49,40 @@ def placements(config):
 )
 def test_a_bad_key_is_named(qwen3, args, message):
     with pytest.raises(ConfigError, match=message):
-        check_settings(parse_config({"model": str(qwen3)} | args))
+        family(**{"model": qwen3} | args).check()
+
+
+@pytest.mark.parametrize(
+    ("model", "key", "value"),
+    [
+        ("qwen3", "stages.vocoder.kv_cache_tokens", 1024),
+        ("qwen3", "stages.vocoder.blocks_back", 2),
+        ("qwen25", "stages.talker.first_audio", False),
+        ("qwen25", "stages.vocoder.memory_fraction", 0.5),
+        (CPU_DEFAULT, "stages.listener.max_batch_tokens", 64),
+        (CPU_DEFAULT, "stages.listener.cuda_graphs", False),
+        (CPU_DEFAULT, "stages.talker.prefix_caching", False),
+        (CPU_DEFAULT, "stages.talker.prefill", {}),
+        (CPU_DEFAULT, "stages.vocoder.cuda_graphs", True),
+        ("openai/whisper-base", "stages.listener.model", "openai/whisper-tiny"),
+        ("en_US-john-medium", "dtype", "float32"),
+    ],
+)
+def test_a_key_that_the_model_does_not_use_is_refused_whatever_its_value(request, model, key, value):
+    with pytest.raises(ConfigError, match=f"^{key}: this model has no such setting"):
+        family(request.getfixturevalue(model) if model.startswith("qwen") else model, **{key: value})
 
 
 def test_asking_for_vllm_without_it_says_how_to_install(qwen3, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(ConfigError, match="pip install"):
-        check_settings(parse_config({"model": str(qwen3), "stages.thinker.engine": "vllm"}))
+        family(qwen3, stages={"thinker": {"engine": "vllm"}}).check()
 
 
-def test_a_command_line_gives_strings_and_dotted_keys():
-    config = parse_config(
-        {"model": "m", "stages.talker.replicas": "2", "stages": {"talker": {"gpus": "0.5"}, "vocoder": None}}
-    )
-    assert (config.stages.talker.replicas.max, config.stages.talker.gpus) == (2, 0.5)
+def test_a_command_line_gives_strings_and_dotted_keys(qwen3):
+    args = {"stages.talker.replicas": "2", "stages": {"talker": {"gpus": "0.5"}, "vocoder": None}}
+    talker = family(qwen3, **args).pools["talker"].settings
+    assert (talker.replicas.max, talker.gpus) == (2, 0.5)
     assert cli.serve_args("stages.talker.gpus=1", []) == {"model": cli.DEFAULT_MODEL, "stages.talker.gpus": 1}
 
 
@@ -72,11 +96,12 @@ def test_a_command_line_gives_strings_and_dotted_keys():
         (3, {"thinker": {"prefill": {}}}, [1, 1, 0.75, 0.25]),
         (3, {"thinker": {"gpus": 2}, "talker": {"replicas": 2}}, [2, 0.428, 0.142]),
         (1, {"thinker": {"gpus": 1}}, [1, 0, 0]),
+        (1, {"thinker": {"quantization": "int8"}}, [0, 0.75, 0.25]),
     ],
 )
-def test_defaults_fit_the_cluster(gpus, stages, expected):
-    config = parse_config({"model": "m", "stages": stages})
-    pools = placements(share_gpus(config, pool_names(STAGES, config), SHARES, gpus))
+def test_defaults_fit_the_cluster(qwen3, gpus, stages, expected):
+    given = family(qwen3, stages=stages)
+    pools = placements(open_family(given.settings.with_pool_key("gpus", share_gpus(given.pools.values(), gpus))))
     assert [pool.gpus for pool in pools.values()] == expected
     check_fit(pools, [{"CPU": 4, "GPU": gpus}])
 
@@ -91,15 +116,15 @@ def test_defaults_fit_the_cluster(gpus, stages, expected):
         ({"vocoder": {"cpus": 5}}, "stages.vocoder.cpus"),
     ],
 )
-def test_a_placement_that_cannot_fit_names_its_key(stages, key):
+def test_a_placement_that_cannot_fit_names_its_key(qwen3, stages, key):
     with pytest.raises(ConfigError, match=key):
-        check_fit(placements(parse_config({"model": "m", "stages": stages})), [{"CPU": 4, "GPU": 1}] * 2)
+        check_fit(placements(family(qwen3, stages=stages)), [{"CPU": 4, "GPU": 1}] * 2)
 
 
 @pytest.mark.parametrize(
     ("name", "gpus"), [("cpu", 0), ("qwen3_omni", 2), ("qwen2_5_omni_7b", 2), ("qwen2_5_omni_3b", 1)]
 )
-def test_deployment_files_are_valid_and_fit_the_hardware_that_they_name(name, gpus):
+def test_deployment_files_are_valid_and_fit_the_hardware_that_they_name(stand_in, name, gpus):
     path = ROOT / "deployments" / f"{name}.yaml"
     assert ServeDeploySchema.model_validate(yaml.safe_load(path.read_text())).http_options.host == "127.0.0.1"
-    check_fit(placements(parse_config(cli.serve_args(str(path), []))), [{"CPU": 2, "GPU": gpus}])
+    check_fit(placements(stand_in(cli.serve_args(str(path), []))), [{"CPU": 2, "GPU": gpus}])

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ray_omni.config import parse_config
-from ray_omni.models.checks import check_settings
+from ray_omni.models import open_family
 from ray_omni.pipeline.connector import InlineConnector, Parcel
 from tests.api.harness import Scripted, serving
 from tests.support import surface
@@ -76,7 +76,7 @@ async def test_released_status_and_timings_keys_remain(qwen3, qwen25):
 def test_every_released_config_key_is_taken(request, family):
     model = CPU_DEFAULT if family == "cascade" else str(request.getfixturevalue(family))
     config = parse_config({"model": model, "stages": STAGES[family], **EVERY_MODEL})
-    check_settings(config)
+    open_family(config).check()
     assert issubclass(pkgutil.resolve_name(config.connector), InlineConnector)
 
 
@@ -112,7 +112,7 @@ async def test_a_custom_connector_carries_a_whole_request(qwen3, connector):
 
 
 async def test_an_audio_id_from_version_1_opens_whole():
-    turn = {"role": "assistant", "audio": {"id": "AUDIO_ID"}}
+    turn = {"role": "assistant", "audio": {"id": "audio_eJzzz0tVKCk_vE3hyY7ORw0rFNLyS4v0AG5zCgA"}}
     async with serving(service := Scripted()) as api:
         (await api.chat(messages=[turn, {"role": "user", "content": "Go on."}])).raise_for_status()
     assert service.requests[0].messages[0].parts == ["One twö 三\u2028 four."]

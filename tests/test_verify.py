@@ -4,7 +4,7 @@ import pytest
 
 from ray_omni import cli
 from ray_omni.models.qwen3_omni.code2wav import Code2Wav
-from ray_omni.pipeline.protocol.messages import SPEECH_TEXT
+from ray_omni.stages.streams import SPEECH_TEXT
 from ray_omni.stages.talker import TalkerStage
 from ray_omni.verify import verify
 from tests.support.hearing import CPU_DEFAULT

@@ -9,7 +9,7 @@ A pod offers one unit of "pool:NAME" for each pool that it holds, and each repli
 {{- $pools := dict "ingress" ($args.ingress | default dict) }}
 {{- $_ := set (set $args "stages" $stages) "ingress" $pools.ingress }}
 {{- range $name := list "listener" "thinker" "talker" "vocoder" }}
-  {{- if or (ne $name "listener") (hasKey $stages $name) (hasKey $.Values.groups $name) }}
+  {{- if or (has $name $.Values.stages) (hasKey $stages $name) (hasKey $.Values.groups $name) }}
     {{- $stage := get $stages $name | default dict }}
     {{- $_ := set $stages $name $stage }}
     {{- $_ := set $pools $name $stage }}

@@ -11,7 +11,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from ray_omni.api import audio, chat, realtime
 from ray_omni.api.errors import describe
 from ray_omni.api.gate import Gate
-from ray_omni.api.wire import check_model
+from ray_omni.api.wire import check_model, served_routes
 from ray_omni.config import Config
 from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.errors import BadRequest, Unavailable
@@ -33,7 +33,13 @@ def create_app(service: Service, config: Config, *, echo_request_id: bool = True
 
     def card() -> dict[str, object]:
         info = service.info
-        extras = {"inputs": ["text", *sorted(info.inputs)], "max_model_len": info.context}
+        takes_text, gives_text = info.abilities & {"chat", "speech"}, info.abilities & {"chat", "transcription"}
+        extras = {
+            "inputs": ["text"] * bool(takes_text) + sorted(info.inputs),
+            "outputs": ["text"] * bool(gives_text) + ["audio"] * bool(info.voices),
+            "routes": served_routes(info),
+            "max_model_len": info.context,
+        }
         return {"id": info.name, "object": "model", "created": created, "owned_by": "ray-omni", **extras}
 
     @app.exception_handler(HTTPException)

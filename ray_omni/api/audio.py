@@ -15,7 +15,18 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from ray_omni.api.chat_request import AudioFormat
 from ray_omni.api.errors import renaming
 from ray_omni.api.loader import Loader
-from ray_omni.api.wire import Body, Streamed, VoiceName, b64, check_model, load_json, parse, pick_voice, sse
+from ray_omni.api.wire import (
+    Body,
+    Streamed,
+    VoiceName,
+    b64,
+    check_model,
+    check_route,
+    load_json,
+    parse,
+    pick_voice,
+    sse,
+)
 from ray_omni.config import Config
 from ray_omni.media.encode import FORMATS, Encoder, encode
 from ray_omni.pipeline.control.service import Service
@@ -67,6 +78,7 @@ def routes(service: Service, config: Config) -> APIRouter:
 
     @router.post("/speech")
     async def speech(http: HttpRequest) -> Response:
+        check_route("speech", service.info)
         body = parse(SpeechBody, load_json(await http.body()))
         check_model(body.model, service.info)
         media_type = FORMATS[body.response_format].media_type
@@ -93,6 +105,7 @@ def routes(service: Service, config: Config) -> APIRouter:
 
     @router.post("/transcriptions")
     async def transcriptions(http: HttpRequest) -> Response:
+        check_route("transcription", service.info)
         async with http.form(max_files=1) as fields:
             form = parse(TranscriptionForm, {name.removesuffix("[]"): v for name, v in fields.items()})
             check_model(form.model, service.info)

@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, Response
 
 from ray_omni.api.chat_request import ChatBody, audio_id
 from ray_omni.api.errors import renaming
-from ray_omni.api.wire import Streamed, b64, check_model, load_json, parse, sse
+from ray_omni.api.wire import Streamed, b64, check_model, check_route, load_json, parse, sse
 from ray_omni.config import Config
 from ray_omni.media.encode import Encoder, encode
 from ray_omni.pipeline.control.service import Service
@@ -30,6 +30,7 @@ def routes(service: Service, config: Config) -> APIRouter:
 
     @router.post("/v1/chat/completions")
     async def chat(http: HttpRequest) -> Response:
+        check_route("chat", service.info)
         body = parse(ChatBody, load_json(await http.body()))
         check_model(body.model, service.info)
         answer = _Completion(service, body, await body.to_request(service.info, config, http.state.request_id))

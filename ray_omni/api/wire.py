@@ -12,12 +12,18 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ray_omni.api.errors import TooLarge, UnknownModel, Unsupported, describe
-from ray_omni.pipeline.control.service import ModelInfo
+from ray_omni.pipeline.control.service import Ability, ModelInfo
 from ray_omni.pipeline.errors import BadRequest
 
 _OPENAI_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
 # Millions of tiny values fit in a body, and checking them would hold up the event loop for minutes.
 _MAX_COMMAS = 250_000
+_ROUTES = {
+    "/v1/chat/completions": "chat",
+    "/v1/realtime": "chat",
+    "/v1/audio/speech": "speech",
+    "/v1/audio/transcriptions": "transcription",
+}
 
 T = TypeVar("T")
 B = TypeVar("B", bound="Body")
@@ -74,6 +80,15 @@ def parse(kind: type[B], value: Any, root: str = "") -> B:
 def check_model(name: str | None, info: ModelInfo) -> None:
     if name and name != info.name:
         raise UnknownModel(f"The model {name[:100]!r} is not served here. Use {info.name!r}.", "model")
+
+
+def check_route(ability: Ability, info: ModelInfo) -> None:
+    if ability not in info.abilities:
+        raise BadRequest(f"{info.refusal(ability)} Its routes are {', '.join(served_routes(info))}.", "model")
+
+
+def served_routes(info: ModelInfo) -> list[str]:
+    return [route for route, ability in _ROUTES.items() if ability in info.abilities]
 
 
 def pick_voice(name: str | None, info: ModelInfo) -> str | None:

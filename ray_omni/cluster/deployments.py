@@ -6,7 +6,8 @@ from ray import serve
 
 from ray_omni.cluster.placement import actor_options
 from ray_omni.cluster.stage_replica import StageReplica
-from ray_omni.pipeline.settings import Flow, Placement, Settings
+from ray_omni.models.family import Family
+from ray_omni.pipeline.settings import Flow, Placement
 
 
 def deployment_options(placement: Placement, flow: Flow, policy: str | None = None) -> dict[str, Any]:
@@ -37,8 +38,8 @@ def deployment_options(placement: Placement, flow: Flow, policy: str | None = No
     return options | {"autoscaling_config": scaling | ({"policy": {"policy_function": policy}} if policy else {})}
 
 
-def bind_stage(pool: str, settings: Settings) -> serve.Application:
-    own = settings.pool(pool)
-    options = deployment_options(own, settings.flow, "ray_omni.cluster.scaling:by_runnable_work")
+def bind_pool(family: Family, pool: str) -> serve.Application:
+    own = family.pools[pool].settings
+    options = deployment_options(own, family.settings.flow, "ray_omni.cluster.scaling:by_runnable_work")
     deployment: Any = serve.deployment(name=pool, max_ongoing_requests=own.max_requests, **options)(StageReplica)
-    return deployment.bind(pool, settings)
+    return deployment.bind(type(family), family.settings, pool)

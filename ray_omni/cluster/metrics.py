@@ -12,7 +12,7 @@ _SECONDS = [0.01, 0.025, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2.5, 5, 1
 _RATIOS = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 5]
 
 # Each maps a key of a report, or of a request's timings, to a name and a description.
-_LINK_COUNTERS = {
+_CHANNEL_COUNTERS = {
     "messages": ("connector_messages", "Messages sent."),
     "inline_bytes": ("connector_inline_bytes", "Bytes sent as msgpack."),
     "stored_bytes": ("connector_stored_bytes", "Bytes sent through the object store."),
@@ -21,7 +21,7 @@ _LINK_COUNTERS = {
 }
 _STAGE_COUNTERS = {
     "steps": ("stage_steps", "Steps taken."),
-    "stepped_requests": ("stage_stepped_requests", "Requests offered to those steps. Over steps, the mean batch."),
+    "stepped_requests": ("stage_stepped_requests", "Requests in those steps. Over steps, the mean batch size."),
     "busy_s": ("stage_busy_seconds", "Time spent in steps."),
     "computed_tokens": ("stage_computed_tokens", "Positions computed, of prompts and answers."),
     "cached_tokens": ("stage_cached_tokens", "Positions found in the prefix cache."),
@@ -42,7 +42,7 @@ _REQUEST_HISTOGRAMS = {
     "real_time_factor": ("real_time_factor", "A finished request's time over the length of its speech.", _RATIOS),
 }
 _REQUEST_COUNTERS = {
-    "playback_gaps": ("playback_gaps", "Times that a listener who plays at once would run out of sound."),
+    "playback_gaps": ("playback_gaps", "Times that a player that starts at once would run out of sound."),
     "playback_gap_s": ("playback_gap_seconds", "The length of those gaps."),
     "audio_s": ("audio_seconds", "Speech made."),
 }
@@ -86,7 +86,7 @@ def _codes(kind: type[OmniError]) -> Iterator[str]:
 
 class StageMetrics:
     def __init__(self, pool: str) -> None:
-        self._counters = _counters(_STAGE_COUNTERS | _LINK_COUNTERS, pool)
+        self._counters = _counters(_STAGE_COUNTERS | _CHANNEL_COUNTERS, pool)
         self._gauges = {key: _make(metrics.Gauge, pool, *entry) for key, entry in _STAGE_GAUGES.items()}
 
     def update(self, report: Mapping[str, Any]) -> None:
@@ -99,7 +99,7 @@ class StageMetrics:
 
 class IngressMetrics:
     def __init__(self, pools: Iterable[str]) -> None:
-        self._channel = _counters(_LINK_COUNTERS, "ingress")
+        self._channel = _counters(_CHANNEL_COUNTERS, "ingress")
         self._sums = _counters(_REQUEST_COUNTERS, "ingress")
         self._failovers = {pool: _Counter(*_FAILOVERS, stage=pool) for pool in pools}
         outcomes = {*_FINISHES, "cancelled", *_codes(OmniError)}

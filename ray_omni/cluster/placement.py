@@ -3,19 +3,20 @@
 import logging
 import math
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import click
 import ray
 import torch
 from ray.exceptions import RaySystemError
 
+from ray_omni.models.family import PoolSpec
 from ray_omni.pipeline.errors import ConfigError
-from ray_omni.pipeline.settings import Placement, Pool, Settings, Stages, config_key
+from ray_omni.pipeline.protocol.graph import PoolId
+from ray_omni.pipeline.settings import Placement, Pool
 
 Resources = dict[str, float]
-S = TypeVar("S", bound=Settings)
 
 
 def survey_cluster() -> tuple[list[Resources], bool]:
@@ -48,29 +49,23 @@ def _can_grow() -> bool:
     )
 
 
-def share_gpus(settings: S, pools: Sequence[str], shares: Mapping[str, float], total: float) -> S:
-    """A GPU for each replica if there are enough. Failing that, one for each thinker. Failing that, a share of one."""
-    share = {pool: shares.get(pool.removesuffix("_prefill"), 0) for pool in pools}
-    count = {pool: settings.pool(pool).replicas.min for pool in pools}
-    gpus = {pool: given for pool in pools if (given := settings.pool(pool).gpus) is not None}
+def share_gpus(pools: Collection[PoolSpec], total: float) -> dict[PoolId, float]:
+    """A GPU for each replica if there are enough. Failing that, for each of the largest stage's. The rest share one."""
+    share = {pool.id: pool.stage.gpu_share for pool in pools}
+    count = {pool.id: pool.settings.replicas.min for pool in pools}
+    gpus = {pool.id: pool.settings.gpus for pool in pools if pool.settings.gpus is not None}
     free = max(total - sum(gpus[pool] * count[pool] for pool in gpus), 0)
-    wanting = [pool for pool in pools if pool not in gpus and share[pool]]
-    if settings.stages.thinker.quantization:
-        wanting = [pool for pool in wanting if not pool.startswith("thinker")]
-    thinkers = [pool for pool in wanting if pool.startswith("thinker")]
+    wanting = [pool for pool in share if pool not in gpus and share[pool]]
+    largest = [pool for pool in wanting if share[pool] == max(share.values())]
     if free >= sum(count[pool] for pool in wanting):
         gpus |= dict.fromkeys(wanting, 1)
-    elif free >= sum(count[pool] for pool in thinkers) + 1:
-        gpus |= dict.fromkeys(thinkers, 1)
+    elif free >= sum(count[pool] for pool in largest) + 1:
+        gpus |= dict.fromkeys(largest, 1)
     sharing = [pool for pool in wanting if pool not in gpus]
     for pool in sharing:
         fraction = min(free, 1) * share[pool] / sum(share[other] * count[other] for other in sharing)
         gpus[pool] = math.floor(fraction * 1000 + 1e-6) / 1000
-    stages = settings.stages.model_dump()
-    for pool in pools:
-        stage = stages[pool.removesuffix("_prefill")]
-        (stage["prefill"] if pool.endswith("_prefill") else stage)["gpus"] = gpus.get(pool, 0)
-    return settings.model_copy(update={"stages": Stages.model_validate(stages)})
+    return {pool: gpus.get(pool, 0) for pool in share}
 
 
 def actor_options(placement: Placement) -> dict[str, Any]:
@@ -109,7 +104,7 @@ class _Node:
 
 
 def check_fit(placements: Mapping[str, Placement], nodes: Sequence[Resources]) -> None:
-    """Place the fewest replicas allowed, the pickiest and largest first."""
+    """Place the fewest replicas allowed, the pickiest and largest first. `placements` are by their config keys."""
     cluster = [_Node(resources) for resources in nodes]
     gpus = {name: actor_options(placement).get("num_gpus", 0) for name, placement in placements.items()}
     pickiness = {name: len(p.resources) + bool(p.accelerator_type) for name, p in placements.items()}
@@ -120,7 +115,7 @@ def check_fit(placements: Mapping[str, Placement], nodes: Sequence[Resources]) -
             if None not in lacking:
                 key = max(map(str, lacking), key=["accelerator_type", "resources", "cpus", "gpus"].index)
                 raise ConfigError(
-                    f"{config_key(name)}.{key}: no node has {getattr(placement, key)} left for replica {number} of "
+                    f"{name}.{key}: no node has {getattr(placement, key)} left for replica {number} of "
                     f"{placement.replicas.min}. The cluster has {sum(len(node.gpus) for node in cluster)} GPUs on "
                     f"{len(cluster)} nodes, and cannot grow."
                 )

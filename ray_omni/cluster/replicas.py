@@ -10,10 +10,10 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from ray_omni.cluster import transport
-from ray_omni.pipeline.control.attempt import Affinity
+from ray_omni.models.family import PoolSpec
 from ray_omni.pipeline.errors import StageLost
-from ray_omni.pipeline.settings import Settings
-from ray_omni.pipeline.worker.loop import Lease
+from ray_omni.pipeline.protocol.graph import Affinity
+from ray_omni.pipeline.protocol.messages import Lease
 
 #: Serve keeps a metric for each id that it routes by, so there must not be one for each conversation.
 _CONVERSATION_BUCKETS = 4096
@@ -21,9 +21,11 @@ _REPORT_TIMEOUT_S = 5
 
 
 class ServeReplicas:
-    def __init__(self, handles: Mapping[str, DeploymentHandle], settings: Settings) -> None:
+    def __init__(self, handles: Mapping[str, DeploymentHandle], pools: Mapping[str, PoolSpec]) -> None:
         self._handles = {pool: handle.options(method_name="lease", stream=True) for pool, handle in handles.items()}
-        self._sticky = {pool for pool in handles if pool.startswith("thinker") and settings.pool(pool).replicas.max > 1}
+        self._sticky = {
+            name for name, pool in pools.items() if pool.stage.caches_conversations and pool.settings.replicas.max > 1
+        }
         self._app = serve.get_replica_context().app_name
 
     async def lease(
@@ -36,8 +38,8 @@ class ServeReplicas:
             handle = handle.options(multiplexed_model_id=conversation)
         call: Any = handle.remote(key, ingress, alone, conversation)
         try:
-            async for grant in call:
-                yield grant
+            async for lease in call:
+                yield lease
         except (RayError, RayServeException) as error:
             raise StageLost(f"The {pool} was lost.") from error
         except BaseException:

@@ -16,37 +16,36 @@ from ray_omni.cluster import transport
 from ray_omni.cluster.garbage import Sweeper
 from ray_omni.cluster.metrics import StageMetrics
 from ray_omni.engines.torch import heap
-from ray_omni.models import open_family
+from ray_omni.models.family import Family
+from ray_omni.pipeline.protocol.messages import Lease
 from ray_omni.pipeline.settings import Settings
-from ray_omni.pipeline.worker.loop import Lease, Worker
+from ray_omni.pipeline.worker.loop import Worker
 
 logger = logging.getLogger("ray_omni")
 
 _WATCH_PERIOD_S = 0.5
 _REMEMBERED_CONVERSATIONS = 256
-_CORES_PER_THREAD = {"listener": 1, "thinker": 1}
+_MOST_THREADS = 8
 
 
-def default_threads(pool: str) -> int:
-    """Stages on one machine share its cores. Some may take them all: a listener runs before the rest of its request,
-    and a thinker's extra threads give way to other work.
-    """
+def default_threads(core_share: float) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(max(1, cores // _CORES_PER_THREAD.get(pool.removesuffix("_prefill"), 4)), 8)
+    return min(max(1, int(cores * core_share)), _MOST_THREADS)
 
 
 class StageReplica:
-    async def __init__(self, pool: str, settings: Settings) -> None:  # type: ignore[misc]
+    async def __init__(self, family_class: type[Family], settings: Settings, pool: str) -> None:  # type: ignore[misc]
         started = time.monotonic()
         channel = transport.open_channel(settings.connector)
-        own = settings.pool(pool)
-        threads = own.threads or default_threads(pool)
+        family = family_class(settings)
+        _, stage, own = family.pools[pool]
+        threads = own.threads or default_threads(stage.core_share)
         torch.set_num_threads(threads)
         # Ray shows this process only its own devices. A test cluster's may exist in name only.
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         device = accelerator if accelerator and (own.gpus or own.resources) else torch.device("cpu")
         logger.info("Loading the %s on %s...", pool, device)
-        self._worker = Worker(open_family(settings).build_stage(pool, device, threads), channel)
+        self._worker = Worker(family.build_stage(pool, device, threads), channel)
         heap.after_loading()
         self._place = {
             "node": ray.get_runtime_context().get_node_id(),
@@ -65,9 +64,9 @@ class StageReplica:
         """The call stays open while the request is here, which is how Serve counts, limits and drains requests."""
         if conversation:
             await self._remember(conversation)
-        async with aclosing(self._worker.lease(key, ingress, alone)) as lease:
-            async for grant in lease:
-                yield grant
+        async with aclosing(self._worker.lease(key, ingress, alone)) as call:
+            async for lease in call:
+                yield lease
 
     @serve.multiplexed(max_num_models_per_replica=_REMEMBERED_CONVERSATIONS)
     async def _remember(self, conversation: str) -> str:

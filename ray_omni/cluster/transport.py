@@ -39,7 +39,7 @@ def open_channel(connector: str) -> Channel:
         logger.setLevel(logging.INFO)
         logger.propagate = False
     context = ray.get_runtime_context()
-    _channel = Channel(context.get_actor_name() or "", pkgutil.resolve_name(connector)(), _post)
+    _channel = Channel(context.get_actor_name() or "", pkgutil.resolve_name(connector)(), _send)
     return _channel
 
 
@@ -78,7 +78,7 @@ def _caller(address: str) -> Any:
     return ray.get_actor(address, _NAMESPACE).__ray_call__.options(max_task_retries=3, enable_task_events=False)
 
 
-def _post(address: str, keys: list[str], parcel: Parcel) -> None:
+def _send(address: str, keys: list[str], parcel: Parcel) -> None:
     # If the replica is gone, its leases have told the ingress so.
     with suppress(ValueError):
         _caller(address).remote(_receive, keys, parcel.body, parcel.references)

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
-from ray_omni.pipeline.protocol.messages import Prompt
+from ray_omni.engines.prompt import Prompt
 from ray_omni.pipeline.protocol.request import Sampling
 
 if TYPE_CHECKING:
-    from ray_omni.pipeline.settings import Pool, Thinker
+    from ray_omni.engines.settings import EngineSettings, ThinkerSettings
 
 #: The KV cache and hidden states of every prompt position but the last, on the host, in the engine's own layout.
 Prefilled = dict[str, torch.Tensor]
@@ -29,8 +29,8 @@ class EngineSpec:
     dtype: torch.dtype
     device: torch.device
     #: This replica's pool: `thinker` itself, or its prefill block. `gpus` is never None here.
-    pool: Pool
-    thinker: Thinker
+    pool: EngineSettings
+    thinker: ThinkerSettings
     #: The hidden state that the talker reads, as an index into transformers' `hidden_states`: -1 is the last,
     #: normed one, and n is the input of layer n. None if the talker reads none.
     capture_layer: int | None
@@ -52,7 +52,7 @@ class Generation:
 
 @dataclass(eq=False)
 class Output:
-    """What one step did for one request. Each token and row comes once and in order, preempted or not."""
+    """What one step did for one request. Each token and hidden state comes once and in order, preempted or not."""
 
     key: str
     token: int | None = None
@@ -74,7 +74,10 @@ class Engine(Protocol):
         """Free all that the request holds."""
 
     def step(self, runnable: Sequence[str]) -> list[Output]:
-        """Advance these requests as one batch. The others are stalled: they wait, and may lose their blocks."""
+        """Advance these requests as one batch, with an output for each that was in it.
+
+        The others are stalled: they wait, and may lose their blocks.
+        """
 
     def stats(self) -> dict[str, Any]:
         """`kv_blocks_used` and `kv_blocks_total` now; `computed_tokens`, `cached_tokens` and `preemptions` so far."""

@@ -1,30 +1,31 @@
-"""Model families. A new one is a folder here and a line in `_FAMILIES`."""
+"""Model families. A new one is a folder here and a line in `FAMILIES`."""
 
 from __future__ import annotations
 
-from importlib import import_module
+import pkgutil
 from typing import TYPE_CHECKING
 
 from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.family import Family
+from ray_omni.models.piper.voice import names_voices
 
-# Settings need pydantic, and the stages must also run where it is not installed.
+# These need pydantic, and the stages must also run where it is not installed.
 if TYPE_CHECKING:
+    from ray_omni.models.family import Family
     from ray_omni.pipeline.settings import Settings
 
-#: By `model_type` in config.json. Any other model is taken as a chat model, and given ears and a voice.
-_FAMILIES = {
-    "qwen3_omni_moe": "qwen3_omni",
-    "qwen2_5_omni": "qwen2_5_omni",
+#: By `model_type` in config.json. A Piper voice has no such file, and is known by its name.
+FAMILIES = {
+    "qwen3_omni_moe": "ray_omni.models.qwen3_omni.family:Qwen3Omni",
+    "qwen2_5_omni": "ray_omni.models.qwen2_5_omni.family:Qwen25Omni",
+    "whisper": "ray_omni.models.whisper.family:WhisperFamily",
+    "piper": "ray_omni.models.piper.family:PiperFamily",
 }
-_DEFAULT_FAMILY = "cascade"
-
-
-def family_class(checkpoint: Checkpoint) -> type[Family]:
-    folder = _FAMILIES.get(checkpoint.json("config.json").get("model_type", ""), _DEFAULT_FAMILY)
-    return import_module(f"{__name__}.{folder}").FAMILY
+#: Any other model is taken for a chat model, and put between a speech recogniser and a voice.
+_CASCADE = "ray_omni.models.cascade.family:Cascade"
 
 
 def open_family(settings: Settings) -> Family:
-    checkpoint = Checkpoint(settings.model)
-    return family_class(checkpoint)(checkpoint, settings)
+    """Reads only config.json. A key under `stages` that the model has no use for is refused."""
+    model = settings.model
+    kind = "piper" if names_voices(model) else Checkpoint(model).json("config.json").get("model_type", "")
+    return pkgutil.resolve_name(FAMILIES.get(kind, _CASCADE))(settings)

@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, pairwise, zip_longest
 from typing import Any
 
 from jinja2 import TemplateError
@@ -42,6 +42,15 @@ class ChatFormat:
 
     def tokenize(self, text: str) -> list[int]:
         return self._encode(self._defuse(text))
+
+    def split(self, text: str) -> list[list[Any]]:
+        """[token, its own text] for each token. The texts join into `text`, whatever the tokenizer normalises."""
+        items = []
+        for piece in filter(None, self._defuse(text).split(self._mark)):
+            encoding = self._backend.encode(piece, add_special_tokens=False)
+            edges = pairwise([0, *(end for _, end in encoding.offsets[:-1]), len(piece)])
+            items += [[token, piece[a:b]] for token, (a, b) in zip_longest(encoding.ids, edges)]
+        return items
 
     def decode(self, tokens: list[int]) -> str:
         return self._backend.decode(tokens, skip_special_tokens=True)

@@ -30,8 +30,6 @@ class Choice:
 
 
 class Reference(Protocol):
-    def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None: ...
-
     def follow(self, request: Request, reply: Reply) -> list[Choice]:
         """Run forced along the reply's tokens and codes."""
 

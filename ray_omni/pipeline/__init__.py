@@ -1,1 +1,1 @@
-"""What every stage shares: messages, streams, connectors and the path of a request."""
+"""Takes a request through the graph of stages that its model's family declares. It knows no model and no stage."""

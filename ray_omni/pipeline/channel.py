@@ -5,7 +5,9 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, get_args
+
+import msgspec
 
 from ray_omni.pipeline.connector import Connector, Parcel
 from ray_omni.pipeline.errors import StageLost
@@ -15,23 +17,32 @@ logger = logging.getLogger("ray_omni")
 
 #: Carries a parcel, and the keys of the requests in it, to `Channel.receive` at an address. It does not wait.
 Transport = Callable[[str, list[str], Parcel], None]
+_KINDS = {kind.__name__: kind for kind in get_args(StageMessage)}
+
+
+def pack(connector: Connector, messages: list[StageMessage]) -> Parcel:
+    return connector.pack([[type(message).__name__, message] for message in messages])
+
+
+def unpack(connector: Connector, parcel: Parcel) -> list[StageMessage]:
+    return [msgspec.convert(fields, _KINDS[kind]) for kind, fields in connector.unpack(parcel)]
 
 
 class Channel:
-    def __init__(self, address: str, connector: Connector, post: Transport) -> None:
+    def __init__(self, address: str, connector: Connector, transport: Transport) -> None:
         self.address = address
         #: Set by the owner. Called from any thread.
         self.deliver: Callable[[list[StageMessage]], None] = lambda messages: None
         self.counters: Any = Counter()  # Of seconds too, which its annotations forbid.
         self._connector = connector
-        self._post = post
+        self._transport = transport
         self._fetchers = ThreadPoolExecutor(4, thread_name_prefix="ray_omni-fetch")
 
     def send(self, address: str, messages: list[StageMessage]) -> float:
         """Send messages as one message, and return the seconds that took."""
         started = time.perf_counter()
-        parcel = self._connector.pack(messages)
-        self._post(address, list({message.key for message in messages}), parcel)
+        parcel = pack(self._connector, messages)
+        self._transport(address, list({message.key for message in messages}), parcel)
         seconds = time.perf_counter() - started
         self.counters.update(
             messages=1,
@@ -54,7 +65,7 @@ class Channel:
     def _open(self, keys: list[str], parcel: Parcel) -> None:
         started = time.perf_counter()
         try:
-            messages = self._connector.unpack(parcel)
+            messages = unpack(self._connector, parcel)
         except Exception as error:
             logger.warning("A message for %d requests was lost: %s", len(keys), type(error).__name__)
             messages = [Failed(key, "", StageLost.code, "A tensor was lost between two stages.") for key in keys]

@@ -1,16 +1,14 @@
 """Connectors turn messages into something that can cross to another process, and back."""
 
-from dataclasses import dataclass, is_dataclass
-from typing import Any, Protocol, get_args
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-import msgpack
 import torch
+from msgspec import msgpack
 
-from ray_omni.pipeline.protocol.messages import MediaItem, Prompt, StageMessage
-from ray_omni.pipeline.protocol.request import Sampling
-
-_TAG = "@"
-_RECORDS = {kind.__name__: kind for kind in (*get_args(StageMessage), Prompt, MediaItem, Sampling)}
+#: The msgpack extension type of a tensor. It holds a dtype, a shape, and the bytes or the number of a reference.
+_TENSOR = 1
+_tensor_decoder = msgpack.Decoder(tuple[str, list[int], bytearray | int])
 
 
 @dataclass
@@ -27,10 +25,13 @@ class Connector(Protocol):
     """Built with no arguments, and called from several threads. What a parcel holds is freed with the parcel."""
 
     def pack(self, value: Any) -> Parcel:
-        """`value` is made of messages, tensors and what msgpack takes. Later changes to it do not reach the parcel."""
+        """`value` is made of dataclasses, tensors and what msgpack takes. Later changes do not reach the parcel."""
 
     def unpack(self, parcel: Parcel) -> Any:
-        """Tensors come back on the host. Writing to one either raises, or changes nothing for other readers."""
+        """A dataclass may come back as a dict of its fields.
+
+        Tensors come back on the host. Writing to one either raises, or changes nothing for other readers.
+        """
 
 
 class InlineConnector:
@@ -48,35 +49,37 @@ class InlineConnector:
     def pack(self, value: Any) -> Parcel:
         parcel = Parcel(b"", [])
 
-        def encode(item: Any) -> dict[str, Any]:
-            if isinstance(item, torch.Tensor):
-                data = _as_bytes(item)
-                tensor = {_TAG: "tensor", "dtype": str(item.dtype).removeprefix("torch."), "shape": list(item.shape)}
-                if len(data) < self.inline_bytes:
-                    return {**tensor, "data": data.numpy().data}
+        def encode(item: Any) -> Any:
+            if not isinstance(item, torch.Tensor):
+                return _as_builtin(item)
+            data = _as_bytes(item)
+            content: Any = data.numpy().data
+            if len(data) >= self.inline_bytes:
+                content = len(parcel.references)
                 parcel.references.append(self.store(data))
                 parcel.referenced_bytes += len(data)
-                return {**tensor, "reference": len(parcel.references) - 1}
-            if is_dataclass(item) and type(item).__name__ in _RECORDS:
-                return {_TAG: type(item).__name__, **vars(item)}
-            raise TypeError(f"A connector cannot carry a {type(item).__name__}.")
+            return msgpack.Ext(_TENSOR, msgpack.encode((str(item.dtype).removeprefix("torch."), item.shape, content)))
 
-        parcel.body = msgpack.packb(value, default=encode)
+        parcel.body = msgpack.encode(value, enc_hook=encode)
         return parcel
 
     def unpack(self, parcel: Parcel) -> Any:
-        def decode(item: dict[str, Any]) -> Any:
-            kind = item.pop(_TAG, None)
-            if kind != "tensor":
-                return _RECORDS[kind](**item) if kind else item
-            dtype, shape = getattr(torch, item["dtype"]), item["shape"]
-            if "reference" in item:
-                return self.fetch(parcel.references[item["reference"]], dtype, shape)
-            if not item["data"]:
-                return torch.empty(shape, dtype=dtype)
-            return torch.frombuffer(bytearray(item["data"]), dtype=dtype).view(shape)
+        def decode(code: int, data: memoryview) -> torch.Tensor:
+            name, shape, content = _tensor_decoder.decode(data)
+            dtype = getattr(torch, name)
+            if isinstance(content, int):
+                return self.fetch(parcel.references[content], dtype, shape)
+            return torch.frombuffer(content, dtype=dtype).view(shape) if content else torch.empty(shape, dtype=dtype)
 
-        return msgpack.unpackb(parcel.body, object_hook=decode)
+        return msgpack.decode(parcel.body, ext_hook=decode)
+
+
+def _as_builtin(item: Any) -> Any:
+    """A caller may give a subclass, such as NumPy's float64 or str_, wherever a number or a text is asked for."""
+    for kind in (float, int, str):
+        if isinstance(item, kind):
+            return kind(item)
+    raise TypeError(f"A connector cannot carry a {type(item).__name__}.")
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,31 +1,31 @@
 """The same stages, workers and coordinator in one process, without Ray."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Sequence
 from typing import Any
 
 from ray_omni.pipeline.channel import Channel
 from ray_omni.pipeline.connector import InlineConnector, Parcel
-from ray_omni.pipeline.control.attempt import Affinity
 from ray_omni.pipeline.control.coordinator import Coordinator
 from ray_omni.pipeline.control.frontend import Frontend
-from ray_omni.pipeline.control.routing import INGRESS
 from ray_omni.pipeline.errors import Unavailable
 from ray_omni.pipeline.protocol.events import Reply, collect
+from ray_omni.pipeline.protocol.graph import INGRESS, Affinity
+from ray_omni.pipeline.protocol.messages import Lease
 from ray_omni.pipeline.protocol.request import Request
-from ray_omni.pipeline.settings import Settings
-from ray_omni.pipeline.worker.loop import Lease, Worker
+from ray_omni.pipeline.settings import Flow
+from ray_omni.pipeline.worker.loop import Worker
 from ray_omni.pipeline.worker.stage import Stage
 
 
 class LocalPipeline(Coordinator):
     """One replica of each pool. Nothing moves until `start`, or until the caller turns the workers itself."""
 
-    def __init__(self, frontend: Frontend, settings: Settings, stages: Mapping[str, Stage]) -> None:
-        self.workers = {pool: Worker(stage, self.connect(pool)) for pool, stage in stages.items()}
-        super().__init__(frontend, settings, self, self.connect(INGRESS))
+    def __init__(self, frontend: Frontend, flow: Flow, stages: Sequence[Stage]) -> None:
+        self.workers = {stage.pool: Worker(stage, self.connect(stage.pool)) for stage in stages}
+        super().__init__(frontend, [stage.pool_id for stage in stages], flow, self, self.connect(INGRESS))
 
-    async def generate(self, request: Request) -> Reply:
-        return await collect(self.stream(request))
+    async def generate(self, request: Request, more: AsyncIterable[str] | None = None) -> Reply:
+        return await collect(self.stream(request, more))
 
     def start(self) -> None:
         for worker in self.workers.values():
@@ -36,9 +36,9 @@ class LocalPipeline(Coordinator):
             worker.stop()
 
     def connect(self, address: str) -> Channel:
-        return Channel(address, InlineConnector(), self.post)
+        return Channel(address, InlineConnector(), self.transport)
 
-    def post(self, address: str, keys: list[str], parcel: Parcel) -> None:
+    def transport(self, address: str, keys: list[str], parcel: Parcel) -> None:
         (self.channel if address == INGRESS else self.workers[address].channel).receive(keys, parcel)
 
     def lease(self, pool: str, key: str, ingress: str, alone: bool, affinity: Affinity) -> AsyncGenerator[Lease, None]:

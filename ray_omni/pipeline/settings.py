@@ -1,19 +1,26 @@
-"""The config keys that describe a model and its stages. docs/configuration.md explains each."""
+"""The config keys that every model has. docs/configuration.md explains each."""
 
-from typing import Annotated, Any, Literal, Self
+import copy
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
     field_validator,
     model_validator,
 )
 
-Share = Annotated[float, Field(gt=0, le=1)]
+from ray_omni.pipeline.errors import ConfigError
+from ray_omni.pipeline.protocol.graph import PoolId
+
+S = TypeVar("S", bound="Section")
 
 
 class Section(BaseModel):
@@ -58,18 +65,12 @@ class Placement(Section):
 
 
 class Pool(Placement):
-    """The replicas that run one stage, or the prefill half of one."""
+    """The replicas that run one stage, or the prefill half of one. A stage's own settings extend this."""
 
     #: None shares out the cluster's GPUs, if it has any.
     gpus: NonNegativeFloat | None = None
     threads: PositiveInt | None = None
     max_requests: PositiveInt = 64
-    max_batch_tokens: PositiveInt = 512
-    #: None sizes the cache to the replica's share of its device.
-    kv_cache_tokens: Annotated[int, Field(ge=32)] | None = None
-    memory_fraction: Share = 0.85
-    prefix_caching: bool = True
-    cuda_graphs: bool = True
 
     @field_validator("gpus")
     @classmethod
@@ -80,38 +81,9 @@ class Pool(Placement):
 
 
 class Splittable(Pool):
+    """For a stage that can compute prompts in a pool of their own."""
+
     prefill: Pool | None = None
-
-
-class Listener(Pool):
-    model: str = "openai/whisper-base"
-
-
-class Thinker(Splittable):
-    #: None picks vllm where the stage has a GPU and vLLM is installed.
-    engine: Literal["torch", "vllm"] | None = None
-    quantization: Literal["int8"] | None = None
-    #: Passed on to vLLM's EngineArgs.
-    vllm_args: dict[str, Any] = {}
-
-
-class Talker(Splittable):
-    first_audio: bool = False
-    #: Piper voices, by name or as paths of .onnx files. The first is the default.
-    voices: Annotated[tuple[str, ...], Field(min_length=1)] = ("en_US-ljspeech-medium", "en_US-john-medium")
-
-
-class Vocoder(Pool):
-    #: The blocks of context that Qwen2.5-Omni's DiT sees around each chunk.
-    blocks_back: PositiveInt = 2
-    blocks_ahead: PositiveInt = 1
-
-
-class Stages(Section):
-    listener: Listener = Listener()
-    thinker: Thinker = Thinker()
-    talker: Talker = Talker()
-    vocoder: Vocoder = Vocoder()
 
 
 class Flow(Section):
@@ -133,16 +105,29 @@ class Settings(Section):
     model: Annotated[str, Field(min_length=1)]
     #: None is float32 on a CPU and bfloat16 on a GPU.
     dtype: Literal["float32", "bfloat16"] | None = None
-    stages: Stages = Stages()
+    #: A block for each stage, which the model's family checks against that stage's own settings.
+    stages: Annotated[dict[str, dict[str, Any] | None], BeforeValidator(lambda v: {} if v is None else v)] = {}
     flow: Flow = Flow()
     #: A `Connector` class, as "module:Class".
     connector: Annotated[str, Field(pattern=r"^[\w.]+:\w+$")] = "ray_omni.cluster.object_store:ObjectStoreConnector"
 
-    def pool(self, name: str) -> Pool:
-        """The settings of a pool such as "talker" or "talker_prefill"."""
-        stage = getattr(self.stages, name.removesuffix("_prefill"))
-        return stage.prefill if name.endswith("_prefill") else stage
+    def with_pool_key(self, key: str, values: Mapping[PoolId, Any]) -> Self:
+        """A copy in which `key` is set for each of these pools."""
+        stages = copy.deepcopy(self.stages)
+        for pool, value in values.items():
+            block = stages[pool.stage] = stages.get(pool.stage) or {}
+            (block[pool.role] if pool.role else block)[key] = value
+        return self.model_copy(update={"stages": stages})
 
 
-def config_key(pool: str) -> str:
-    return pool if pool == "ingress" else "stages." + pool.replace("_prefill", ".prefill")
+def parse_section(kind: type[S], values: Any, key: str = "", unknown: str = "unknown key") -> S:
+    """Raises a ConfigError that names each key at fault, below `key`."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        faults = [
+            ".".join(map(str, [*filter(None, [key]), *fault["loc"]]))
+            + f": {unknown if fault['type'] == 'extra_forbidden' else fault['msg']}"
+            for fault in error.errors()
+        ]
+        raise ConfigError("; ".join(faults)) from None

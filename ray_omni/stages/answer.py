@@ -19,7 +19,7 @@ class Answer:
         #: [token, the text that it released], for every token.
         self.sampled: list[list] = []
         #: [token, its own text], for each token that is sure not to be or to overlap a stop.
-        self.words: list[list] = []
+        self.spoken: list[list] = []
         self._decode = decode
         self._stop_tokens = stop_tokens
         self._stop_strings = stop_strings
@@ -30,7 +30,7 @@ class Answer:
         self._text = ""
         self._settled = ""  # the text of the tokens before `_unsettled_from`
         self._context_from = self._unsettled_from = 0
-        self._shown = self._spoken = 0
+        self._shown_end = self._spoken_end = 0
 
     def push(self, token: int) -> None:
         if token in self._stop_tokens:
@@ -40,19 +40,19 @@ class Answer:
             if len(self._tokens) >= self._limit:
                 self.finish = self._limit_reason
         text = self._text if self.finish else self._text.rstrip(_UNFINISHED)
-        matches = [at for stop in self._stop_strings if (at := text.find(stop, self._shown)) >= 0]
+        matches = [at for stop in self._stop_strings if (at := text.find(stop, self._shown_end)) >= 0]
         if matches:
             self.finish, safe = "stop", min(matches)
         else:
-            safe = len(text) if self.finish else self._first_doubt(text)
-        self.sampled.append([token, text[self._shown : safe]])
-        self._shown = safe
-        for index in range(len(self.words), len(self._tokens)):
+            safe = len(text) if self.finish else self._possible_stop(text)
+        self.sampled.append([token, text[self._shown_end : safe]])
+        self._shown_end = safe
+        for index in range(len(self.spoken), len(self._tokens)):
             if self._stop_strings and self._ends[index] > safe:
                 break
             end = min(self._ends[index], safe)
-            self.words.append([self._tokens[index], text[self._spoken : end]])
-            self._spoken = max(self._spoken, end)
+            self.spoken.append([self._tokens[index], text[self._spoken_end : end]])
+            self._spoken_end = max(self._spoken_end, end)
 
     def _append(self, token: int) -> None:
         # A token's text can depend on the one before it, so decode from a little further back.
@@ -65,10 +65,10 @@ class Answer:
             self._settled = self._text
             self._context_from, self._unsettled_from = self._unsettled_from, len(self._tokens)
 
-    def _first_doubt(self, text: str) -> int:
+    def _possible_stop(self, text: str) -> int:
         """Where a stop string may be beginning, or the end of the text."""
         if self._stop_strings:
-            for start in range(self._shown, len(text)):
+            for start in range(self._shown_end, len(text)):
                 if any(stop.startswith(text[start:]) for stop in self._stop_strings):
                     return start
         return len(text)

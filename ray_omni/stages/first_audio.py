@@ -12,9 +12,10 @@ from dataclasses import dataclass
 import torch
 
 from ray_omni.pipeline.faults import public_error
-from ray_omni.pipeline.protocol.messages import AUDIO, CODES, Chunk, Failed, Job, Outbox
+from ray_omni.pipeline.protocol.messages import Chunk, Failed, Job, Outbox
 from ray_omni.pipeline.protocol.stream import Stream
 from ray_omni.pipeline.worker.stage import Stage, Task
+from ray_omni.stages.streams import AUDIO, CODES
 from ray_omni.stages.vocoder import Segment, Vocoder
 
 
@@ -35,7 +36,7 @@ class FirstAudio:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="ray_omni-first-audio")
 
     def take(self, task: Task, frame: list[int]) -> None:
-        if task.key in self._stage.tasks and task.job.routes.get(AUDIO) and self._stage.send_now:
+        if task.key in self._stage.tasks and self._stage.send_now:
             self._taken.append(_Taken(task.job, frame, dict(task.depends_on)))
 
     def submit(self) -> Future[None] | None:
@@ -57,7 +58,7 @@ class FirstAudio:
             ):
                 if samples.sum().isfinite():
                     chunk = Chunk(taken.job.key, AUDIO, 0, samples, depends_on=taken.depends_on)
-                    outbox[taken.job.routes[AUDIO][0]].append(chunk)
+                    outbox[taken.job.ingress].append(chunk)
             for address, chunks in outbox.items():
                 self._stage.send_now(address, chunks)
                 self._stage.counters["first_audio"] += len(chunks)
@@ -65,8 +66,8 @@ class FirstAudio:
                     del unserved[served.key]
         except Exception as error:
             for key, job in unserved.items():
-                shown = public_error(error, "talker", job.request_id)
-                # An ingress that cannot be reached must not keep the news from the others.
+                shown = public_error(error, self._stage.pool, job.request_id)
+                # An ingress that cannot be reached must not keep the others from being told.
                 with suppress(Exception):
                     self._stage.send_now(job.ingress, [Failed(key, self._stage.pool, shown.code, shown.message)])
 

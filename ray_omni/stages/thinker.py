@@ -2,37 +2,48 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
 from ray_omni.engines.base import Engine, Generation, Output
-from ray_omni.pipeline.protocol.messages import (
-    ANSWER,
-    ANSWER_HIDDEN_STATES,
-    PROMPT_HIDDEN_STATES,
-    SPEECH_TEXT,
-    THINKER_KV,
-)
+from ray_omni.engines.prompt import Prompt
+from ray_omni.pipeline.protocol.graph import PoolId
+from ray_omni.pipeline.protocol.request import Sampling
 from ray_omni.pipeline.worker.stage import Stage, Task
 from ray_omni.stages.answer import Answer
+from ray_omni.stages.streams import ANSWER, ANSWER_HIDDEN_STATES, PROMPT_HIDDEN_STATES, SPEECH_TEXT
+
+
+@dataclass(eq=False)
+class ThinkerParams:
+    prompt: Prompt
+    sampling: Sampling
+    #: An answer that is given, for a talker that needs the thinker's hidden states to read it aloud.
+    given_answer: list[int] | None = None
 
 
 @dataclass
 class _Writing:
     answer: Answer
     in_engine: bool = False
-    #: Rows of answer tokens that may yet turn out to overlap a stop string.
+    #: Hidden states of answer tokens that may yet turn out to overlap a stop string.
     held_states: list[torch.Tensor] = field(default_factory=list)
 
 
-class ThinkerStage(Stage[_Writing]):
+_ThinkerTask = Task[ThinkerParams, _Writing]
+
+
+class ThinkerStage(Stage[ThinkerParams, _Writing]):
+    params_type = ThinkerParams
+
     def __init__(
-        self, pool: str, engine: Engine, decode: Callable[[list[int]], str], eos_tokens: Collection[int]
+        self, pool: PoolId, engine: Engine, decode: Callable[[list[int]], str], eos_tokens: Collection[int]
     ) -> None:
         super().__init__(pool)
         self.engine = engine
-        # The row of the last answer token takes one more step, and so one more position.
+        # The hidden state of the last answer token takes one more step, and so one more position.
         self.context: int = engine.context - 1
         self._decode = decode
         self._eos_tokens = eos_tokens
@@ -44,79 +55,81 @@ class ThinkerStage(Stage[_Writing]):
         super().close()
         self.engine.close()
 
-    def _open(self, task: Task[_Writing]) -> None:
-        job, sampling = task.job, task.job.sampling
-        stop_tokens = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._eos_tokens)}
-        room = self.context - len(job.prompt.token_ids)
-        limit = len(job.forced) if job.forced_finish else min(sampling.max_tokens or room, room)
-        answer = Answer(self._decode, stop_tokens, sampling.stop, limit, job.forced_finish or "length")
-        for token in job.forced:
+    def _open(self, task: _ThinkerTask) -> None:
+        sampling, given = task.params.sampling, task.params.given_answer
+        if given is None:
+            stop_tokens = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._eos_tokens)}
+            room = self.context - len(task.params.prompt.token_ids)
+            answer = Answer(self._decode, stop_tokens, sampling.stop, min(sampling.max_tokens or room, room))
+        else:
+            answer = Answer(self._decode, (), (), len(given), "stop")
+        for token in given or [token for token, _ in task.job.replay(ANSWER).items]:
             answer.push(token)
         task.state = _Writing(answer)
 
-    def _ready(self, task: Task[_Writing]) -> bool:
+    def _ready(self, task: _ThinkerTask) -> bool:
         return task.has_all_input
 
-    def _advance(self, tasks: list[Task[_Writing]]) -> None:
+    def _advance(self, tasks: list[_ThinkerTask]) -> list[_ThinkerTask]:
         for task in tasks:
             if not task.state.in_engine:
                 self.guard(task, self._begin)
+        batch = []
         for output in self.engine.step([task.key for task in tasks if task.key in self.tasks]):
-            if writer := self.tasks.get(output.key):
-                self.guard(writer, lambda task, output=output: self._take(task, output))  # type: ignore[misc]
+            if output.key in self.tasks:
+                batch.append(self.tasks[output.key])
+                self.guard(batch[-1], partial(self._take, output=output))
+        return batch
 
-    def _close(self, task: Task[_Writing]) -> None:
+    def _close(self, task: _ThinkerTask) -> None:
         self.engine.remove(task.key)
 
-    def _begin(self, task: Task[_Writing]) -> None:
-        job, prefill_only = task.job, THINKER_KV in task.job.routes
+    def _begin(self, task: _ThinkerTask) -> None:
+        params, prefill_only = task.params, self.pool_id.role == "prefill"
         if not prefill_only:
             self._send_text(task)
             if self._finish_if_done(task):
                 return
-        prefilled = task.inputs[THINKER_KV].read()[0] if THINKER_KV in task.inputs else None
-        forced = [] if prefill_only else list(job.forced)
-        self.engine.add(Generation(task.key, job.prompt, job.sampling, forced, prefill_only, prefilled))
+        kv = task.inputs.get(self.pool_id.kv_stream)
+        forced = [] if prefill_only else [token for token, _ in task.state.answer.sampled]
+        prefilled = kv.read()[0] if kv else None
+        self.engine.add(Generation(task.key, params.prompt, params.sampling, forced, prefill_only, prefilled))
         task.state.in_engine = True
 
-    def _take(self, task: Task[_Writing], output: Output) -> None:
+    def _take(self, task: _ThinkerTask, output: Output) -> None:
         if output.error:
             raise output.error
         if output.prefilled is not None:
-            self.emit(task, THINKER_KV, [output.prefilled], "stop")
+            self.emit(task, self.pool_id.kv_stream, [output.prefilled], "stop")
             self.finish(task)
             return
         answer, held = task.state.answer, task.state.held_states
         if output.token is not None and not answer.finish:
             answer.push(output.token)
             self._send_text(task)
-        if output.hidden_states is not None:
-            owed = len(task.job.prompt.captured_positions) - task.sent[PROMPT_HIDDEN_STATES]
-            if owed:
-                self.emit(
-                    task,
-                    PROMPT_HIDDEN_STATES,
-                    output.hidden_states[:owed],
-                    "stop" if len(output.hidden_states) >= owed else None,
-                )
-            held += output.hidden_states[owed:].unbind()
-        if count := min(len(held), len(answer.words) - task.sent[ANSWER_HIDDEN_STATES]):
+        if (states := output.hidden_states) is not None:
+            if owed := len(task.params.prompt.captured_positions) - task.sent[PROMPT_HIDDEN_STATES]:
+                self.emit(task, PROMPT_HIDDEN_STATES, states[:owed], "stop" if len(states) >= owed else None)
+            held += states[owed:].unbind()
+        if count := min(len(held), len(answer.spoken) - task.sent[ANSWER_HIDDEN_STATES]):
             self.emit(task, ANSWER_HIDDEN_STATES, torch.stack(held[:count]))
             del held[:count]
-        self._finish_if_done(task)
+        if self.pool_id.role != "prefill":
+            self._finish_if_done(task)
 
-    def _send_text(self, task: Task[_Writing]) -> None:
+    def _send_text(self, task: _ThinkerTask) -> None:
         answer = task.state.answer
         self.emit(task, ANSWER, answer.sampled[task.sent[ANSWER] :], answer.finish)
-        self.emit(task, SPEECH_TEXT, answer.words[task.sent[SPEECH_TEXT] :], answer.finish)
+        if SPEECH_TEXT in task.job.routes:
+            self.emit(task, SPEECH_TEXT, answer.spoken[task.sent[SPEECH_TEXT] :], answer.finish)
 
-    def _finish_if_done(self, task: Task[_Writing]) -> bool:
-        """The answer has ended, and the talker has one row for each word and each prompt position it wants."""
-        answer, prompt = task.state.answer, task.job.prompt
-        states_owed = len(prompt.captured_positions) - task.sent[PROMPT_HIDDEN_STATES]
+    def _finish_if_done(self, task: _ThinkerTask) -> bool:
+        """The answer has ended, and the talker has every hidden state that it reads."""
+        answer, prompt = task.state.answer, task.params.prompt
+        owed = len(prompt.captured_positions) - task.sent[PROMPT_HIDDEN_STATES]
         if prompt.captures_answer:
-            states_owed += len(answer.words) - task.sent[ANSWER_HIDDEN_STATES]
-        if not answer.finish or states_owed:
+            owed += len(answer.spoken) - task.sent[ANSWER_HIDDEN_STATES]
+        if not answer.finish or owed:
             return False
         self.emit(task, ANSWER_HIDDEN_STATES, [], answer.finish)
         self.finish(task)

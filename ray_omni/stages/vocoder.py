@@ -1,4 +1,4 @@
-"""The vocoder stage: turns each request's frames into sound, in batches, for the most urgent listeners first."""
+"""The vocoder stage: turns each request's frames into sound, in batches, the emptiest playback buffers first."""
 
 import time
 from collections import defaultdict
@@ -11,32 +11,47 @@ import torch
 from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.pipeline.errors import NumericalError
 from ray_omni.pipeline.faults import isolate
-from ray_omni.pipeline.protocol.messages import AUDIO, CODES, Job
+from ray_omni.pipeline.protocol.graph import PoolId
+from ray_omni.pipeline.protocol.messages import Job
 from ray_omni.pipeline.protocol.stream import Stream
 from ray_omni.pipeline.worker.stage import URGENT_S, Stage, Task, most_urgent
+from ray_omni.stages.streams import AUDIO, CODES
+
+
+@dataclass
+class VocoderParams:
+    voice: str
+    seed: int
 
 
 @dataclass(eq=False)
 class Segment:
     """The frames that one call decodes for one request."""
 
-    job: Job
+    job: Job[VocoderParams]
     codes: Stream
     start: int
     end: int
     #: What the vocoder carried over from the frames before `start`.
     carried: Any
 
+    def is_delivered(self, frame_samples: int) -> bool:
+        """Whether the caller had all of its sound before a crash."""
+        return self.job.delivered.get(AUDIO, 0) >= self.end * frame_samples
+
 
 class Vocoder(Protocol):
     sample_rate: int
+    frame_samples: int
+    #: The most frames before a segment that `decode` reads. Older ones are freed.
+    lookback: int
     #: The most frames in one batch, unless a single segment has more.
     batch_frames: int
 
     def next_segment(self, codes: Stream, start: int, hurry: bool) -> tuple[int, Hashable] | None:
         """The end of the next segment, and a shape that all of a batch share. None waits for more frames.
 
-        `hurry` says that the listener is about to run out, so that a small segment beats an efficient one.
+        `hurry` says that playback is about to run out, so that a short segment beats an efficient one.
         """
 
     def decode(self, segments: Sequence[Segment]) -> list[tuple[torch.Tensor, Any]]:
@@ -50,60 +65,68 @@ class _Decoding:
     next: tuple[int, Hashable] | None = None
 
 
-class VocoderStage(Stage[_Decoding]):
-    paced_input = CODES
+_VocoderTask = Task[VocoderParams, _Decoding]
 
-    def __init__(self, vocoder: Vocoder, graphs: Graphs | None = None) -> None:
-        super().__init__("vocoder")
+
+class VocoderStage(Stage[VocoderParams, _Decoding]):
+    params_type = VocoderParams
+
+    def __init__(self, pool: PoolId, vocoder: Vocoder, graphs: Graphs | None = None) -> None:
+        super().__init__(pool)
         self.vocoder, self._graphs = vocoder, graphs
 
     def stats(self) -> dict[str, Any]:
         return super().stats() | (self._graphs.stats() if self._graphs else {})
 
-    def _open(self, task: Task[_Decoding]) -> None:
+    def _open(self, task: _VocoderTask) -> None:
         task.state = _Decoding()
 
-    def _used(self, task: Task[_Decoding]) -> int:
+    def _consumed(self, task: _VocoderTask, stream: str) -> int:
         return task.state.frames
 
-    def _ready(self, task: Task[_Decoding]) -> bool:
+    def _ready(self, task: _VocoderTask) -> bool:
         codes, state = task.inputs[CODES], task.state
+        if state.frames < codes.origin:
+            state.frames = codes.origin
+            task.skip(AUDIO, codes.origin * self.vocoder.frame_samples)
         if state.frames == codes.length:
             state.next = None
             return codes.complete
         state.next = self.vocoder.next_segment(codes, state.frames, task.due < time.monotonic() + URGENT_S)
         return state.next is not None
 
-    def _advance(self, tasks: list[Task[_Decoding]]) -> None:
-        batches: dict[Hashable, list[Task[_Decoding]]] = defaultdict(list)
+    def _advance(self, tasks: list[_VocoderTask]) -> list[_VocoderTask]:
+        batches: dict[Hashable, list[_VocoderTask]] = defaultdict(list)
         for task in most_urgent(tasks):
             if task.state.next:
                 batches[task.state.next[1]].append(task)
-        if batches:
-            # One batch a step, so that its sound leaves at once and newcomers get their turn.
-            batch = next(iter(batches.values()))
+        # One batch a step, so that its sound leaves at once and newcomers get their turn.
+        if batch := next(iter(batches.values()), []):
             frames = self._segment(batch[0]).end - batch[0].state.frames
-            isolate(batch[: max(1, self.vocoder.batch_frames // frames)], self._decode, self.fail)
+            del batch[max(1, self.vocoder.batch_frames // frames) :]
+            isolate(batch, self._decode, self.fail)
         for task in tasks:
             codes = task.inputs[CODES]
             if task.key in self.tasks and codes.complete and task.state.frames == codes.length:
                 self.emit(task, AUDIO, [], codes.finish)
                 self.finish(task)
+        return batch
 
-    def _segment(self, task: Task[_Decoding]) -> Segment:
+    def _segment(self, task: _VocoderTask) -> Segment:
         state = task.state
         assert state.next
         return Segment(task.job, task.inputs[CODES], state.frames, state.next[0], state.carried)
 
-    def _decode(self, tasks: Sequence[Task[_Decoding]]) -> None:
+    def _decode(self, tasks: Sequence[_VocoderTask]) -> None:
         segments = [self._segment(task) for task in tasks]
         for task, segment, (samples, carried) in zip(tasks, segments, self.vocoder.decode(segments), strict=True):
             if not samples.sum().isfinite():
                 self.fail(task, NumericalError("The vocoder's output is not a number."))
                 continue
             task.state.frames, task.state.carried = segment.end, carried
-            # After a failover, the listener has heard the first samples already.
-            heard = min(max(task.job.delivered - task.sent[AUDIO], 0), len(samples))
+            segment.codes.discard(segment.end - self.vocoder.lookback)
+            # After a failover, the caller has the first samples already.
+            heard = min(max(task.job.delivered.get(AUDIO, 0) - task.sent[AUDIO], 0), len(samples))
             task.sent[AUDIO] += heard
             task.add_playback((len(samples) - heard) / self.vocoder.sample_rate)
             self.emit(task, AUDIO, samples[heard:])

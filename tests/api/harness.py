@@ -32,8 +32,8 @@ _SERVER_EVENT = TypeAdapter(RealtimeServerEvent)
 class Scripted:
     """Answers WORDS and SPEECH. A prompt has one token per word or media part."""
 
-    def __init__(self, context=1000, inputs=("audio", "image", "video")):
-        self.info = ModelInfo("scripted", ("Ethan", "Nova"), RATE, frozenset(inputs), context)
+    def __init__(self, context=1000, inputs=("audio", "image", "video"), abilities=("chat", "speech", "transcription")):
+        self.info = ModelInfo("scripted", frozenset(abilities), frozenset(inputs), ("Ethan", "Nova"), RATE, context)
         self.requests, self.transcribed, self.missing = [], [], []
         self.running = self.steps = 0
         self.repeats = 1

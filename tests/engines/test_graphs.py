@@ -6,7 +6,7 @@ import torch
 from ray_omni.engines.torch import runner
 from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.kernels import load_kernels
-from ray_omni.models.family import Replica
+from ray_omni.models.replica import Replica
 from tests.support.equality import assert_equal, assert_same
 from tests.support.recording import record_operators
 from tests.support.rig import CPU, Rig
@@ -26,7 +26,7 @@ async def test_replayed_steps_with_padded_batches_give_the_eager_result(qwen, mo
 
     def graphs(replica):
         # A vocoder's step has torch operators too, which the CPU's recorder would miss.
-        again = replica.name == "vocoder" and (lambda step, inputs: lambda: step(*inputs))
+        again = replica.pool.stage == "vocoder" and (lambda step, inputs: lambda: step(*inputs))
         return Graphs(replica.kernels, again or replica.kernels.recorder(), max_rows=4)
 
     monkeypatch.setattr(Replica, "graphs", graphs)

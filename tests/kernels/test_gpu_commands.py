@@ -55,7 +55,7 @@ def test_every_graph_stays_on_the_device(qwen):
         qwen, stages={"thinker": small | {"engine": "torch"}, "talker": small, "vocoder": {"max_requests": 1}}
     )
     with tracing.tracing() as tracer:
-        assert [family.build_stage(name, tracing.DEVICE).stats()["fallbacks"] for name in family.stages] == [{}] * 3
+        assert [family.build_stage(name, tracing.DEVICE).stats()["fallbacks"] for name in family.pools] == [{}] * 3
     assert tracer.captured >= 2 + 2 + 4
 
 

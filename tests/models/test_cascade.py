@@ -8,15 +8,18 @@ import torch
 import transformers
 
 from ray_omni import BadRequest, Message, Request, Sampling
-from ray_omni.config import parse_config
 from ray_omni.engines.base import EngineSpec, Generation
+from ray_omni.engines.prompt import Prompt
+from ray_omni.engines.settings import ThinkerSettings
 from ray_omni.engines.torch.text_engine import TorchEngine
 from ray_omni.models.cascade.chat_model import load_chat_model
-from ray_omni.models.family import Replica
 from ray_omni.models.piper.voice import Voice, load_onnxruntime
+from ray_omni.models.replica import Replica
 from ray_omni.models.whisper.listener import SAMPLE_RATE, split_at_pauses
 from ray_omni.pipeline.errors import ConfigError
-from ray_omni.pipeline.protocol.messages import CODES, Chunk, Prompt
+from ray_omni.pipeline.protocol.graph import PoolId
+from ray_omni.pipeline.protocol.messages import Chunk
+from ray_omni.stages.streams import CODES
 from tests.support.hearing import CPU_DEFAULT, word_error_rate
 from tests.support.rig import CPU, Rig
 from tests.support.samples import greedy, picture
@@ -52,11 +55,9 @@ def tiny_engine(folder, model_type, options, quantization=None, stored=torch.flo
             parameter.data.normal_(std=0.3)
     model.to(stored).save_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    thinker = parse_config(
-        {"model": "-", "stages.thinker": {"max_batch_tokens": 11, "kv_cache_tokens": 256}}
-    ).stages.thinker
+    thinker = ThinkerSettings(max_batch_tokens=11, kv_cache_tokens=256)
     with torch.inference_mode():
-        replica = Replica("thinker", thinker, CPU, torch.float32)
+        replica = Replica(PoolId("thinker"), thinker, CPU, torch.float32)
         text_model = load_chat_model(str(folder), 256, replica, quantization)
         return model, TorchEngine(
             text_model, EngineSpec("-", torch.float32, CPU, thinker, thinker, None), replica.graphs()

@@ -92,7 +92,7 @@ def test_at_full_size_every_tensor_is_claimed_by_the_stages_that_need_it(request
     monkeypatch.setattr(Checkpoint, "_shards", dict.fromkeys(stored))
     small = {"kv_cache_tokens": 64}
     family = open_family(parse_config({"model": str(folder), "stages": {"thinker": small, "talker": small}}))
-    for stage in family.stages:
+    for stage in family.pools:
         family.build_stage(stage, torch.device("meta"))
     owners = {"thinker": "thinker", "talker": "talker", "code2wav": "vocoder", "token2wav": "vocoder"}
     expected = {tensor_name: {owners[tensor_name.partition(".")[0]]} for tensor_name in stored}

@@ -1,4 +1,4 @@
-"""The talker gets one row for every answer token and none for the stop token, however the answer ends."""
+"""The talker gets one hidden state for every answer token and none for the stop token, however the answer ends."""
 
 from dataclasses import replace
 
@@ -7,7 +7,8 @@ import torch
 
 from ray_omni import Message
 from ray_omni.pipeline.errors import HandoffError
-from ray_omni.pipeline.protocol.messages import ANSWER_HIDDEN_STATES, PROMPT_HIDDEN_STATES, SPEECH_TEXT, Chunk
+from ray_omni.pipeline.protocol.messages import Chunk
+from ray_omni.stages.streams import ANSWER_HIDDEN_STATES, PROMPT_HIDDEN_STATES, SPEECH_TEXT
 from tests.support.equality import assert_equal, assert_matches_reference
 from tests.support.reference import reference_for
 from tests.support.rig import Rig, edited_copy
@@ -15,7 +16,7 @@ from tests.support.samples import greedy
 
 
 async def spoken(folder, request):
-    """The reply, and how many words and answer rows the talker was sent."""
+    """The reply, and how many words and hidden states the talker was sent."""
     rig = Rig(folder)
     reply = await rig.one(request)
     counters = rig.stage("thinker").counters
@@ -137,7 +138,7 @@ async def test_a_prompt_with_no_user_turn(qwen):
     [("qwen3", PROMPT_HIDDEN_STATES), ("qwen25", PROMPT_HIDDEN_STATES), ("qwen25", ANSWER_HIDDEN_STATES)],
 )
 @pytest.mark.parametrize("change", [-1, 1])
-async def test_rows_that_do_not_add_up_fail_their_request(request, family, stream, change):
+async def test_hidden_states_that_do_not_add_up_fail_their_request(request, family, stream, change):
     rig, rows = Rig(request.getfixturevalue(family)), []
 
     def miscount(address, message):
@@ -151,7 +152,7 @@ async def test_rows_that_do_not_add_up_fail_their_request(request, family, strea
 
     rig.tamper = miscount
     (error,) = await rig.run(greedy("image"))
-    assert isinstance(error, HandoffError) and "rows for" in str(error)
+    assert isinstance(error, HandoffError) and "hidden states for" in str(error)
     await rig.assert_empty()
 
 

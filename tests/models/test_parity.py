@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from ray_omni import Audio, BadRequest, Image, Message, Request, Sampling
-from ray_omni.pipeline.protocol.messages import SPEECH_TEXT, Chunk
+from ray_omni.pipeline.protocol.messages import Chunk
+from ray_omni.stages.streams import SPEECH_TEXT
 from tests.support.equality import assert_best_choices, assert_matches_reference, assert_same
 from tests.support.reference import reference_for
-from tests.support.rig import Rig, edited_copy, family_of
+from tests.support.rig import Rig, edited_copy, family_of, prompt_of
 from tests.support.samples import PROMPTS, clip, endless, film, greedy, picture, seeded, varied
 
 
@@ -94,7 +95,7 @@ async def test_forced_text_is_spoken_as_if_the_thinker_had_written_it(qwen):
     assert reply.text == request.say
     written = greedy(rig.family.reading_messages(request.say), len(reply.token_ids), 20)
     # The reference would read the control token as one, so it is given the prompt that we made.
-    prompt = torch.tensor([rig.family.prompt(written.messages, True).token_ids])
+    prompt = torch.tensor([rig.family.chat.prompt(written.messages)])
     inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
     forced = reference_for(qwen).answer(written, along=(reply.token_ids, []), inputs=inputs)
     assert forced.codes == reply.codes
@@ -105,8 +106,8 @@ async def test_forced_text_is_spoken_as_if_the_thinker_had_written_it(qwen):
 )
 def test_typed_control_tokens_stay_text(qwen, typed):
     family = family_of(qwen)
-    tokens = family.prompt([Message("user", typed)], speak=True).token_ids
-    plain = family.prompt([Message("user", ["x", *typed[1:]] if isinstance(typed[-1], Audio) else "x")], True).token_ids
+    tokens = prompt_of(family, [Message("user", typed)]).token_ids
+    plain = prompt_of(family, [Message("user", ["x", *typed[1:]] if isinstance(typed[-1], Audio) else "x")]).token_ids
     specials = set(family.chat.tokenizer.added_tokens_decoder)
     assert [token for token in tokens if token in specials] == [token for token in plain if token in specials]
     assert "".join(part for part in typed if isinstance(part, str)) in family.chat.decode(tokens)

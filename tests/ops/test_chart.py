@@ -10,15 +10,18 @@ from ray.serve.schema import ServeDeploySchema
 
 from ray_omni.cluster.placement import check_fit
 from ray_omni.config import parse_config
-from ray_omni.pipeline.control.routing import pool_names
 from tests.ops.helm import CHART, EVERYTHING, PRESETS, ROOT, Refused, Release, run, tool
 
 QWEN = ["thinker", "talker", "vocoder"]
 
 
-def placements(release, stages=QWEN):
-    config = parse_config(release.args)
-    return {"ingress": config.ingress} | {pool: config.pool(pool) for pool in pool_names(stages, config)}
+@pytest.fixture
+def placements(stand_in):
+    def of(release):
+        pools = {name: pool.settings for name, pool in stand_in(release.args).pools.items()}
+        return {"ingress": parse_config(release.args).ingress} | pools
+
+    return of
 
 
 def assert_fits(release, pools):
@@ -38,10 +41,10 @@ def test_lint(preset):
     ("preset", "groups", "gpus"),
     [("cpu", 5, [0, 0]), ("one-gpu", 2, [1, 1]), ("gpu-per-stage", 4, [3, 8]), ("prefill-decode", 6, [5, 13])],
 )
-def test_every_replica_has_one_group_to_land_on(preset, groups, gpus):
+def test_every_replica_has_one_group_to_land_on(placements, preset, groups, gpus):
     release = Release(preset)
     ServeDeploySchema.model_validate(release.serve_config)
-    pools = placements(release, ["listener", *QWEN] if preset == "cpu" else QWEN)
+    pools = placements(release)
     types = release.node_types()
     assert len(types) == groups
     assert_fits(release, pools)
@@ -54,9 +57,9 @@ def test_every_replica_has_one_group_to_land_on(preset, groups, gpus):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "deployments").glob("*.yaml")), ids=lambda path: path.stem)
-def test_the_args_of_a_serve_file_pass_through(path):
+def test_the_args_of_a_serve_file_pass_through(placements, path):
     args = yaml.safe_load(path.read_text())["applications"][0]["args"]
-    release = Release(None, args=args)
+    release = Release(None, args=args, groups={} if "qwen" in path.name else {"listener": {}})
     assert_fits(release, placements(release))
 
     def holds(whole, part):
@@ -65,11 +68,20 @@ def test_the_args_of_a_serve_file_pass_through(path):
     assert holds(release.args, args)
 
 
-def test_a_group_follows_its_pool_and_its_own_values():
+@pytest.mark.parametrize(
+    ("model", "stages"), [("openai/whisper-base", ["listener"]), ("en_US-john-medium", ["talker", "vocoder"])]
+)
+def test_a_model_with_other_stages_gets_only_their_groups(placements, model, stages):
+    release = Release(None, args={"model": model}, stages=stages)
+    assert set(release.groups) == set(placements(release)) == {"ingress", *stages}
+    assert_fits(release, placements(release))
+
+
+def test_a_group_follows_its_pool_and_its_own_values(placements):
     thinker = {"gpus": 2, "accelerator_type": "H100", "resources": {"fast": 0.5}, "threads": 3, "prefill": {}}
     groups = {"thinker": {"gpuType": "big", "pods": {"min": 3}}, **EVERYTHING["groups"]}
     stages = {"thinker": thinker, "talker": {"replicas": 2}, "vocoder": {"replicas": {"max": 5}}}
-    release = Release(None, args={"model": "m", "stages": stages}, groups=groups, groupDefaults={"cpus": 4})
+    release = Release(None, args={"model": "Qwen3", "stages": stages}, groups=groups, groupDefaults={"cpus": 4})
     pools = placements(release)
     assert_fits(release, pools)
     assert {name: (group["minReplicas"], group["maxReplicas"]) for name, group in release.groups.items()} == {

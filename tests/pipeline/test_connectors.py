@@ -3,14 +3,19 @@
 import contextlib
 import gc
 
+import msgspec
+import numpy as np
 import pytest
 import ray
 import torch
 
 from ray_omni import Sampling
 from ray_omni.cluster.object_store import ObjectStoreConnector
+from ray_omni.engines.prompt import MediaItem, Prompt
+from ray_omni.pipeline import channel
 from ray_omni.pipeline.connector import InlineConnector
-from ray_omni.pipeline.protocol.messages import Chunk, Job, MediaItem, Prompt
+from ray_omni.pipeline.protocol.messages import Chunk, Job
+from ray_omni.stages.thinker import ThinkerParams
 from tests.support.cluster import stored_objects, wait_until
 
 LARGE = (600, 300)
@@ -45,14 +50,14 @@ def test_tensors_arrive_whole(connector, dtype, cut):
         assert received.dtype == dtype and torch.equal(received, sent)
 
 
-def test_notes_keep_their_types(connector):
+def test_messages_and_params_keep_their_types(connector):
     prompt = Prompt([1, 2], media=[MediaItem("image", torch.ones(LARGE), [1, 2, 2], [1], b"\xff")])
-    sampling = Sampling(seed=2**64 - 1, stop=["é"], temperature=0.5)
-    job, chunk = connector.unpack(
-        connector.pack([Job("k", "r", "i", {}, [], prompt, sampling), Chunk("k", "s", 3, [[1, "a"]])])
-    )
-    assert job.sampling == sampling and job.prompt.media[0].digest == b"\xff"
-    assert job.prompt.media[0].values.sum() == 600 * 300 and (chunk.offset, chunk.items) == (3, [[1, "a"]])
+    sampling = Sampling(seed=2**64 - 1, stop=[np.str_("é")], temperature=np.float64(0.5))
+    sent = [Job("k", "r", "i", ThinkerParams(prompt, sampling)), Chunk("k", "s", 3, [[1, "a"], {"@": "tensor"}])]
+    job, chunk = channel.unpack(connector, channel.pack(connector, sent))
+    params = msgspec.convert(job.params, ThinkerParams)
+    assert params.sampling == sampling and params.prompt.media[0].digest == b"\xff"
+    assert params.prompt.media[0].values.sum() == 600 * 300 and (chunk.offset, chunk.items) == (3, sent[1].items)
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])

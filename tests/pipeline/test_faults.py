@@ -10,7 +10,8 @@ import torch
 from ray_omni import OmniError, Reply
 from ray_omni.engines.torch import sampler
 from ray_omni.pipeline.errors import NumericalError, OutOfMemory, StageLost
-from ray_omni.pipeline.protocol.messages import ANSWER, AUDIO, CODES, Chunk, Job
+from ray_omni.pipeline.protocol.messages import Chunk, Job, Replay
+from ray_omni.stages.streams import ANSWER, AUDIO, CODES
 from tests.support.equality import assert_equal, assert_same
 from tests.support.rig import Rig
 from tests.support.samples import greedy, seeded
@@ -68,7 +69,7 @@ async def test_a_crash_between_two_sends_changes_nothing_that_was_heard(qwen, mo
     # What was heard is what the final codes sound like, from the first sample to the last.
     def force(address, message):
         talks = isinstance(message, Job) and address == "talker"
-        return [replace(message, forced=reply.codes, forced_finish="length") if talks else message]
+        return [replace(message, replays={CODES: Replay(reply.codes, "length")}) if talks else message]
 
     rig.tamper = force
     assert abs((await rig.one(request)).audio.samples - reply.audio.samples).max() < 1e-4

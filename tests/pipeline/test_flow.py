@@ -10,8 +10,9 @@ import pytest
 from ray_omni import AudioDelta, BadRequest, Message, Overloaded, Reply, Request, Sampling, TextDelta, TimedOut
 from ray_omni.local import open_pipeline
 from ray_omni.pipeline.errors import ContextOverflow
-from ray_omni.pipeline.protocol.messages import SPEECH_TEXT, Chunk
+from ray_omni.pipeline.protocol.messages import Chunk
 from ray_omni.pipeline.worker.stage import most_urgent
+from ray_omni.stages.streams import SPEECH_TEXT
 from tests.support.equality import assert_equal
 from tests.support.rig import Rig
 from tests.support.samples import endless, greedy, varied
@@ -111,7 +112,7 @@ async def test_past_the_limit_the_answer_is_overloaded(qwen3):
         ("thinker", greedy(tokens=60), "max_tokens"),
         ("talker", greedy("x" * 70), "messages"),
         ("talker", greedy(frames=60), "max_tokens"),
-        ("thinker", Request(say="x" * 30, speak=True), "messages"),
+        ("talker", Request(say="x" * 30, speak=True), "messages"),
     ],
 )
 async def test_a_request_that_can_never_fit_is_refused_before_any_event(qwen3, stage, request_, param):

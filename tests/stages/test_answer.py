@@ -31,7 +31,7 @@ def write(pieces, stops=(), limit=100):
 def test_what_is_shown_and_spoken(pieces, stops, shown, words):
     answer = write(pieces, stops)
     assert [text for _, text in answer.sampled] == shown
-    assert [token for token, _ in answer.words] == list(range(words)) and answer.finish == "stop"
+    assert [token for token, _ in answer.spoken] == list(range(words)) and answer.finish == "stop"
 
 
 @given(st.text("abé😀", min_size=1, max_size=12), st.text("abé", min_size=1, max_size=3), st.data())
@@ -41,5 +41,5 @@ def test_any_split_gives_the_text_before_the_stop(text, stop, data):
     answer = write([raw[a:b] for a, b in zip(edges, edges[1:], strict=False)], [stop])  # noqa: RUF007
     kept = text.split(stop)[0]
     assert "".join(shown for _, shown in answer.sampled) == kept
-    assert len(answer.words) == sum(edge <= len(kept.encode()) for edge in edges[1:])
-    assert kept.startswith("".join(spoken for _, spoken in answer.words))
+    assert len(answer.spoken) == sum(edge <= len(kept.encode()) for edge in edges[1:])
+    assert kept.startswith("".join(spoken for _, spoken in answer.spoken))

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from ray_omni import Sampling
-from ray_omni.pipeline.protocol.messages import AUDIO, CODES, Chunk, Failed, Job, Prompt
+from ray_omni.pipeline.protocol.messages import Chunk, Failed, Job
 from ray_omni.pipeline.worker.stage import Task
+from ray_omni.stages.streams import AUDIO, CODES
 from tests.support.equality import assert_equal
 from tests.support.rig import CPU, Rig, family_of
 from tests.support.samples import greedy, varied
@@ -69,9 +70,8 @@ class Bench:
             raise ConnectionError
         self.sent += [(address, message) for message in messages]
 
-    def take(self, key, ingress, *, present=True, routed=True, frame=(5,) * 16):
-        routes = {AUDIO: [ingress]} if routed else {}
-        task = Task(Job(key, key, ingress, routes, [], Prompt([]), Sampling()))
+    def take(self, key, ingress, *, present=True, frame=(5,) * 16):
+        task = Task(Job(key, key, ingress, None))
         task.depends_on[CODES] = 1
         if present:
             self.stage.tasks[key] = task
@@ -95,10 +95,9 @@ def test_one_batch_serves_several_ingresses_after_its_requests_have_left(qwen3):
         assert chunk.items.shape == (FIRST_FRAME_SAMPLES,) and chunk.items.dtype == torch.float32
 
 
-def test_a_request_that_is_gone_or_has_no_route_costs_nothing(qwen3):
+def test_a_request_that_is_gone_costs_nothing(qwen3):
     bench = Bench(qwen3)
     bench.take("gone", "one", present=False)
-    bench.take("unrouted", "one", routed=False)
     assert bench.stage.first_audio.submit() is None
 
 

@@ -6,17 +6,22 @@ import torch
 import transformers
 
 from ray_omni import Sampling
+from ray_omni.engines.prompt import Prompt
 from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.family import Replica
-from ray_omni.models.qwen3_omni.family import build_speech_stage
-from ray_omni.pipeline.protocol.messages import AUDIO, CODES, SPEECH_TEXT, Chunk, Failed, Job, Prompt
+from ray_omni.models.qwen3_omni.stages import build_talker, build_vocoder
+from ray_omni.models.replica import Replica
+from ray_omni.pipeline.protocol.graph import PoolId
+from ray_omni.pipeline.protocol.messages import Chunk, Failed, Job
+from ray_omni.stages.streams import AUDIO, CODES, SPEECH_TEXT
+from ray_omni.stages.talker import TalkerParams
+from ray_omni.stages.vocoder import VocoderParams
 
 #: As the talker samples by default, and for a fixed number of frames.
 SPEAKING = {"temperature": 0.9, "top_k": 50, "repetition_penalty": 1.05, "ignore_eos": True}
 
 
 def speech_stage(folder, name, device, dtype, *, graphs=True, requests=1, positions=256):
-    # In place of `Pool`, which needs pydantic.
+    # In place of `EngineSettings`, which needs pydantic.
     pool = SimpleNamespace(
         cuda_graphs=graphs,
         max_requests=requests,
@@ -25,19 +30,20 @@ def speech_stage(folder, name, device, dtype, *, graphs=True, requests=1, positi
         prefix_caching=True,
     )
     config = transformers.AutoConfig.from_pretrained(folder)
-    return build_speech_stage(Checkpoint(str(folder)), config, Replica(name, pool, torch.device(device), dtype), False)
+    build = build_talker if name == "talker" else build_vocoder
+    return build(Checkpoint(str(folder)), config, Replica(PoolId(name), pool, torch.device(device), dtype))
 
 
 def ask_talker(stage, folder, key, frames, **sampling):
     config = transformers.AutoConfig.from_pretrained(folder)
-    prompt = Prompt([config.im_start_token_id, config.assistant_token_id, 198], talker_length=9)
+    prompt = Prompt([config.im_start_token_id, config.assistant_token_id, 198])
     settings = Sampling(**SPEAKING | sampling, seed=key, max_tokens=frames)
-    stage.add(Job(str(key), str(key), "", {CODES: [""]}, [SPEECH_TEXT], prompt, settings, voice="Ethan"))
+    stage.add(Job(str(key), str(key), "", TalkerParams(prompt, 9, settings, "Ethan"), {CODES: [""]}, [SPEECH_TEXT]))
     stage.feed(Chunk(str(key), SPEECH_TEXT, 0, [[(7 * key + n) % 250, ""] for n in range(frames)], "stop", frames))
 
 
 def ask_vocoder(stage, key, codes):
-    stage.add(Job(str(key), str(key), "", {AUDIO: [""]}, [CODES], Prompt([]), Sampling(), voice="Ethan"))
+    stage.add(Job(str(key), str(key), "", VocoderParams("Ethan", 0), {AUDIO: [""]}, [CODES]))
     stage.feed(Chunk(str(key), CODES, 0, codes, "stop", len(codes)))
 
 

@@ -1,4 +1,4 @@
-"""The real pipeline in process and on one thread, so that a test can step it and meddle with its mail."""
+"""The real pipeline in process and on one thread, so that a test can step it and meddle with its messages."""
 
 import asyncio
 import shutil
@@ -7,11 +7,12 @@ from functools import cache
 import torch
 from safetensors.torch import load_file, save_file
 
+from ray_omni import Request
 from ray_omni.config import parse_config
 from ray_omni.models import open_family
-from ray_omni.pipeline.channel import Channel
+from ray_omni.models.qwen.family import QwenFamily
+from ray_omni.pipeline import channel
 from ray_omni.pipeline.connector import InlineConnector
-from ray_omni.pipeline.control.routing import pool_names
 from ray_omni.pipeline.local import LocalPipeline
 from ray_omni.pipeline.worker.loop import Worker
 
@@ -19,28 +20,32 @@ CPU = torch.device("cpu")
 
 
 @cache
-def _family(model):
+def _loaded(model):
     return open_family(parse_config({"model": model}))
 
 
 def family_of(model, **args):
-    """Shares the slow parts, such as the tokenizer, between tests."""
-    family = object.__new__(type(shared := _family(str(model))))
-    vars(family).update(vars(shared), settings=parse_config({"model": str(model), **args}))
+    """Shares the slow parts, the processor and the tokenizer, between tests."""
+    family = open_family(parse_config({"model": str(model), **args}))
+    if isinstance(family, QwenFamily):
+        family.processor, family.chat = _loaded(str(model)).processor, _loaded(str(model)).chat
     return family
+
+
+def prompt_of(family, messages):
+    return family.frontend().plan(Request(messages)).work["thinker"].params.prompt
 
 
 class Rig(LocalPipeline):
     def __init__(self, model, *, device=CPU, through=InlineConnector, **args):
         self.connector = through()
-        self.family = family_of(model, **args)
-        settings = self.family.settings
+        self.family = family = family_of(model, **args)
         #: Given an address and a message, returns the messages to deliver in its place.
         self.tamper = lambda address, message: [message]
         #: The pools that do not step.
         self.held = set()
-        pools = pool_names(self.family.stages, settings)
-        super().__init__(self.family, settings, {pool: self.family.build_stage(pool, device) for pool in pools})
+        stages = [family.build_stage(pool, device) for pool in family.pools]
+        super().__init__(family.frontend(), family.settings.flow, stages)
 
     def stage(self, pool):
         return self.workers[pool].stage
@@ -49,14 +54,14 @@ class Rig(LocalPipeline):
         return (self.stage(pool).engine if pool.startswith("thinker") else self.stage(pool)).runner
 
     def connect(self, address):
-        return Channel(address, self.connector, self.post)
+        return channel.Channel(address, self.connector, self.transport)
 
-    def post(self, address, keys, parcel):
-        for message in self.connector.unpack(parcel):
+    def transport(self, address, keys, parcel):
+        for message in channel.unpack(self.connector, parcel):
             self.deliver(address, self.tamper(address, message))
 
     def deliver(self, address, messages):
-        super().post(address, [message.key for message in messages], self.connector.pack(messages))
+        super().transport(address, [message.key for message in messages], channel.pack(self.connector, messages))
 
     def crash(self, pool):
         """The replica dies with all that it holds, and a new one takes its place."""
@@ -79,8 +84,8 @@ class Rig(LocalPipeline):
         for _ in range(turns):
             await self.turn()
 
-    def begin(self, request):
-        return asyncio.create_task(self.generate(request))
+    def begin(self, request, more=None):
+        return asyncio.create_task(self.generate(request, more))
 
     async def run(self, *requests, each_turn=lambda: None):
         """Replies, or the errors that came in their place."""

@@ -7,9 +7,9 @@ import psutil
 import torch
 
 from ray_omni.engines.base import EngineSpec
+from ray_omni.engines.settings import ThinkerSettings
 from ray_omni.engines.vllm.engine import VllmEngine
 from ray_omni.pipeline.protocol.request import Audio, Image, Message, Video
-from ray_omni.pipeline.settings import Thinker
 
 #: Small enough for prompts to be chunked, and for a few requests to fill the cache.
 SMALL = {"kv_cache_tokens": 512, "max_requests": 4, "max_batch_tokens": 40}
@@ -27,7 +27,7 @@ def thinker(worker="Worker", **keys):
 
 
 def start(model, capture_layer, dtype=torch.float32, **keys):
-    pool = Thinker(**thinker(**{"gpus": 0, **keys}))
+    pool = ThinkerSettings(**thinker(**{"gpus": 0, **keys}))
     return VllmEngine(EngineSpec(str(model), dtype, torch.device("cpu"), pool, pool, capture_layer))
 
 

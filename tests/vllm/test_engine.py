@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from ray_omni.engines.base import Generation
+from ray_omni.engines.prompt import Prompt
 from ray_omni.pipeline.errors import BadRequest, ContextOverflow, HandoffError, NumericalError, OmniError
-from ray_omni.pipeline.protocol.messages import Prompt
 from ray_omni.pipeline.protocol.request import Sampling
+from tests.support.rig import prompt_of
 from tests.support.vllm_cpu_engines import KINDS, Run, messages
 
 pytestmark = pytest.mark.slow
@@ -20,8 +21,8 @@ _keys = itertools.count()
 
 
 def ask(model, kind="text", seed=0, sampling=GREEDY, fps=1, **options):
-    """A request for the row of every position."""
-    prompt = model.family.prompt(messages(kind, seed, fps), speak=False)
+    """A request for the hidden state of every position."""
+    prompt = prompt_of(model.family, messages(kind, seed, fps))
     prompt.captured_positions, prompt.captures_answer = list(range(len(prompt.token_ids))), True
     return Generation(f"{kind}.{next(_keys)}", prompt, sampling, **options)
 

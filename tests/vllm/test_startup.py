@@ -11,12 +11,12 @@ import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from ray_omni.engines.base import EngineSpec, Generation
+from ray_omni.engines.prompt import Prompt
+from ray_omni.engines.settings import ThinkerSettings
 from ray_omni.engines.vllm.engine import VllmEngine
 from ray_omni.engines.vllm.support import check_supported
 from ray_omni.pipeline.errors import ConfigError
-from ray_omni.pipeline.protocol.messages import Prompt
 from ray_omni.pipeline.protocol.request import Sampling
-from ray_omni.pipeline.settings import Thinker
 from tests.support.vllm_cpu_engines import Run, running, start
 
 
@@ -34,26 +34,28 @@ from tests.support.vllm_cpu_engines import Run, running, start
 )
 def test_a_refusal_names_the_key(keys, named):
     with pytest.raises(ConfigError, match=named):
-        check_supported(Thinker(engine="vllm", **keys))
+        check_supported(ThinkerSettings(engine="vllm", **keys))
 
 
 def test_ordinary_settings_pass():
-    check_supported(Thinker(engine="vllm", gpus=2, prefill={"gpus": 0.5}, vllm_args={"quantization": "fp8"}))
+    check_supported(ThinkerSettings(engine="vllm", gpus=2, prefill={"gpus": 0.5}, vllm_args={"quantization": "fp8"}))
 
 
 def test_a_machine_without_a_gpu_is_refused():
     with pytest.raises(ConfigError, match="needs a GPU"):
-        VllmEngine(EngineSpec("any", torch.float32, torch.device("cpu"), Thinker(gpus=1), Thinker(), None))
+        VllmEngine(
+            EngineSpec("any", torch.float32, torch.device("cpu"), ThinkerSettings(gpus=1), ThinkerSettings(), None)
+        )
 
 
 def test_without_vllm_the_error_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", None)
     with pytest.raises(ConfigError, match=r'pip install "\.\[vllm\]"'):
-        check_supported(Thinker(engine="vllm"))
+        check_supported(ThinkerSettings(engine="vllm"))
 
 
 @pytest.mark.slow
-def test_wrong_hidden_rows_are_refused(qwen3):
+def test_wrong_hidden_states_are_refused(qwen3):
     children = set(psutil.Process().children())
     with pytest.raises(ConfigError, match=r"cuda_graphs: .* away from an eager pass"):
         start(qwen3, capture_layer=2, worker="StaleWorker")

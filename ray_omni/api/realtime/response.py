@@ -115,7 +115,7 @@ class Response:
     async def _fitted_stream(self) -> AsyncGenerator[Event, None]:
         """Only the service can count a prompt's tokens, so ask with fewer turns until it fits."""
         connection, items = self._connection, self._prompt
-        context, limit = connection.service.info.context, self._settings.max_output_tokens
+        context, limit = connection.service.info.context or 0, self._settings.max_output_tokens
         room = min(context // 4, limit or _ANSWER_TOKENS)
         while True:
             fewer = without_oldest(items) if self._settings.truncation == "auto" else items

@@ -10,7 +10,7 @@ from ray_omni.api.loader import Loader
 from ray_omni.api.realtime import schema
 from ray_omni.api.realtime.conversation import Conversation, Item, load_item, new_id
 from ray_omni.api.realtime.response import Connection, Response
-from ray_omni.api.wire import check_model, load_json, parse, pick_voice
+from ray_omni.api.wire import check_model, check_route, load_json, parse, pick_voice
 from ray_omni.config import Config
 from ray_omni.media.fetch import read_inline
 from ray_omni.media.limits import Limits
@@ -36,6 +36,7 @@ def routes(service: Service, config: Config) -> APIRouter:
 
     @router.websocket("/v1/realtime")
     async def realtime(socket: WebSocket) -> None:
+        check_route("chat", service.info)
         check_model(socket.query_params.get("model"), service.info)
         await socket.accept("realtime" if "realtime" in socket.scope.get("subprotocols", ()) else None)
         await _Session(Connection(socket, service, Conversation(config.limits)), config.limits).run()
@@ -173,7 +174,7 @@ class _Session:
         )
         async with self._transcribing:
             self._untranscribed -= 1
-            if self._response:  # The answer goes first, and its listener may do this work anyway.
+            if self._response:  # The answer goes first, and the listener stage may do this work anyway.
                 await self._response.begun.wait()
             try:
                 text = item.parts[0]

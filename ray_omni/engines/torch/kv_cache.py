@@ -15,13 +15,13 @@ from ray_omni.engines.torch.transfer import upload
 from ray_omni.pipeline.errors import ConfigError, HandoffError
 
 if TYPE_CHECKING:
-    from ray_omni.pipeline.settings import Pool
+    from ray_omni.engines.settings import EngineSettings
 
 #: On a CPU the cache competes with everything else on the machine, so it is modest unless set.
 _HOST_BYTES, _HOST_TOKENS = 1 << 30, 32768
 
 
-def cache_blocks(pool: Pool, device: torch.device, token_bytes: int, context: int) -> int:
+def cache_blocks(pool: EngineSettings, device: torch.device, token_bytes: int, context: int) -> int:
     """As many blocks as fit in what the weights have left of this replica's share of its device."""
     if pool.kv_cache_tokens:
         return blocks_for(pool.kv_cache_tokens)
@@ -40,7 +40,7 @@ def cache_blocks(pool: Pool, device: torch.device, token_bytes: int, context: in
 class KvCache:
     """It is never cleared, since no kernel looks at a slot that its sequence has not written."""
 
-    def __init__(self, decoder: Decoder, pool: Pool, context: int, keeps_hidden_states: bool) -> None:
+    def __init__(self, decoder: Decoder, pool: EngineSettings, context: int, keeps_hidden_states: bool) -> None:
         kernels, state_width = decoder.kernels, decoder.width if keeps_hidden_states else 0
         token_bytes = (2 * math.prod(decoder.kv_shape) + state_width) * kernels.dtype.itemsize
         self.blocks = cache_blocks(pool, kernels.device, token_bytes, context)

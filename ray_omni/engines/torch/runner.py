@@ -26,7 +26,7 @@ from ray_omni.pipeline.errors import NumericalError
 from ray_omni.pipeline.faults import isolate
 
 if TYPE_CHECKING:
-    from ray_omni.pipeline.settings import Pool
+    from ray_omni.engines.settings import EngineSettings
 
 #: A row that pads a batch: one position in the block that belongs to nobody.
 _PADDING: Extent = ([0], 0, 1)
@@ -70,7 +70,7 @@ class _LaunchedStep:
 
 class Runner:
     def __init__(
-        self, decoder: Decoder, pool: Pool, context: int, graphs: Graphs, capture_layer: int | None = None
+        self, decoder: Decoder, pool: EngineSettings, context: int, graphs: Graphs, capture_layer: int | None = None
     ) -> None:
         self.decoder, self.graphs, self._kernels = decoder, graphs, decoder.kernels
         self.cache = KvCache(decoder, pool, context, keeps_hidden_states=capture_layer is not None)
@@ -87,11 +87,12 @@ class Runner:
             "decode step", self._forward, shapes, self._example, kernels_only=decoder.kernels_only
         )
 
-    def step(self, runnable: Sequence[Seq], owner: SeqOwner) -> None:
+    def step(self, runnable: Sequence[Seq], owner: SeqOwner) -> Sequence[Span]:
+        """Returns the batch."""
         if ahead := self._ahead:
             self._ahead = None
             self._finish(ahead, runnable, owner)
-            return
+            return ahead.spans
         spans = self.scheduler.schedule(runnable)
         isolate(
             spans,
@@ -100,6 +101,7 @@ class Runner:
         )
         if runnable and not spans:
             time.sleep(0.002)  # All wait for blocks that a stalled sequence will soon lose.
+        return spans
 
     def stats(self) -> dict[str, Any]:
         scheduler = self.scheduler

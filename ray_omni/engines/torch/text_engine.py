@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ray_omni.engines.base import EngineSpec, Generation, Output
+from ray_omni.engines.prompt import MediaItem
 from ray_omni.engines.torch.decoder import Decoder
 from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.engines.torch.runner import Runner
@@ -16,7 +17,6 @@ from ray_omni.engines.torch.scheduler import Seq, Span
 from ray_omni.engines.torch.transfer import upload
 from ray_omni.kernels.operands import Linear
 from ray_omni.pipeline.errors import HandoffError
-from ray_omni.pipeline.protocol.messages import MediaItem
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,12 @@ class TextModel:
     context: int
     embeddings: torch.Tensor
     head: Linear
-    #: A media item's embeddings, then its deepstack: (1 + deepstack, tokens, width).
+    #: A media item's embeddings, then its deepstack features: (1 + layers, tokens, width).
     encode: Callable[[MediaItem], torch.Tensor] | None = None
 
 
 @dataclass
-class _Text:
+class _TextSeq:
     generation: Generation
     seq: Seq
     tokens: list[int]
@@ -46,7 +46,7 @@ class TorchEngine:
         self.sampler = Sampler(self._kernels, model.head.outputs, spec.pool.max_requests)
         self.runner = Runner(model.decoder, spec.pool, model.context, graphs, spec.capture_layer)
         self.context = self.runner.context
-        self._texts: dict[str, _Text] = {}
+        self._texts: dict[str, _TextSeq] = {}
         self._outputs: list[Output] = []
         self._captured_slots: list[tuple[Output, list[int]]] = []
 
@@ -59,7 +59,7 @@ class TorchEngine:
                 identity[index] = -1 - int.from_bytes(item.digest[:7], "little")
         length = len(tokens) - generation.prefill_only
         seq = Seq(generation.key, length, prompt.positions, identity, generation.prefilled)
-        self._texts[seq.key] = _Text(generation, seq, tokens, History(lambda: tokens, len(prompt.token_ids)))
+        self._texts[seq.key] = _TextSeq(generation, seq, tokens, History(lambda: tokens, len(prompt.token_ids)))
         self.runner.scheduler.add(seq)
 
     def remove(self, key: str) -> None:
@@ -146,7 +146,7 @@ class TorchEngine:
     def fail(self, seq: Seq, error: Exception) -> None:
         self._outputs.append(Output(seq.key, error=error))
 
-    def _encode(self, text: _Text, number: int, item: MediaItem) -> torch.Tensor:
+    def _encode(self, text: _TextSeq, number: int, item: MediaItem) -> torch.Tensor:
         if number not in text.encoded:
             assert self.model.encode
             encoded = self.model.encode(item)

@@ -31,7 +31,7 @@ class Loads(KVConnectorMetadata):
 
 @dataclass
 class HiddenStates(KVConnectorWorkerMetadata):
-    """One row for each token of a step, request after request."""
+    """One hidden state for each token of a step, request after request."""
 
     keys: list[str]
     values: torch.Tensor

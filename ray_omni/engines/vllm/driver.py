@@ -95,7 +95,7 @@ class CoreDriver:
         results, _ = self._core.step()
         sampled = {output.request_id: output for result in results.values() for output in result.outputs}
         keys = dict.fromkeys([*self._absorb(), *sampled])
-        return outputs + [output for key in keys if (output := self._report(key, sampled.get(key)))]
+        return outputs + [self._report(key, sampled.get(key)) for key in keys]
 
     def _submit(self, sequence: _Sequence) -> None:
         generation = sequence.generation
@@ -201,22 +201,21 @@ class CoreDriver:
                 places[key] = self._slots(sequence, range(sequence.computed, sequence.computed + count))
             sequence.computed += count
             self.counts["computed_tokens"] += count
-        # HiddenStates are stored before any is read: a request can hit blocks that another fills in the same step.
+        # Hidden states are stored before any is read: a request can hit blocks that another fills in the same step.
         if self._hidden_states is not None and places:
             hidden_states, self._connector.hidden_states = self._connector.hidden_states, None
             assert hidden_states is not None
             self._hidden_states[torch.cat([places[key] for key in hidden_states.keys])] = hidden_states.values
         return list(scheduled.num_scheduled_tokens)
 
-    def _report(self, key: str, result: EngineCoreOutput | None) -> Output | None:
+    def _report(self, key: str, result: EngineCoreOutput | None) -> Output:
         sequence = self._sequences[key]
         prefill_only = sequence.generation.prefill_only
         if sequence.request.num_nans_in_logits:
             self._scrub(sequence)
             output = Output(key, error=NumericalError("The thinker's scores are not finite."))
         elif result is None:  # still in its prompt
-            hidden_states = None if prefill_only else self._new_hidden_states(sequence)
-            return None if hidden_states is None else Output(key, hidden_states=hidden_states)
+            return Output(key, hidden_states=None if prefill_only else self._new_hidden_states(sequence))
         elif not result.new_token_ids:
             output = Output(key, error=OmniError("vLLM refused the request."))
         elif prefill_only:

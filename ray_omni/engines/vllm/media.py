@@ -18,8 +18,8 @@ from vllm.multimodal.inputs import (
     PlaceholderRange,
 )
 
+from ray_omni.engines.prompt import MediaItem, Prompt
 from ray_omni.pipeline.errors import BadRequest, NumericalError
-from ray_omni.pipeline.protocol.messages import MediaItem, Prompt
 
 VALUES = "values"
 #: vLLM drops the other fields once their positions are cached, and keeps these.
@@ -104,18 +104,18 @@ def length(item: Features) -> int:
 
 
 def embed(encoder: Callable[..., Sequence[torch.Tensor]], item: Features) -> torch.Tensor:
-    rows = _encode(encoder, _KINDS[item["kind"]], item[VALUES], item["grid"])
+    embeddings = _encode(encoder, _KINDS[item["kind"]], item[VALUES], item["grid"])
     if "sound" in item:
         sound = _encode(encoder, "audio", item["sound"], item["grid"])
-        # A video's rows may go on with what is added to deeper layers. Zeros there add nothing.
-        sound = torch.nn.functional.pad(sound, (0, rows.shape[1] - sound.shape[1]))
-        rows = torch.cat([rows, sound])
+        # A video's embeddings may go on with its deepstack features. Zeros there add nothing.
+        sound = torch.nn.functional.pad(sound, (0, embeddings.shape[1] - sound.shape[1]))
+        embeddings = torch.cat([embeddings, sound])
         order = item["is_sound"].int().argsort(stable=True).argsort()
-        if len(rows) == len(order):
-            rows = rows[order.to(rows.device)]
-    if len(rows) != length(item):
-        raise ValueError(f"{len(rows)} embeddings for {length(item)} positions")
-    return rows
+        if len(embeddings) == len(order):
+            embeddings = embeddings[order.to(embeddings.device)]
+    if len(embeddings) != length(item):
+        raise ValueError(f"{len(embeddings)} embeddings for {length(item)} positions")
+    return embeddings
 
 
 def _encode(encoder: Callable, kind: str, values: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:

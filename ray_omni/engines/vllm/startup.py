@@ -10,11 +10,11 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 
 from ray_omni.engines.base import EngineSpec, Generation
+from ray_omni.engines.prompt import Prompt
 from ray_omni.engines.vllm import connector, model
 from ray_omni.engines.vllm.driver import CoreDriver
 from ray_omni.engines.vllm.sampling import SeededSampler
 from ray_omni.pipeline.errors import ConfigError
-from ray_omni.pipeline.protocol.messages import Prompt
 from ray_omni.pipeline.protocol.request import Sampling
 
 _BLOCK_SIZE = 16
@@ -124,7 +124,7 @@ def _check_hidden_states(driver: CoreDriver, core: EngineCore, dtype: torch.dtyp
         raise ConfigError("stages.thinker.cuda_graphs: vLLM ran no eager pass to check its hidden states by")
     eager = torch.cat(recorded)[: len(served)].float()
 
-    # In half precision a near-tie between experts can move one row a long way, hence the median.
+    # In half precision a near-tie between experts can move one hidden state a long way, hence the median.
     errors = (served - eager).norm(dim=-1) / eager.norm(dim=-1)
     worst = errors.view(2, _PROBE).median(-1).values.max().item()
     if not worst < (0.01 if dtype == torch.float32 else 0.1):

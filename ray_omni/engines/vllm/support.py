@@ -2,8 +2,8 @@
 
 import importlib.util
 
+from ray_omni.engines.settings import ThinkerSettings
 from ray_omni.pipeline.errors import ConfigError
-from ray_omni.pipeline.settings import Thinker
 
 #: vLLM arguments that one of our own keys sets.
 _SET_BY = {
@@ -45,7 +45,7 @@ _UNSUPPORTED = {
 }
 
 
-def check_supported(thinker: Thinker) -> None:
+def check_supported(thinker: ThinkerSettings) -> None:
     """Raise a ConfigError that names the key, if vLLM cannot run this thinker."""
     if importlib.util.find_spec("vllm") is None:
         raise ConfigError(
@@ -69,7 +69,7 @@ def check_supported(thinker: Thinker) -> None:
             check_cpu_worker(thinker, key)
 
 
-def check_cpu_worker(thinker: Thinker, key: str) -> None:
+def check_cpu_worker(thinker: ThinkerSettings, key: str) -> None:
     """The official wheel has no CPU kernels, so a CPU needs a worker class that brings its own."""
     if "worker_cls" not in thinker.vllm_args:
         raise ConfigError(f"{key}.gpus: vLLM needs a GPU. On a CPU, set `engine: torch`.")

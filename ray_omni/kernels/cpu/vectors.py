@@ -18,7 +18,7 @@ from numba.extending import lower_builtin, models, register_model
 
 LANES = 16
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-VECTOR, SPEECH_TEXT = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+VECTOR, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 FLOATS, INT64S = types.CPointer(types.float32), types.CPointer(types.int64)
 
 #: The pointers that a kernel can take, each with the type of tensor that may be passed for it.
@@ -119,12 +119,12 @@ def float_from_bits(b: Any, bits: Any) -> Any:
 
 def _spread(b: Any, value: Any) -> Any:
     blank = ir.VectorType(value.type, LANES)(ir.Undefined)
-    return b.shuffle_vector(b.insert_element(blank, value, I32(0)), blank, SPEECH_TEXT(None))
+    return b.shuffle_vector(b.insert_element(blank, value, I32(0)), blank, WORDS(None))
 
 
 def _lanes_below(b: Any, count: Any) -> Any:
     count = call(b, "llvm.smin.i64", I64, call(b, "llvm.smax.i64", I64, count, I64(0)), I64(LANES))
-    return b.icmp_signed("<", SPEECH_TEXT(list(range(LANES))), _spread(b, b.trunc(count, I32)))
+    return b.icmp_signed("<", WORDS(list(range(LANES))), _spread(b, b.trunc(count, I32)))
 
 
 def lanes(b: Any, vector: Any, indices: range, other: Any = None) -> Any:
@@ -223,9 +223,7 @@ def largest(b: Any, vector: Any) -> Any:
 @instruction(_vector, _vector)
 def _power_of_two(b: Any, rounded: Any) -> Any:
     """For whole numbers with `_ROUNDER` added, which leaves them in the lowest bits."""
-    return b.bitcast(
-        b.shl(b.add(b.bitcast(rounded, SPEECH_TEXT), SPEECH_TEXT([127] * LANES)), SPEECH_TEXT([23] * LANES)), VECTOR
-    )
+    return b.bitcast(b.shl(b.add(b.bitcast(rounded, WORDS), WORDS([127] * LANES)), WORDS([23] * LANES)), VECTOR)
 
 
 #: Adding this to a float32 rounds it to a whole number.

@@ -12,7 +12,7 @@ from ray_omni.engines.torch.linear import projection
 from ray_omni.engines.torch.text_engine import TextModel
 from ray_omni.engines.torch.transfer import upload
 from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.family import Replica
+from ray_omni.models.replica import Replica
 from ray_omni.pipeline.errors import ConfigError
 
 #: The model types whose layers are exactly what `FusedDecoder` computes.

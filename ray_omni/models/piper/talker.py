@@ -1,5 +1,6 @@
-"""The cascade's talker: the first half of Piper, which turns each clause into latent frames."""
+"""The first half of Piper, which turns each clause into latent frames."""
 
+import re
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -8,34 +9,48 @@ import numpy as np
 import torch
 
 from ray_omni.models.piper.clauses import next_cut, speakable
-from ray_omni.models.piper.voice import Voice, load_onnxruntime
+from ray_omni.models.piper.voice import FRAME_SAMPLES, Voice, load_onnxruntime
 from ray_omni.pipeline.errors import ConfigError
-from ray_omni.pipeline.protocol.messages import CODES, SPEECH_TEXT
+from ray_omni.pipeline.protocol.graph import PoolId
 from ray_omni.pipeline.worker.stage import Stage, Task, most_urgent
 from ray_omni.stages.noise import noise_by_position
+from ray_omni.stages.streams import AUDIO, CODES, SPEECH_TEXT
 
+#: A stream with [frames, utterances] so far after each clause, by which a replay skips the speech that was heard.
+CLAUSES = "clauses"
 #: espeak-ng keeps its voice in a global.
 _ESPEAK = threading.Lock()
 #: Long numbers swell into many phonemes, and Piper's memory grows with the square of their count.
 _MOST_PHONEMES = 500
+_BLANKS = re.compile(r"[^\S\n]{2,}")
+
+
+@dataclass
+class PiperParams:
+    voice: str
+    seed: int
+    max_frames: int | None
 
 
 @dataclass
 class _Reading:
+    #: What has come and is not yet spoken, and where its first clause ends, once that is known.
     text: str = ""
-    words_read: int = 0
-    pieces: int = 0
-    utterances: int = 0
     cut: int | None = None
+    clauses: int = 0
+    utterances: int = 0
 
 
-class PiperTalker(Stage[_Reading]):
+_PiperTask = Task[PiperParams, _Reading]
+
+
+class PiperTalker(Stage[PiperParams, _Reading]):
     """A frame is its latents, then how many frames of its utterance come before it and from it on."""
 
-    paced_input = SPEECH_TEXT
+    params_type = PiperParams
 
-    def __init__(self, voices: dict[str, Voice], frame_seconds: float, threads: int) -> None:
-        super().__init__("talker")
+    def __init__(self, pool: PoolId, voices: dict[str, Voice], sample_rate: int, threads: int) -> None:
+        super().__init__(pool)
         load_onnxruntime()
         try:
             from piper.phoneme_ids import phonemes_to_ids
@@ -48,44 +63,60 @@ class PiperTalker(Stage[_Reading]):
         self._to_ids = phonemes_to_ids
         self._voices = voices
         self._halves = {name: voice.talker_half(threads) for name, voice in voices.items()}
-        self._frame_seconds = frame_seconds
+        self._frame_seconds = FRAME_SAMPLES / sample_rate
 
-    def _open(self, task: Task[_Reading]) -> None:
+    def _open(self, task: _PiperTask) -> None:
         task.state = _Reading()
+        self.emit(task, CLAUSES, task.job.replay(CLAUSES).items)
 
-    def _used(self, task: Task[_Reading]) -> int:
-        return task.state.words_read
-
-    def _ready(self, task: Task[_Reading]) -> bool:
-        state, words = task.state, task.inputs[SPEECH_TEXT]
-        while state.cut is None and state.words_read < words.length:
-            state.text += words.read(state.words_read, state.words_read + 1)[0][1]
-            state.words_read += 1
-            state.cut = next_cut(state.text, state.pieces, final=False)
-        if state.cut is None and words.complete:
-            state.cut = next_cut(state.text, state.pieces, final=True) or 0
+    def _ready(self, task: _PiperTask) -> bool:
+        state, incoming = task.state, task.inputs[SPEECH_TEXT]
+        while state.cut is None and incoming.start < incoming.length:
+            # Blank runs are shortened, or a long one would be searched again for each token.
+            state.text = _BLANKS.sub(" ", state.text + incoming.take(1)[0][1]).lstrip()
+            state.cut = next_cut(state.text, state.clauses, final=False)
+        if state.cut is None:
+            state.cut = next_cut(state.text, state.clauses, final=incoming.complete)
+        if state.cut is None and incoming.complete:
+            state.cut = 0
         return state.cut is not None
 
-    def _advance(self, tasks: list[Task[_Reading]]) -> None:
-        # Padding a batch would change the durations, so a step is one clause, for the most urgent listener.
-        self.guard(most_urgent(tasks)[0], self._speak_next)
+    def _advance(self, tasks: list[_PiperTask]) -> list[_PiperTask]:
+        # Padding a batch would change the durations, so a step is one clause, for the emptiest playback buffer.
+        batch = most_urgent(tasks)[:1]
+        self.guard(batch[0], self._speak_next)
+        return batch
 
-    def _speak_next(self, task: Task[_Reading]) -> None:
-        state, limit = task.state, task.job.sampling.max_tokens
-        piece, state.text, state.cut = state.text[: state.cut], state.text[state.cut :], None
-        finish = None if piece else "stop"
-        if text := speakable(piece):
-            state.pieces += 1
-            frames = torch.cat(
-                [self._utter(task, ids) for ids in self._phonemes(text, task.job.voice)] or [torch.empty(0)]
-            )
+    def _speak_next(self, task: _PiperTask) -> None:
+        state, limit = task.state, task.params.max_frames
+        clause, state.text, state.cut = state.text[: state.cut], state.text[state.cut :], None
+        finish = None if clause else "stop"
+        if (text := speakable(clause)) and not self._skip_if_heard(task):
+            utterances = [self._utter(task, ids) for ids in self._phonemes(text, task.params.voice)]
+            frames = torch.cat(utterances or [torch.empty(0)])
+            state.clauses += 1
             if limit and len(frames) > limit - task.sent[CODES]:
                 frames, finish = frames[: limit - task.sent[CODES]], "length"
+            elif state.clauses > task.sent[CLAUSES]:
+                self.emit(task, CLAUSES, [[task.sent[CODES] + len(frames), state.utterances]])
             task.add_playback(len(frames) * self._frame_seconds)
             self.emit(task, CODES, frames)
         if finish:
+            self.emit(task, CLAUSES, [], finish)
             self.emit(task, CODES, [], finish)
             self.finish(task)
+
+    def _skip_if_heard(self, task: _PiperTask) -> bool:
+        """After a crash, pass over a clause whose sound was all delivered, so that the pause does not grow with it."""
+        state, journaled = task.state, task.job.replay(CLAUSES).items
+        if state.clauses >= len(journaled):
+            return False
+        frames, utterances = journaled[state.clauses]
+        if frames * FRAME_SAMPLES > task.job.delivered.get(AUDIO, 0):
+            return False
+        state.clauses, state.utterances = state.clauses + 1, utterances
+        task.skip(CODES, frames)
+        return True
 
     def _phonemes(self, text: str, voice: str) -> list[list[int]]:
         config = self._voices[voice].config
@@ -95,9 +126,9 @@ class PiperTalker(Stage[_Reading]):
         known = [phoneme for sentence in sentences for phoneme in (" ", *sentence) if phoneme in table][1:]
         return [self._to_ids(known[at : at + _MOST_PHONEMES], table) for at in range(0, len(known), _MOST_PHONEMES)]
 
-    def _utter(self, task: Task[_Reading], ids: list[int]) -> torch.Tensor:
-        half, tuning = self._halves[task.job.voice], self._voices[task.job.voice].config["inference"]
-        seed, number = task.job.sampling.seed, task.state.utterances
+    def _utter(self, task: _PiperTask, ids: list[int]) -> torch.Tensor:
+        half, tuning = self._halves[task.params.voice], self._voices[task.params.voice].config["inference"]
+        seed, number = task.params.seed, task.state.utterances
         task.state.utterances += 1
         latents = half(
             np.array([ids]),

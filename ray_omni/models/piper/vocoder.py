@@ -1,4 +1,4 @@
-"""The cascade's vocoder: the second half of Piper, in chunks that equal a one-piece decode of each utterance."""
+"""The second half of Piper, from latents to sound, in chunks that equal a one-piece decode of each utterance."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -25,7 +25,7 @@ def _window(codes: Stream, start: int) -> tuple[int, int, int]:
 
 
 class PiperVocoder:
-    batch_frames = _LARGEST_CHUNK
+    batch_frames, frame_samples, lookback = _LARGEST_CHUNK, FRAME_SAMPLES, _CONTEXT
 
     def __init__(self, voices: dict[str, Voice], sample_rate: int, threads: int) -> None:
         self.sample_rate = sample_rate
@@ -38,9 +38,9 @@ class PiperVocoder:
     def decode(self, segments: Sequence[Segment]) -> list[tuple[torch.Tensor, Any]]:
         before, size, after = _window(segments[0].codes, segments[0].start)
         sounds = {segment: torch.zeros(size * FRAME_SAMPLES) for segment in segments}
-        unheard = [segment for segment in segments if segment.job.delivered < segment.end * FRAME_SAMPLES]
-        for voice in {segment.job.voice for segment in unheard}:
-            same = [segment for segment in unheard if segment.job.voice == voice]
+        unheard = [segment for segment in segments if not segment.is_delivered(FRAME_SAMPLES)]
+        for voice in {segment.job.params.voice for segment in unheard}:
+            same = [segment for segment in unheard if segment.job.params.voice == voice]
             latents = torch.stack(
                 [segment.codes.read(segment.start - before, segment.end + after)[:, :-2].T for segment in same]
             )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,13 @@ from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.pipeline.errors import ConfigError
 
 FRAME_SAMPLES = 256
-_HUB = "rhasspy/piper-voices"
+HUB = "rhasspy/piper-voices"
+
+
+def names_voices(model: str) -> bool:
+    """Whether `model` is a voice's name, such as en_US-john-medium, or its file, or the hub's collection."""
+    is_voice = model.endswith(".onnx") or re.fullmatch(r"[a-z]{2,3}_[A-Z]{2}-\w+-(x_low|low|medium|high)", model)
+    return bool(is_voice or model == HUB) and not Path(model).is_dir()
 
 
 def load_onnxruntime() -> Any:
@@ -23,8 +30,8 @@ def load_onnxruntime() -> Any:
 
 
 class Voice:
-    def __init__(self, name_or_path: str) -> None:
-        self._source = name_or_path
+    def __init__(self, name_or_path: str, key: str = "stages.talker.voices") -> None:
+        self._source, self._key = name_or_path, key
         self.name = Path(name_or_path).name.removesuffix(".onnx")
         self.config = json.loads(self.file(".onnx.json").read_text(encoding="utf-8"))
         self.sample_rate: int = self.config["audio"]["sample_rate"]
@@ -54,10 +61,10 @@ class Voice:
             if self._source.endswith(".onnx"):
                 return Path(self._source).expanduser().with_suffix(suffix).resolve(strict=True)
             locale, speaker, quality = self.name.split("-")
-            return Checkpoint(_HUB).path(f"{locale.partition('_')[0]}/{locale}/{speaker}/{quality}/{self.name}{suffix}")
+            return Checkpoint(HUB).path(f"{locale.partition('_')[0]}/{locale}/{speaker}/{quality}/{self.name}{suffix}")
         except (ValueError, OSError) as error:
             raise ConfigError(
-                f"stages.talker.voices: {self._source} is neither a voice of {_HUB} nor an .onnx file with its .json"
+                f"{self._key}: {self._source} is neither a voice of {HUB} nor an .onnx file with its .json"
             ) from error
 
 

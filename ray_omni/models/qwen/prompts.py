@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from ray_omni.engines.prompt import MediaItem, Prompt
 from ray_omni.models.chat import ChatFormat
-from ray_omni.models.family import at_rate
+from ray_omni.models.planning import at_rate
 from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.protocol.messages import MediaItem, Prompt
 from ray_omni.pipeline.protocol.request import Audio, Image, Message, Video
 
 #: Shorter clips are padded with silence, since the encoders need a few frames.

@@ -1,23 +1,24 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, ClassVar
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
 
-from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.family import Replica
-from ray_omni.models.qwen.family import SAMPLE_RATE, QwenFamily, word_table
+from ray_omni.engines.prompt import Prompt
+from ray_omni.engines.settings import SplitEngineSettings
+from ray_omni.models.family import StageSpec
+from ray_omni.models.qwen.family import QwenFamily
 from ray_omni.models.qwen.prompts import MediaRules
+from ray_omni.models.qwen.speech import SAMPLE_RATE, thinker_embeddings
 from ray_omni.models.qwen2_5_omni.reference import Qwen25Reference
 from ray_omni.models.qwen2_5_omni.talker import Qwen25Talker
-from ray_omni.models.qwen2_5_omni.token2wav import Token2Wav
-from ray_omni.pipeline.protocol.messages import Prompt
+from ray_omni.models.qwen2_5_omni.token2wav import Token2Wav, Token2WavSettings
+from ray_omni.models.replica import Replica
 from ray_omni.pipeline.protocol.request import Message, Sampling
 from ray_omni.pipeline.settings import Settings
-from ray_omni.pipeline.worker.stage import Stage
 from ray_omni.stages.talker import TalkerStage
 from ray_omni.stages.vocoder import VocoderStage
 
@@ -36,22 +37,22 @@ class Qwen25Omni(QwenFamily):
         modeling.Qwen2_5OmniAudioEncoder,
         modeling.Qwen2_5OmniVisionEncoder,
     )
-    reference_class = Qwen25Reference
-    unused_keys = ("listener", "talker.voices", "talker.first_audio")
-    gpu_shares: ClassVar = {"thinker": 0.65, "talker": 0.2, "vocoder": 0.15}
+    talker_defaults = Sampling(temperature=0.9, top_k=40, top_p=0.8, repetition_penalty=1.05, max_tokens=4096)
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
-        super().__init__(checkpoint, settings)
-        sound = self.config.token2wav_config
-        stored = checkpoint.json("config.json").get("token2wav_config", {}).get("dit_config", {})
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        stored = self.checkpoint.json("config.json").get("token2wav_config", {}).get("dit_config", {})
         for older, newer in _OLDER_DIT_KEYS.items():
             if older in stored and newer not in stored:
-                setattr(sound.dit_config, newer, stored[older])
-        self.frame_seconds = sound.dit_config.repeats * math.prod(sound.bigvgan_config.upsample_rates) / SAMPLE_RATE
-        self.capture_layer = -1 if "talker" in self.stages else None
-        self.defaults["talker"] = Sampling(
-            temperature=0.9, top_k=40, top_p=0.8, repetition_penalty=1.05, max_tokens=4096
-        )
+                setattr(self.config.token2wav_config.dit_config, newer, stored[older])
+        stages = [self.thinker_stage(gpu_share=0.65)]
+        if self.speaks:
+            self.capture_layer = -1
+            stages += [
+                StageSpec("talker", self.stage_settings("talker", SplitEngineSettings), self._build_talker, 0.2),
+                StageSpec("vocoder", self.stage_settings("vocoder", Token2WavSettings), self._build_vocoder, 0.15),
+            ]
+        self.declare(*stages)
 
     @cached_property
     def _speakers(self) -> dict[str, dict[str, Any]]:
@@ -72,19 +73,28 @@ class Qwen25Omni(QwenFamily):
     def reading_messages(self, text: str) -> list[Message]:
         return [Message("system", _SPEAKING_PROMPT), *super().reading_messages(text)]
 
-    def plan_handoff(self, prompt: Prompt) -> None:
-        prompt.captured_positions = list(range(len(prompt.token_ids)))
-        prompt.captures_answer = True
-        prompt.talker_length = len(prompt.token_ids) + 2
+    def frame_samples(self) -> int:
+        sound = self.config.token2wav_config
+        return sound.dit_config.repeats * math.prod(sound.bigvgan_config.upsample_rates)
 
-    def speech_stage(self, replica: Replica) -> Stage:
-        if replica.name != "vocoder":
-            words = word_table(self.checkpoint, self.config, replica)
-            talker = Qwen25Talker(self.checkpoint, self.config, words, self._speakers, self.frame_seconds, replica)
-            return TalkerStage(replica.name, talker, replica.pool, replica.graphs())
+    def mark_captured(self, prompt: Prompt) -> int:
+        """The talker reads a hidden state for every token, and then two positions of its own."""
+        prompt.captured_positions, prompt.captures_answer = list(range(len(prompt.token_ids))), True
+        return len(prompt.token_ids) + 2
+
+    def reference(self, device: torch.device) -> Qwen25Reference:
+        return Qwen25Reference(self.checkpoint.name, device, self.dtype_on(device))
+
+    def _build_talker(self, replica: Replica) -> TalkerStage:
+        embeddings = thinker_embeddings(self.checkpoint, self.config, replica)
+        seconds = self.frame_samples() / SAMPLE_RATE
+        talker = Qwen25Talker(self.checkpoint, self.config, embeddings, self._speakers, seconds, replica)
+        return TalkerStage(replica.pool, talker, replica.settings, replica.graphs())
+
+    def _build_vocoder(self, replica: Replica) -> VocoderStage:
         # The DiT's integration needs float32, whatever the other stages use.
-        config, graphs = self.config.token2wav_config, replace(replica, dtype=torch.float32).graphs()
-        model = self.checkpoint.load(
-            lambda: modeling.Qwen2_5OmniToken2WavModel(config), "token2wav.", replica.device, torch.float32
-        )
-        return VocoderStage(Token2Wav(model, self._speakers, self.settings.stages.vocoder, SAMPLE_RATE, graphs), graphs)
+        graphs = replace(replica, dtype=torch.float32).graphs()
+        build = partial(modeling.Qwen2_5OmniToken2WavModel, self.config.token2wav_config)
+        model = self.checkpoint.load(build, "token2wav.", replica.device, torch.float32)
+        vocoder = Token2Wav(model, self._speakers, replica.settings, SAMPLE_RATE, graphs)
+        return VocoderStage(replica.pool, vocoder, graphs)

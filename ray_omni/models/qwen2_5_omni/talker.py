@@ -1,4 +1,4 @@
-"""Qwen2.5-Omni's talker. Each row that it reads is the thinker's last hidden state plus the token's embedding."""
+"""Qwen2.5-Omni's talker. Each of its inputs is the thinker's last hidden state plus the token's embedding."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import Qwen2_5OmniTalkerForConditionalGeneration
 
+from ray_omni.engines.prompt import Prompt
 from ray_omni.engines.torch.decoder import Decoder, FusedDecoder
 from ray_omni.engines.torch.linear import masked_head, projection
 from ray_omni.engines.torch.transfer import upload
 from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.family import Replica
-from ray_omni.pipeline.protocol.messages import Job, Prompt
+from ray_omni.models.replica import Replica
 from ray_omni.pipeline.protocol.request import Sampling
+from ray_omni.stages.talker import TalkerParams
 
 
 class Qwen25Talker:
@@ -20,7 +21,7 @@ class Qwen25Talker:
         self,
         checkpoint: Checkpoint,
         config: Any,
-        words: torch.Tensor,
+        text_embeddings: torch.Tensor,
         speakers: dict[str, dict[str, Any]],
         frame_seconds: float,
         replica: Replica,
@@ -34,7 +35,7 @@ class Qwen25Talker:
         self.end_token, self.pad_token = own.tts_text_end_token_id, own.tts_text_pad_token_id
         self.stop_codes = [own.tts_codec_pad_token_id, own.tts_codec_end_token_id]
         self.prompt_codes = [own.tts_codec_mask_token_id, own.tts_codec_pad_token_id, own.tts_codec_start_token_id]
-        self._kernels, self._words, self._codes = kernels, words, model.model.embed_tokens.weight
+        self._kernels, self._text_embeddings, self._codes = kernels, text_embeddings, model.model.embed_tokens.weight
         self._pad_code = own.tts_codec_pad_token_id
         self._voice_tokens = {name: int(speaker["bos_token"]) for name, speaker in speakers.items()}
         self._media_tokens = torch.tensor(
@@ -49,9 +50,11 @@ class Qwen25Talker:
     def prompt_layout(self, prompt: Prompt) -> tuple[list[int], torch.Tensor | None]:
         return prompt.captured_positions, prompt.positions
 
-    def prompt_inputs(self, job: Job, hidden_states: torch.Tensor | None) -> torch.Tensor:
-        tokens = upload([*job.prompt.token_ids, self._voice_tokens[job.voice]], self._kernels.device)
-        x = self._kernels.embed(self._words, tokens).masked_fill(torch.isin(tokens, self._media_tokens)[:, None], 0)
+    def prompt_inputs(self, params: TalkerParams, hidden_states: torch.Tensor | None) -> torch.Tensor:
+        tokens = upload([*params.prompt.token_ids, self._voice_tokens[params.voice]], self._kernels.device)
+        x = self._kernels.embed(self._text_embeddings, tokens).masked_fill(
+            torch.isin(tokens, self._media_tokens)[:, None], 0
+        )
         assert hidden_states is not None
         x[:-1] += hidden_states
         x[-1] += self._codes[self._pad_code]
@@ -60,7 +63,7 @@ class Qwen25Talker:
     def speech_inputs(
         self, frames: torch.Tensor, tokens: torch.Tensor, hidden_states: torch.Tensor | None
     ) -> torch.Tensor:
-        text = self._kernels.embed(self._words, tokens)
+        text = self._kernels.embed(self._text_embeddings, tokens)
         x = self._kernels.embed(self._codes, frames[:, 0]) + (text if hidden_states is None else hidden_states + text)
         return self._kernels.linear(x, self._narrow)
 

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from pydantic import PositiveInt
 
+from ray_omni.engines.settings import GraphSettings
 from ray_omni.engines.torch.graphs import Graphs, pad_rows
 from ray_omni.engines.torch.transfer import move
 from ray_omni.models.qwen2_5_omni.bigvgan import CONTEXT_FRAMES, BigVgan
 from ray_omni.models.qwen2_5_omni.dit import Dit
 from ray_omni.pipeline.protocol.stream import Stream
-from ray_omni.pipeline.settings import Vocoder
 from ray_omni.stages.noise import noise_by_position
 from ray_omni.stages.vocoder import Segment
 
@@ -24,9 +25,20 @@ from ray_omni.stages.vocoder import Segment
 _CHUNK_BLOCKS = (1, 2, 4, 8)
 
 
+class Token2WavSettings(GraphSettings):
+    #: The blocks of context that the DiT sees around each chunk.
+    blocks_back: PositiveInt = 2
+    blocks_ahead: PositiveInt = 1
+
+
 class Token2Wav:
     def __init__(
-        self, model: Any, speakers: dict[str, dict[str, Any]], settings: Vocoder, sample_rate: int, graphs: Graphs
+        self,
+        model: Any,
+        speakers: dict[str, dict[str, Any]],
+        settings: Token2WavSettings,
+        sample_rate: int,
+        graphs: Graphs,
     ) -> None:
         self.dit = dit = Dit(graphs.kernels, model.code2wav_dit_model)
         self._bigvgan = BigVgan(graphs.kernels, model.code2wav_bigvgan_model)
@@ -35,7 +47,7 @@ class Token2Wav:
         self._back, self._ahead = settings.blocks_back * self._block, settings.blocks_ahead * self._block
         self._hop = math.prod(model.config.bigvgan_config.upsample_rates)
         self._graphs = graphs
-        self.sample_rate = sample_rate
+        self.sample_rate, self.frame_samples, self.lookback = sample_rate, dit.repeats * self._hop, self._back
         self.batch_frames = 32 * self._block
         starts = [sum(_CHUNK_BLOCKS[:n]) * self._block for n in range(len(_CHUNK_BLOCKS))]
         starts.append(self._back + starts[-1])
@@ -56,8 +68,8 @@ class Token2Wav:
     def decode(self, segments: Sequence[Segment]) -> list[tuple[torch.Tensor, Any]]:
         dit, lead = self.dit, segments[0]
         back, size = min(lead.start, self._back), lead.end - lead.start
-        if all(segment.job.delivered >= segment.end * dit.repeats * self._hop for segment in segments):
-            return [(torch.zeros(size * dit.repeats * self._hop), None)] * len(segments)  # Heard already.
+        if all(segment.is_delivered(self.frame_samples) for segment in segments):
+            return [(torch.zeros(size * self.frame_samples), None)] * len(segments)
         codes = torch.tensor(
             [segment.codes.read(segment.start - back, segment.end + self._ahead) for segment in segments]
         )[..., 0]
@@ -66,14 +78,14 @@ class Token2Wav:
         codes = F.pad(codes, (0, -(-padded // self._block) * self._block - codes.shape[1]))
         noise = [
             noise_by_position(
-                segment.job.sampling.seed,
+                segment.job.params.seed,
                 (segment.start - back) * dit.repeats,
                 codes.shape[1] * dit.repeats,
                 dit.mel_bins,
             )
             for segment in segments
         ]
-        voices = torch.stack([self._voices[segment.job.voice] for segment in segments])
+        voices = torch.stack([self._voices[segment.job.params.voice] for segment in segments])
         inputs = (codes, torch.stack(noise), voices, torch.full((len(segments),), frames))
         (mel,) = self._solve(
             *(

@@ -30,6 +30,10 @@ from ray_omni.stages.vocoder import Segment
 _SEGMENT_SIZES = (16, 8, 4, 2, 1)
 
 
+def frame_samples(config: Any) -> int:
+    return math.prod([*config.upsample_rates, *config.upsampling_ratios])
+
+
 class _Memory:
     """Hands each layer what it kept from the last chunk, and collects what it keeps from this one."""
 
@@ -117,8 +121,10 @@ class _Convolutions:
 
 
 class Code2Wav:
+    lookback = 0
+
     def __init__(self, model: Any, sample_rate: int, graphs: Graphs) -> None:
-        self.sample_rate = sample_rate
+        self.sample_rate, self.frame_samples = sample_rate, frame_samples(model.config)
         self._graphs, self._kernels, self._config = graphs, graphs.kernels, model.config
         self.batch_frames = 256
         if self._kernels.device.type == "cpu":
@@ -138,7 +144,7 @@ class Code2Wav:
         self._step = graphs.compile("vocoder", self.step, shapes, self.example)
 
     def next_segment(self, codes: Stream, start: int, hurry: bool) -> tuple[int, Hashable] | None:
-        # One frame for the earliest sound; then chunks grow as the listener's buffer allows.
+        # One frame for the earliest sound; then chunks grow as the playback buffer allows.
         size = next(size for size in _SEGMENT_SIZES if size <= codes.length - start) if start else 1
         if size < _SEGMENT_SIZES[0] and start and not hurry and not codes.complete:
             return None

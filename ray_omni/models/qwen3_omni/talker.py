@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import Qwen3OmniMoeTalkerForConditionalGeneration
 
+from ray_omni.engines.prompt import Prompt
 from ray_omni.engines.torch.decoder import Decoder, FusedDecoder
 from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.engines.torch.linear import masked_head, projection
 from ray_omni.engines.torch.transfer import upload
 from ray_omni.kernels.operands import Linear
 from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.family import Replica
 from ray_omni.models.qwen3_omni.code_predictor import CodePredictor
-from ray_omni.pipeline.protocol.messages import Job, Prompt
+from ray_omni.models.replica import Replica
 from ray_omni.pipeline.protocol.request import Sampling
+from ray_omni.stages.talker import TalkerParams
 
-#: After the user's turns: three tokens that open the assistant's, four pads, bos, and the first word.
+#: After the user's turns: three tokens that open the assistant's, four pads, bos, and the text's first token.
 OPENING_LENGTH = 9
 #: The last ids of the codec vocabulary are control codes.
 _CONTROL_CODES = 1024
@@ -39,7 +40,7 @@ class Qwen3Talker:
         self,
         checkpoint: Checkpoint,
         config: Any,
-        words: torch.Tensor,
+        text_embeddings: torch.Tensor,
         frame_seconds: float,
         replica: Replica,
         graphs: Graphs,
@@ -54,7 +55,7 @@ class Qwen3Talker:
         self.end_token, self.pad_token = config.tts_eos_token_id, config.tts_pad_token_id
         self.stop_codes = [own.codec_eos_token_id]
         self.prompt_codes: list[int] = []
-        self._config, self._words, self._kernels = config, words, kernels
+        self._config, self._text_embeddings, self._kernels = config, text_embeddings, kernels
         self._from_text, self._from_hidden = (
             [projection(kernels, mlp.linear_fc1), projection(kernels, mlp.linear_fc2)]
             for mlp in (model.text_projection, model.hidden_projection)
@@ -73,18 +74,20 @@ class Qwen3Talker:
         gaps = (positions[0].diff(prepend=torch.tensor([-1.0])) - 1) * follows_gap
         return kept, positions - gaps.cumsum(0)
 
-    def prompt_inputs(self, job: Job, hidden_states: torch.Tensor | None) -> torch.Tensor:
-        config, own, tokens = self._config, self._config.talker_config, job.prompt.token_ids
+    def prompt_inputs(self, params: TalkerParams, hidden_states: torch.Tensor | None) -> torch.Tensor:
+        config, own, tokens = self._config, self._config.talker_config, params.prompt.token_ids
         kept = user_positions(tokens, config)
         assistant = len(tokens) - 1 - tokens[::-1].index(config.im_start_token_id)
         text = [tokens[position] for position in kept] + tokens[assistant : assistant + 3]
         text += [config.tts_pad_token_id] * 4 + [config.tts_bos_token_id]
-        x = self._resize(self._kernels.embed(self._words, upload(text, self._kernels.device)), self._from_text)
+        x = self._resize(
+            self._kernels.embed(self._text_embeddings, upload(text, self._kernels.device)), self._from_text
+        )
         if hidden_states is not None:
             place = {position: index for index, position in enumerate(kept)}
-            places = upload([place[position] for position in job.prompt.captured_positions], x.device)
+            places = upload([place[position] for position in params.prompt.captured_positions], x.device)
             x[places] = self._resize(hidden_states, self._from_hidden)
-        speaker = {name.lower(): code for name, code in own.speaker_id.items()}[job.voice.lower()]
+        speaker = {name.lower(): code for name, code in own.speaker_id.items()}[params.voice.lower()]
         codes = [own.codec_nothink_id, own.codec_think_bos_id, own.codec_think_eos_id, speaker, own.codec_pad_id]
         x[-len(codes) :] += self.predictor.embed(upload(list(map(self.predictor.lone_code, codes)), x.device))
         return x
@@ -92,7 +95,9 @@ class Qwen3Talker:
     def speech_inputs(
         self, frames: torch.Tensor, tokens: torch.Tensor, hidden_states: torch.Tensor | None
     ) -> torch.Tensor:
-        return self._resize(self._kernels.embed(self._words, tokens), self._from_text, self.predictor.embed(frames))
+        return self._resize(
+            self._kernels.embed(self._text_embeddings, tokens), self._from_text, self.predictor.embed(frames)
+        )
 
     def complete_frames(
         self, hidden: torch.Tensor, first: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]

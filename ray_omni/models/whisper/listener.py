@@ -9,13 +9,14 @@ import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from ray_omni.models.family import Replica
+from ray_omni.models.replica import Replica
 from ray_omni.pipeline.errors import BadRequest
 from ray_omni.pipeline.faults import isolate
-from ray_omni.pipeline.protocol.messages import TRANSCRIPTS
 from ray_omni.pipeline.protocol.request import Audio
 from ray_omni.pipeline.worker.stage import Stage, Task
 
+#: A stream with the text of each clip.
+TRANSCRIPTS = "transcripts"
 SAMPLE_RATE = 16_000
 #: Whisper hears 30 s at a time, and drops words near the end of a full window.
 _WINDOW, _SEARCH, _PAUSE = 25 * SAMPLE_RATE, 8 * SAMPLE_RATE, SAMPLE_RATE // 5
@@ -38,6 +39,13 @@ def split_at_pauses(samples: torch.Tensor) -> list[torch.Tensor]:
     return [*windows, samples]
 
 
+@dataclass(eq=False)
+class ListenerParams:
+    #: At `SAMPLE_RATE`.
+    clips: list[torch.Tensor]
+    language: str | None
+
+
 @dataclass
 class _Listening:
     language: str | None
@@ -46,9 +54,14 @@ class _Listening:
     heard: list[list[str]] = field(default_factory=list)
 
 
-class Listener(Stage[_Listening]):
+_ListenerTask = Task[ListenerParams, _Listening]
+
+
+class WhisperListener(Stage[ListenerParams, _Listening]):
+    params_type = ListenerParams
+
     def __init__(self, name: str, replica: Replica) -> None:
-        super().__init__("listener")
+        super().__init__(replica.pool)
         self._processor = WhisperProcessor.from_pretrained(name)
         self._model = (
             WhisperForConditionalGeneration.from_pretrained(name, dtype=replica.dtype).to(replica.device).eval()
@@ -56,29 +69,30 @@ class Listener(Stage[_Listening]):
         self._languages = {token.strip("<|>") for token in getattr(self._model.generation_config, "lang_to_id", ())}
         self._remembered: OrderedDict[bytes, str] = OrderedDict()
 
-    def _open(self, task: Task[_Listening]) -> None:
-        clips = [item.values.clone() for item in task.job.prompt.media]
+    def _open(self, task: _ListenerTask) -> None:
+        clips = [clip.clone() for clip in task.params.clips]
         windows = [(number, window) for number, clip in enumerate(clips) for window in split_at_pauses(clip)]
         audible = [(n, w) for n, w in windows if len(w) and not Audio(w.numpy(), SAMPLE_RATE).is_wordless]
-        task.state = _Listening(self._language(task.job.language), audible, [[] for _ in clips])
+        task.state = _Listening(self._language(task.params.language), audible, [[] for _ in clips])
 
-    def _ready(self, task: Task[_Listening]) -> bool:
+    def _ready(self, task: _ListenerTask) -> bool:
         return True
 
-    def _advance(self, tasks: list[Task[_Listening]]) -> None:
+    def _advance(self, tasks: list[_ListenerTask]) -> list[_ListenerTask]:
         for task in tasks:
             while task.state.windows and (text := self._remembered.get(_digest(task.state))) is not None:
-                self._note(task.state, text)
+                self._record(task.state, text)
         # One window for each request, and the longest unserved first, so that a long recording holds up nobody.
         waiting = sorted((task for task in tasks if task.state.windows), key=lambda task: task.due)
-        batch = [task for task in waiting if task.state.language == waiting[0].state.language]
-        isolate(batch[:_BATCH_WINDOWS], self._hear, self.fail)
+        batch = [task for task in waiting if task.state.language == waiting[0].state.language][:_BATCH_WINDOWS]
+        isolate(batch, self._hear, self.fail)
         for task in tasks:
             if task.key in self.tasks and not task.state.windows:
                 self.emit(task, TRANSCRIPTS, [" ".join(filter(None, clip)) for clip in task.state.heard], "stop")
                 self.finish(task)
+        return batch
 
-    def _hear(self, tasks: Sequence[Task[_Listening]]) -> None:
+    def _hear(self, tasks: Sequence[_ListenerTask]) -> None:
         windows = [task.state.windows[0][1].numpy() for task in tasks]
         features = self._processor(windows, sampling_rate=SAMPLE_RATE, return_tensors="pt", return_attention_mask=True)
         options = {"language": tasks[0].state.language, "task": "transcribe"} if self._languages else {}
@@ -92,11 +106,11 @@ class Listener(Stage[_Listening]):
             **options,
         )
         for task, text in zip(tasks, self._processor.batch_decode(tokens, skip_special_tokens=True), strict=True):
-            self._note(task.state, text.strip())
+            self._record(task.state, text.strip())
             task.add_playback(0)
             self.counters["windows"] += 1
 
-    def _note(self, state: _Listening, text: str) -> None:
+    def _record(self, state: _Listening, text: str) -> None:
         digest = _digest(state)
         self._remembered[digest] = text
         self._remembered.move_to_end(digest)

@@ -3,37 +3,31 @@
 import asyncio
 import sys
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping
 from contextlib import aclosing
-from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from typing import Any, Protocol
 
+from ray_omni.pipeline.control.feed import Feed
 from ray_omni.pipeline.control.journal import Journal
-from ray_omni.pipeline.control.routing import INGRESS, Edge
+from ray_omni.pipeline.control.routing import Edge, Routing
 from ray_omni.pipeline.errors import StageLost, TimedOut, Unavailable, error_from_code
+from ray_omni.pipeline.protocol.graph import INGRESS, Affinity, StreamSpec
 from ray_omni.pipeline.protocol.messages import (
-    ANSWER,
-    AUDIO,
     Abort,
     Chunk,
     Credit,
     Failed,
     Finished,
     Job,
+    Lease,
     Progress,
+    Replay,
     StageMessage,
 )
-from ray_omni.pipeline.worker.loop import Lease
 
 #: Leases outlive their attempt by a moment, and the event loop holds tasks only weakly.
 _holders: set[asyncio.Task[None]] = set()
-
-
-class Affinity(NamedTuple):
-    """Which conversation a request belongs to, so that it can return to the replica that has its prefix."""
-
-    conversation: int = 0
-    is_later_turn: bool = False
 
 
 class ReplicaSet(Protocol):
@@ -46,44 +40,43 @@ class ReplicaSet(Protocol):
         """`Worker.report` of each replica that can serve."""
 
 
+def _quantum(stream: StreamSpec) -> int:
+    """The least progress or credit that is worth a message."""
+    return max(1, (stream.window or 0) // 4)
+
+
 class Attempt:
     def __init__(
         self,
         key: str,
-        edges: list[Edge],
+        routing: Routing,
         journal: Journal,
-        windows: dict[str, int],
+        feeds: Mapping[str, Feed],
         address: str,
         send: Callable[[str, StageMessage], None],
     ) -> None:
         self.key = key
-        self.pools = list(dict.fromkeys(edge.source for edge in edges))
         self.leases: dict[str, Lease] = {}
-        self.mailbox: asyncio.Queue[StageMessage] = asyncio.Queue()
+        #: None says only that more input has come.
+        self.inbox: asyncio.Queue[StageMessage | None] = asyncio.Queue()
         #: The pool whose replica died under this attempt, if one did.
         self.crashed: str | None = None
-        self._edges = edges
-        self._journal = journal
-        self._windows = windows
-        self._address = address
-        self._send = send
+        self._routing, self._journal, self._feeds = routing, journal, feeds
+        self._address, self._send = address, send
         self._held: dict[str, asyncio.Task[None]] = {}
-        self._started = False
+        self._running = False
         self._finished: set[str] = set()
-        self._satisfied: set[str] = set()
-        self._used: Counter[str] = Counter()
-        # The ingress logs codes as they come, so only the vocoder paces them.
-        self._limits = {
-            edge: windows[edge.stream]
-            for edge in edges
-            if edge.stream in windows and (edge.target != INGRESS or edge.stream in (ANSWER, AUDIO))
-        }
+        self._has_all_input: set[str] = set()
+        #: By pool and stream.
+        self._consumed: Counter[tuple[str, str]] = Counter()
+        #: By stream: the credit that its source has, or for one of the ingress's, the items sent and then its end.
+        self._given: Counter[str] = Counter()
 
     async def take_leases(
-        self, replicas: ReplicaSet, alone: Iterable[str], affinity: Affinity, timeout_s: float
+        self, replicas: ReplicaSet, alone: Collection[str], affinity: Affinity, timeout_s: float
     ) -> None:
-        """One order for all requests rules out deadlock. Last stage first keeps the thinker free for text."""
-        for pool in reversed(self.pools):
+        """One order for all requests rules out deadlock. Going from the last stage keeps the first free for others."""
+        for pool in reversed(self._routing.pools):
             granted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
             lease = replicas.lease(pool, self.key, self._address, pool in alone, affinity)
             holder = self._held[pool] = asyncio.create_task(self._hold(pool, lease, granted))
@@ -95,36 +88,32 @@ class Attempt:
             if holder.done() or self.crashed:
                 raise StageLost(f"The {pool} was lost.")
 
-    def address_job(self, job: Job, pool: str) -> Job:
-        """The job with its key, its routes and its first credit."""
-        routes: dict[str, list[str]] = {}
-        for edge in self._edges:
-            if edge.source == pool:
-                target = self._address if edge.target == INGRESS else self.leases[edge.target].address
-                routes.setdefault(edge.stream, []).append(target)
-        if pool == "talker":
-            routes[AUDIO] = [self._address]
-        inputs = [edge.stream for edge in self._edges if edge.target == pool]
-        for edge in self._limits:
-            self._limits[edge] = self._allowance(edge)
-        return replace(
-            job,
-            key=self.key,
-            ingress=self._address,
-            routes=routes,
-            inputs=inputs,
-            limits={edge.stream: limit for edge, limit in self._limits.items() if edge.source == pool},
-            report_every=min((self._quantum(name) for name in inputs if name in self._windows), default=1),
-        )
+    def job(self, pool: str, request_id: str, params: Any) -> Job:
+        """The pool's job: its routes, its first credit, and what the journal holds from earlier attempts."""
+        journaled, inputs = self._journal.streams, self._routing.inputs(pool)
+        job = Job(self.key, request_id, self._address, params, inputs=[stream.name for stream in inputs])
+        job.report_every = {stream.name: _quantum(stream) for stream in inputs if stream.window}
+        job.delivered = {name: stream.length for name, stream in journaled.items() if stream.length}
+        for _, stream, target in self._routing.outputs(pool):
+            name = stream.name
+            job.routes.setdefault(name, []).append(self._address if target == INGRESS else self.leases[target].address)
+            if name in self._routing.readers:
+                job.limits[name] = self._given[name] = self._limit(name)
+            if stream.journaled and target == INGRESS and (journaled[name].length or journaled[name].complete):
+                job.replays[name] = Replay(journaled[name].read(), journaled[name].finish)
+        return job
 
     async def follow(self, stall_timeout_s: float) -> None:
-        """Log what the stages send, until all have finished."""
-        self._started = True
-        self.give_credit()
-        while self._held:
+        """Record what the stages send, until all have finished."""
+        self._running = True
+        for name, feed in self._feeds.items():
+            feed.on_change = partial(self._input_came, name)
+        for name in {*self._routing.readers, *self._feeds}:
+            self.give_credit(name)
+        while not self._is_over():
             try:
                 async with asyncio.timeout(stall_timeout_s):
-                    message = await self.mailbox.get()
+                    message = await self.inbox.get()
             except TimeoutError:
                 raise TimedOut(f"The request made no progress for {stall_timeout_s:g} s.") from None
             self._read(message)
@@ -132,65 +121,97 @@ class Attempt:
                 for pool in [pool for pool in self._held if self._is_spent(pool)]:
                     self._release(pool)
 
-    def give_credit(self) -> None:
-        for edge, limit in self._limits.items():
-            allowance = self._allowance(edge)
-            if self._started and edge.source in self._held and allowance - limit >= self._quantum(edge.stream):
-                self._limits[edge] = allowance
-                self._send(self.leases[edge.source].address, Credit(self.key, {edge.stream: allowance}))
+    def give_credit(self, name: str) -> None:
+        """Let a stream's source go on, as far as its readers now allow."""
+        if not self._running:
+            return
+        if name in self._feeds:
+            self._send_input(name)
+        elif readers := self._routing.readers.get(name):
+            (source, stream, _), limit = readers[0], self._limit(name)
+            if source in self._held and limit - self._given[name] >= _quantum(stream):
+                self._given[name] = limit
+                self._send(self.leases[source].address, Credit(self.key, {name: limit}))
 
     def close(self) -> None:
+        self._running = False
         for pool in list(self._held):
             self._release(pool)
 
-    def _read(self, message: StageMessage) -> None:
+    def _is_over(self) -> bool:
+        """Stages may finish before the input does. With no stage, the input is the whole answer."""
+        if self._routing.pools:
+            return not self._held
+        return all(self._journal.streams[name].complete for name in self._feeds)
+
+    def _read(self, message: StageMessage | None) -> None:
         if isinstance(message, Chunk):
             self._journal.accept(message)
         elif isinstance(message, Failed):
             raise error_from_code(message.code, message.message, message.param)
         elif isinstance(message, Progress):
-            self._used[message.pool] = max(self._used[message.pool], message.used)
             if message.has_all_input:
-                self._satisfied.add(message.pool)
-            self.give_credit()
+                self._has_all_input.add(message.pool)
+            for name, count in message.consumed.items():
+                self._consumed[message.pool, name] = max(self._consumed[message.pool, name], count)
+                self.give_credit(name)
         elif isinstance(message, Finished):
             self._finished.add(message.pool)
-            self._satisfied.add(message.pool)
+            self._has_all_input.add(message.pool)
             self._journal.record_stage(message.pool, message.timings)
-            self.give_credit()
+            for stream in self._routing.inputs(message.pool):
+                self.give_credit(stream.name)
 
-    def _quantum(self, stream: str) -> int:
-        return max(1, self._windows[stream] // 4)
+    def _limit(self, name: str) -> int:
+        return min(map(self._allowance, self._routing.readers.get(name, ())), default=sys.maxsize)
 
     def _allowance(self, edge: Edge) -> int:
-        if edge.target in self._finished:
+        _, stream, target = edge
+        if target in self._finished or not stream.window:
             return sys.maxsize
-        read = self._journal.taken[edge.stream] if edge.target == INGRESS else self._used[edge.target]
-        return read + self._windows[edge.stream]
+        read = self._journal.taken[stream.name] if target == INGRESS else self._consumed[target, stream.name]
+        return read + stream.window
+
+    def _input_came(self, name: str) -> None:
+        self.give_credit(name)
+        self.inbox.put_nowait(None)
+
+    def _send_input(self, name: str) -> None:
+        """Every attempt sends the ingress's streams from their start, which is how they are replayed."""
+        stream, start, limit = self._journal.streams[name], self._given[name], self._limit(name)
+        self._feeds[name].allow(limit)
+        end = min(stream.length, limit)
+        is_last = stream.complete and end == stream.length
+        if end + is_last > start:
+            self._given[name] = end + is_last
+            chunk = Chunk(self.key, name, start, stream.read(start, end), *(("stop", end) if is_last else ()))
+            for _, spec, target in self._routing.outputs(INGRESS):
+                if spec.name == name and target in self._held:
+                    self._send(self.leases[target].address, chunk)
 
     def _is_spent(self, pool: str) -> bool:
         """A stage's objects die with it, so its lease lasts until all its output has been read."""
         return pool in self._finished and all(
-            self._journal.streams[edge.stream].complete if edge.target == INGRESS else edge.target in self._satisfied
-            for edge in self._edges
-            if edge.source == pool
+            self._journal.streams[stream.name].complete if target == INGRESS else target in self._has_all_input
+            for _, stream, target in self._routing.outputs(pool)
         )
 
     def _release(self, pool: str) -> None:
         holder = self._held.pop(pool)
-        if grant := self.leases.get(pool):
-            self._send(grant.address, Abort(self.key))
+        if lease := self.leases.get(pool):
+            self._send(lease.address, Abort(self.key))
         else:
             holder.cancel()
 
-    async def _hold(self, pool: str, lease: AsyncGenerator[Lease, None], granted: asyncio.Future[None]) -> None:
+    async def _hold(self, pool: str, call: AsyncGenerator[Lease, None], granted: asyncio.Future[None]) -> None:
+        """The call stays open while the replica holds the request. If it ends unreleased, the replica has died."""
         try:
-            async with aclosing(lease):
-                async for grant in lease:
-                    self.leases[pool] = grant
+            async with aclosing(call):
+                async for lease in call:
+                    self.leases[pool] = lease
                     granted.set_result(None)
         except StageLost:
             pass
         if pool in self._held and pool in self.leases:
             self.crashed = self.crashed or pool
-            self.mailbox.put_nowait(Failed(self.key, pool, StageLost.code, f"The {pool} was lost."))
+            self.inbox.put_nowait(Failed(self.key, pool, StageLost.code, f"The {pool} was lost."))

@@ -1,33 +1,44 @@
-"""What the ingress needs to know about a model."""
+"""A model's part in the ingress: it turns requests into plans."""
 
-from collections.abc import Sequence
-from typing import Protocol
+import secrets
+from collections.abc import AsyncIterable
+from dataclasses import replace
 
 from ray_omni.pipeline.control.service import ModelInfo
-from ray_omni.pipeline.protocol.messages import Prompt
-from ray_omni.pipeline.protocol.request import Audio, Message, Sampling
+from ray_omni.pipeline.errors import BadRequest
+from ray_omni.pipeline.protocol.graph import Plan
+from ray_omni.pipeline.protocol.request import Audio, Request
 
 
-class Frontend(Protocol):
-    """Its methods may be slow, and are called from several threads."""
+class Frontend:
+    """A subclass overrides a method for each of `info.abilities`. They may be slow, and run on several threads.
+
+    A request that reaches them has a seed, media that the model takes, and one of its voices if it is to be spoken.
+    """
 
     info: ModelInfo
-    #: The stages, in pipeline order.
-    stages: tuple[str, ...]
-    #: The length of speech in one frame of the talker's output.
-    frame_seconds: float
-    #: Whether the talker samples codes, which the ingress must log. If not, its output follows from the seed.
-    samples_codes: bool
-    #: The sampling defaults of the thinker and the talker.
-    defaults: dict[str, Sampling]
 
-    def prompt(self, messages: Sequence[Message], speak: bool) -> Prompt:
-        """The thinker's prompt. If there is a listener, transcripts have taken the place of audio."""
+    def plan_chat(self, request: Request) -> Plan:
+        raise self.info.refusal("chat")
 
-    def clips(self, clips: Sequence[Audio]) -> Prompt:
-        """The listener's input."""
+    def plan_speech(self, request: Request, more: AsyncIterable[str] | None) -> Plan:
+        """For a request whose answer is given: its `say`, then each piece of `more`."""
+        raise self.info.refusal("speech")
 
-    def tokenize(self, text: str) -> list[int]: ...
+    def plan_transcription(self, audio: Audio, language: str | None) -> Plan:
+        """The plan's text events, joined, are the transcript."""
+        raise self.info.refusal("transcription")
 
-    def reading_messages(self, text: str) -> list[Message]:
-        """A conversation to which `text` is the natural answer."""
+    def plan(self, request: Request, more: AsyncIterable[str] | None = None) -> Plan:
+        if request.messages and "chat" not in self.info.abilities:
+            raise self.info.refusal("chat")
+        if more is not None and not (request.say and isinstance(more, AsyncIterable)):
+            raise BadRequest("more must be an async iterable of text, in a request that has `say`.", "more")
+        for m, message in enumerate(request.messages):
+            for p, part in enumerate(message.parts):
+                kind = type(part).__name__.lower()
+                if not isinstance(part, str) and kind not in self.info.inputs:
+                    raise BadRequest(f"This model takes no {kind} input.", f"messages[{m}].content[{p}]")
+        seed = secrets.randbits(63) if request.seed is None else request.seed
+        request = replace(request, seed=seed, voice=self.info.voice(request.voice) if request.speak else None)
+        return self.plan_chat(request) if request.say is None else self.plan_speech(request, more)

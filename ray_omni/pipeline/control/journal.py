@@ -1,27 +1,35 @@
-"""The ingress's record of one request: what has been settled, and so will never be sampled again."""
+"""The ingress's record of one request: what is settled, and so is never sampled again."""
 
 import asyncio
 import time
 from collections import Counter
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-from ray_omni.pipeline.errors import OmniError
-from ray_omni.pipeline.protocol.events import AudioDelta, CodesDelta, Event, FinishReason, TextDelta
-from ray_omni.pipeline.protocol.messages import ANSWER, AUDIO, CODES, TRANSCRIPTS, Chunk
+from ray_omni.pipeline.protocol.events import AudioDelta, Event, FinishReason, TextDelta
+from ray_omni.pipeline.protocol.graph import INGRESS, StreamSpec
+from ray_omni.pipeline.protocol.messages import Chunk
 from ray_omni.pipeline.protocol.stream import Stream
 
 
+class _Entry(NamedTuple):
+    event: Event | Exception
+    #: The stream that the event was made from, and how many of its items.
+    stream: str = ""
+    items: int = 0
+
+
 class Journal:
-    def __init__(self, sample_rate: int, return_codes: bool = False) -> None:
-        self.streams = {TRANSCRIPTS: Stream(), ANSWER: Stream(), CODES: Stream(), AUDIO: Stream(keep=False)}
-        self.events: asyncio.Queue[Event | OmniError] = asyncio.Queue()
+    def __init__(self) -> None:
+        self.streams: dict[str, Stream] = {}
         #: How many items of each stream the caller has taken.
         self.taken: Counter[str] = Counter()
+        self.completion_tokens = 0
         self.timings: dict[str, Any] = {"attempts": 1, "stages": {}}
-        self._sample_rate = sample_rate
-        self._return_codes = return_codes
+        self._specs: dict[str, StreamSpec] = {}
+        self._entries: asyncio.Queue[_Entry] = asyncio.Queue()
         self._arrived = time.time()
-        self._unfounded: list[Chunk] = []
+        self._held: list[Chunk] = []
         self._plays_until: float | None = None
 
     @property
@@ -31,47 +39,58 @@ class Journal:
     def age(self, moment: float | None = None) -> float:
         return (time.time() if moment is None else moment) - self._arrived
 
+    def open_streams(self, specs: Iterable[StreamSpec]) -> None:
+        for spec in specs:
+            if spec.reaches_ingress:
+                self._specs[spec.name] = spec
+                self.streams[spec.name] = Stream(keep=spec.journaled or spec.source == INGRESS)
+
     def accept(self, chunk: Chunk) -> None:
-        """Log a chunk once all that it rests on is logged, so that a replay can always reproduce it."""
-        self._unfounded.append(chunk)
-        while founded := next(filter(self._is_founded, self._unfounded), None):
-            self._unfounded.remove(founded)
-            for items in self.streams[founded.stream].accept(founded):
-                self._announce(founded.stream, items)
+        """Record a chunk once all that it depends on is recorded, so that a replay can always make it again."""
+        self._held.append(chunk)
+        while settled := next(filter(self._has_its_dependencies, self._held), None):
+            self._held.remove(settled)
+            for items in self.streams[settled.stream].accept(settled):
+                if to_event := self._specs[settled.stream].to_event:
+                    self._entries.put_nowait(_Entry(self._measured(to_event(items)), settled.stream, len(items)))
 
     def begin_again(self) -> None:
         self.timings["attempts"] += 1
-        self._unfounded.clear()
+        self._held.clear()
         for stream in self.streams.values():
             stream.forget_early()
 
-    def mark_taken(self, event: Event) -> None:
-        if isinstance(event, TextDelta):
-            self.taken[ANSWER] += len(event.token_ids)
-        elif isinstance(event, AudioDelta):
-            self.taken[AUDIO] += len(event.samples)
+    def tell(self, event: Event | Exception) -> None:
+        """Queue for the caller something that belongs to no stream."""
+        self._entries.put_nowait(_Entry(event))
+
+    async def take(self) -> tuple[Event, str]:
+        """The caller's next event, and the stream that it came from. A failure is raised."""
+        event, stream, items = await self._entries.get()
+        if isinstance(event, Exception):
+            raise event
+        self.taken[stream] += items
+        return event, stream
 
     def record_stage(self, pool: str, timings: dict[str, float]) -> None:
         marks = {f"{name}_s": self.age(timings[name]) for name in ("start", "first_output", "end") if name in timings}
         totals = {name: timings.get(name, 0) for name in ("busy_s", "transfer_s", "transfer_bytes")}
         self.timings["stages"][pool] = marks | totals
 
-    def _is_founded(self, chunk: Chunk) -> bool:
+    def _has_its_dependencies(self, chunk: Chunk) -> bool:
         others = ((self.streams[name], count) for name, count in chunk.depends_on.items() if name != chunk.stream)
-        return all(logged.length + logged.complete >= count for logged, count in others)
+        return all(stream.length + stream.complete >= count for stream, count in others)
 
-    def _announce(self, stream: str, items: Any) -> None:
-        if stream == ANSWER:
+    def _measured(self, event: Event) -> Event:
+        if isinstance(event, TextDelta) and event.token_ids:
             self.timings.setdefault("first_text_s", self.age())
-            self.events.put_nowait(TextDelta("".join(text for _, text in items), [token for token, _ in items]))
-        elif stream == CODES and self._return_codes:
-            self.events.put_nowait(CodesDelta([list(frame) for frame in items]))
-        elif stream == AUDIO:
-            self._time_playback(len(items) / self._sample_rate)
-            self.events.put_nowait(AudioDelta(items.clone().numpy(), self._sample_rate))
+            self.completion_tokens += len(event.token_ids)
+        elif isinstance(event, AudioDelta):
+            self._time_playback(len(event.samples) / event.sample_rate)
+        return event
 
     def _time_playback(self, seconds: float) -> None:
-        """Follow a listener who plays each chunk as soon as it can."""
+        """Follow a player that plays each chunk as soon as it can."""
         now, timings = self.age(), self.timings
         if self._plays_until is None:
             self._plays_until = now

@@ -1,52 +1,41 @@
-"""Which pools a request passes through, and which stream goes where."""
+"""From a plan's stages and streams to the pools and edges of a deployment."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from ray_omni.pipeline.protocol import messages as streams
-from ray_omni.pipeline.protocol.messages import Prompt
-from ray_omni.pipeline.settings import Settings
-
-INGRESS = "ingress"
+from ray_omni.pipeline.protocol.graph import INGRESS, Plan, PoolId, StreamSpec
 
 
-@dataclass(frozen=True)
-class Edge:
+class Edge(NamedTuple):
+    """Its ends are pools' names, or `INGRESS`."""
+
     source: str
-    stream: str
+    stream: StreamSpec
     target: str
 
 
-LISTENING = [Edge("listener", streams.TRANSCRIPTS, INGRESS)]
+class Routing:
+    def __init__(self, plan: Plan, deployed: Sequence[PoolId]) -> None:
+        #: By name, in the family's order.
+        self.pools = {str(pool): pool for pool in deployed if pool.stage in plan.work}
+        prefills = {pool.stage: pool for pool in self.pools.values() if pool.role == "prefill"}
+        self.edges = [Edge(str(pool), StreamSpec(pool.kv_stream, pool.stage), pool.stage) for pool in prefills.values()]
+        for stream in plan.streams:
+            targets = [str(prefills.get(stage, stage)) if stream.is_prompt else stage for stage in stream.targets]
+            if stream.reaches_ingress:
+                targets.append(INGRESS)
+            self.edges += [Edge(stream.source, stream, target) for target in targets]
+        ends = {end for edge in self.edges for end in (edge.source, edge.target)}
+        if strangers := (ends | plan.work.keys()) - self.pools.keys() - {INGRESS}:
+            raise ValueError(f"The plan names {sorted(strangers)}, which is not deployed or has no work.")
+        #: The edges that pace each stream with a window. Journaling alone paces nothing.
+        self.readers: dict[str, list[Edge]] = {}
+        for edge in self.edges:
+            if edge.stream.window and (edge.target != INGRESS or edge.stream.to_event):
+                self.readers.setdefault(edge.stream.name, []).append(edge)
 
+    def outputs(self, pool: str) -> list[Edge]:
+        return [edge for edge in self.edges if edge.source == pool]
 
-def pool_names(stages: Sequence[str], settings: Settings) -> list[str]:
-    """Every pool of a deployment, in pipeline order."""
-    names = []
-    for stage in stages:
-        if stage in ("thinker", "talker") and settings.pool(f"{stage}_prefill"):
-            names.append(f"{stage}_prefill")
-        names.append(stage)
-    return names
-
-
-def answering(pools: Sequence[str], prompt: Prompt, speak: bool, log_codes: bool) -> list[Edge]:
-    """The edges that an answer takes, with their sources in pipeline order."""
-    edges = []
-    if "thinker_prefill" in pools:
-        edges.append(Edge("thinker_prefill", streams.THINKER_KV, "thinker"))
-    edges.append(Edge("thinker", streams.ANSWER, INGRESS))
-    if not speak:
-        return edges
-    split = "talker_prefill" in pools
-    edges.append(Edge("thinker", streams.SPEECH_TEXT, "talker"))
-    if prompt.captured_positions:
-        edges.append(Edge("thinker", streams.PROMPT_HIDDEN_STATES, "talker_prefill" if split else "talker"))
-    if prompt.captures_answer:
-        edges.append(Edge("thinker", streams.ANSWER_HIDDEN_STATES, "talker"))
-    if split:
-        edges.append(Edge("talker_prefill", streams.TALKER_KV, "talker"))
-    edges.append(Edge("talker", streams.CODES, "vocoder"))
-    if log_codes:
-        edges.append(Edge("talker", streams.CODES, INGRESS))
-    return [*edges, Edge("vocoder", streams.AUDIO, INGRESS)]
+    def inputs(self, pool: str) -> list[StreamSpec]:
+        return [edge.stream for edge in self.edges if edge.target == pool]

@@ -1,32 +1,53 @@
 """The one request path, as the routes see it."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
+from ray_omni.pipeline.errors import BadRequest
 from ray_omni.pipeline.protocol.events import Event
 from ray_omni.pipeline.protocol.request import Audio, Request
+
+Ability = Literal["chat", "speech", "transcription"]
+_VERBS: dict[Ability, str] = {"chat": "chat", "speech": "read a text aloud", "transcription": "transcribe"}
 
 
 @dataclass(frozen=True)
 class ModelInfo:
     name: str
+    abilities: frozenset[Ability]
+    #: Which of "audio", "image" and "video" it takes.
+    inputs: frozenset[str] = frozenset()
     #: The first is the default. Empty if the model cannot speak.
-    voices: tuple[str, ...]
-    sample_rate: int
-    #: Which of "audio", "image" and "video" a message may hold.
-    inputs: frozenset[str]
-    #: The most tokens in a prompt and its answer together.
-    context: int
+    voices: tuple[str, ...] = ()
+    sample_rate: int = 0
+    #: The most tokens in a prompt and its answer together. None if the model does not chat.
+    context: int | None = None
     #: How many frames a second the model wants of a video.
     video_fps: float = 2.0
+
+    def refusal(self, ability: Ability) -> BadRequest:
+        able = " and ".join(verb for own, verb in _VERBS.items() if own in self.abilities)
+        return BadRequest(f"This model cannot {_VERBS[ability]}. It can only {able}.", "model")
+
+    def voice(self, wanted: str | None) -> str:
+        """The model's own name for a voice that is given in any letter case."""
+        if not self.voices:
+            raise BadRequest("This model cannot speak.", "modalities")
+        for voice in self.voices:
+            if wanted is None or voice.casefold() == wanted.casefold():
+                return voice
+        raise BadRequest(f"Unknown voice {wanted!r}. The voices are {', '.join(self.voices)}.", "voice")
 
 
 class Service(Protocol):
     info: ModelInfo
 
-    def stream(self, request: Request) -> AsyncGenerator[Event, None]:
-        """Answer a request. Closing the generator aborts it in every stage."""
+    def stream(self, request: Request, more: AsyncIterable[str] | None = None) -> AsyncGenerator[Event, None]:
+        """Answer a request. Closing the generator aborts it in every stage.
+
+        With `more`, the request stays open: each piece is added to its `say` as it comes.
+        """
 
     async def transcribe(self, audio: Audio, language: str | None = None) -> str: ...
 

@@ -14,11 +14,11 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class Started:
-    """The request is valid, fits, and has a place in every stage."""
+    """The request is valid, fits, and has a lease in every stage."""
 
     request_id: str
     prompt_tokens: int
-    #: What the listener heard in each audio part. Empty for models that take audio directly.
+    #: The text of each audio part. Empty for models that take audio directly.
     transcripts: list[str]
 
 
@@ -38,7 +38,7 @@ class AudioDelta:
 
 @dataclass(frozen=True)
 class CodesDelta:
-    """The talker's codes, one list for each frame. Sent only if the request sets `return_codes`."""
+    """The codec's codes, one list for each frame. Sent only if the request sets `return_codes`."""
 
     frames: list[list[int]]
 

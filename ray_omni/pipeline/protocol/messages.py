@@ -5,76 +5,43 @@ and a message for a key that its receiver does not hold is dropped.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Generic, TypeVar
 
 import torch
 
-from ray_omni.pipeline.protocol.request import Sampling
-
-# The streams, and what one item of each is.
-TRANSCRIPTS = "transcripts"  # the text of one clip
-ANSWER = "answer"  # [token, text] for each sampled token, the stop token included
-SPEECH_TEXT = "words"  # [token, text] for each token that is to be spoken
-PROMPT_HIDDEN_STATES = "prompt_rows"  # the thinker's hidden state at one of `Prompt.captured_positions`
-ANSWER_HIDDEN_STATES = "answer_rows"  # the thinker's hidden state for one item of SPEECH_TEXT
-THINKER_KV = "thinker_kv"  # a prefilled prompt: one dict of tensors, laid out as the engine likes
-TALKER_KV = "talker_kv"
-CODES = "codes"  # one frame: a list of codes, or a row of latents
-AUDIO = "audio"  # one float32 sample
+P = TypeVar("P")
 
 
 @dataclass(eq=False)
-class MediaItem:
-    """One clip, image or video, as its transformers processor gives it. A video's sound is its own item."""
+class Replay:
+    """What the journal holds of a stream. Its source must give the same again, and then go on."""
 
-    kind: Literal["audio", "image", "video"]
-    #: Log-mel features (bins, frames), or flattened patches (patches, values).
-    values: torch.Tensor
-    #: Patches in time, height and width. Empty for audio.
-    grid: list[int]
-    #: The prompt positions that its embeddings fill. A video and its sound are interleaved.
-    indices: list[int]
-    #: Differs whenever the embeddings would.
-    digest: bytes
+    items: Any = field(default_factory=list)
+    finish: str | None = None
 
 
 @dataclass(eq=False)
-class Prompt:
-    token_ids: list[int]
-    #: Rotary positions (3, tokens) in float32, or None for 0, 1, 2... The answer counts on from the last.
-    positions: torch.Tensor | None = None
-    media: list[MediaItem] = field(default_factory=list)
-    #: The prompt positions whose hidden states the talker reads, ascending.
-    captured_positions: list[int] = field(default_factory=list)
-    #: Whether the talker also reads a hidden state for each answer token.
-    captures_answer: bool = False
-    #: How many positions the talker's own prompt takes.
-    talker_length: int = 0
-
-
-@dataclass(eq=False)
-class Job:
+class Job(Generic[P]):
     """One stage's part in an attempt."""
 
     key: str
     request_id: str
     ingress: str
+    params: P
     #: The addresses that each output stream goes to.
-    routes: dict[str, list[str]]
-    inputs: list[str]
-    prompt: Prompt
-    sampling: Sampling
+    routes: dict[str, list[str]] = field(default_factory=dict)
+    inputs: list[str] = field(default_factory=list)
     #: The first `Credit`.
     limits: dict[str, int] = field(default_factory=dict)
-    #: Send `Progress` each time this many more input items are used.
-    report_every: int = 1
-    voice: str = ""
-    #: Output that is settled already: the stage repeats it, and ends there if `forced_finish` is set.
-    forced: list[Any] = field(default_factory=list)
-    forced_finish: str | None = None
-    #: Samples that the caller has been given. A vocoder may skip them.
-    delivered: int = 0
-    language: str | None = None
+    #: For each input with a window: send `Progress` each time this many more items are consumed.
+    report_every: dict[str, int] = field(default_factory=dict)
+    #: The stage's own journaled streams, where an earlier attempt made some of them.
+    replays: dict[str, Replay] = field(default_factory=dict)
+    #: How many items of each stream the ingress has already. A stage may leave out work that leads only to those.
+    delivered: dict[str, int] = field(default_factory=dict)
+
+    def replay(self, stream: str) -> Replay:
+        return self.replays.get(stream) or Replay()
 
 
 @dataclass(eq=False)
@@ -87,8 +54,10 @@ class Chunk:
     items: Any
     finish: str | None = None
     total: int | None = None
-    #: How much of each logged stream this chunk rests on, itself included. A stream's end counts as one more item.
+    #: How many items of each stream that goes to the ingress this chunk was made from. An end counts as one more.
     depends_on: dict[str, int] = field(default_factory=dict)
+    #: Where the stream begins in this attempt. Earlier items are not coming, since their results were delivered.
+    origin: int = 0
 
     @property
     def tensor_bytes(self) -> int:
@@ -112,11 +81,11 @@ class Abort:
 
 @dataclass
 class Progress:
-    """A stage has used this many items of its input, or has received all of it."""
+    """A stage has consumed this many items of each input, or has received all of its input."""
 
     key: str
     pool: str
-    used: int
+    consumed: dict[str, int]
     has_all_input: bool
 
 
@@ -140,3 +109,12 @@ class Failed:
 StageMessage = Job | Chunk | Credit | Abort | Progress | Finished | Failed
 #: Messages by the address that they go to.
 Outbox = dict[str, list[StageMessage]]
+
+
+@dataclass(frozen=True)
+class Lease:
+    """Room for one attempt in one replica."""
+
+    address: str
+    #: The most positions that one request can take there, if there is a limit.
+    context: int | None

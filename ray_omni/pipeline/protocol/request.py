@@ -29,7 +29,7 @@ def _is_array(value: object, rank: int, kind: type) -> bool:
     return isinstance(value, np.ndarray) and value.ndim == rank and value.size > 0 and np.issubdtype(value.dtype, kind)
 
 
-def _is_text(value: object) -> bool:
+def is_text(value: object) -> bool:
     """JSON can carry half of a surrogate pair, which no tokenizer accepts."""
     return isinstance(value, str) and value.encode(errors="replace").decode() == value
 
@@ -92,7 +92,7 @@ class Message:
     def __post_init__(self) -> None:
         _require(self.role in ("system", "user", "assistant"), "role", "system, user or assistant")
         valid = isinstance(self.content, Part | Sequence) and all(
-            _is_text(part) or isinstance(part, Audio | Image | Video) for part in self.parts
+            is_text(part) or isinstance(part, Audio | Image | Video) for part in self.parts
         )
         _require(valid, "content", "valid Unicode text, Audio, Image, Video or a list of those")
 
@@ -103,7 +103,7 @@ class Message:
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """How one stage picks its output. None means the model's default. The talker counts frames as tokens."""
+    """How one stage picks its output. None means the model's default. A frame of speech counts as a token."""
 
     temperature: float | None = None
     top_p: float | None = None
@@ -129,7 +129,7 @@ class Sampling:
         if isinstance(self.stop, str):
             object.__setattr__(self, "stop", (self.stop,))
         valid = isinstance(self.stop, Sequence) and len(self.stop) <= MAX_STOP_STRINGS
-        valid = valid and all(_is_text(text) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stop)
+        valid = valid and all(is_text(text) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stop)
         _require(valid, "stop", f"at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters")
         _require(isinstance(self.stop_token_ids, Sequence), "stop_token_ids", "a list of token ids")
         for token in self.stop_token_ids:
@@ -149,10 +149,11 @@ class Request:
     messages: Sequence[Message] = ()
     speak: bool = field(default=False, kw_only=True)
     voice: str | None = field(default=None, kw_only=True)
-    #: Text to give as the answer, in place of one that the thinker writes. `messages` may then be empty.
+    #: Text to give as the answer, in place of one that the model writes. `messages` may then be empty.
     say: str | None = field(default=None, kw_only=True)
     #: Seeds every stage that has no seed of its own.
     seed: int | None = field(default=None, kw_only=True)
+    #: Only families read these three.
     thinker: Sampling = field(default=Sampling(), kw_only=True)
     talker: Sampling = field(default=Sampling(), kw_only=True)
     vocoder: Sampling = field(default=Sampling(), kw_only=True)
@@ -164,10 +165,10 @@ class Request:
     def __post_init__(self) -> None:
         valid = isinstance(self.messages, Sequence) and all(isinstance(m, Message) for m in self.messages)
         _require(valid and (self.messages or self.say is not None), "messages", "a non-empty list of messages")
-        _require(self.say is None or (_is_text(self.say) and self.say.strip()), "say", "non-empty text")
-        _require(self.voice is None or _is_text(self.voice), "voice", "a name")
-        for stage in ("thinker", "talker", "vocoder"):
-            _require(isinstance(getattr(self, stage), Sampling), stage, "a Sampling")
+        _require(self.say is None or (is_text(self.say) and self.say.strip()), "say", "non-empty text")
+        _require(self.voice is None or is_text(self.voice), "voice", "a name")
+        for name in (f.name for f in fields(self) if f.type is Sampling):
+            _require(isinstance(getattr(self, name), Sampling), name, "a Sampling")
         _check_number(self.seed, "seed", -(2**63), 2**64 - 1, whole=True)
         _check_number(self.timeout_s, "timeout_s", 0.001, math.inf)
         if (label := self.request_id) is not None:

@@ -14,6 +14,10 @@ class Stream:
 
     def __init__(self, *, keep: bool = True) -> None:
         self.length = 0
+        #: See `Chunk.origin`.
+        self.origin = 0
+        #: The first item that can still be read.
+        self.start = 0
         self._keep = keep
         self._starts: list[int] = []
         self._pieces: list[Any] = []
@@ -30,6 +34,8 @@ class Stream:
 
     def accept(self, chunk: Chunk) -> list[Any]:
         """Take a chunk, and return the runs of items that are new and in order."""
+        if chunk.origin > self.length:
+            self.origin = self.start = self.length = chunk.origin
         if chunk.total is not None:
             if self._last and self._last.total != chunk.total:
                 raise HandoffError(f"The {chunk.stream} stream ended at both {self._last.total} and {chunk.total}.")
@@ -57,11 +63,26 @@ class Stream:
         if not self.complete:
             self._last = None
 
+    def discard(self, end: int) -> None:
+        """Free the items before `end`, so that a stream of any length takes constant memory."""
+        if end <= self.start:
+            return
+        self.start = min(end, self.length)
+        spent = len(self._starts) if self.start == self.length else bisect_right(self._starts, self.start) - 1
+        del self._starts[:spent], self._pieces[:spent]
+
+    def take(self, most: int | None = None) -> Any:
+        """Read the next items, and discard them."""
+        items = self.read(self.start, None if most is None else self.start + most)
+        self.discard(self.start + len(items))
+        return items
+
     def read(self, start: int = 0, end: int | None = None) -> Any:
         """Items as a list or a tensor, whichever was sent. An empty range is an empty list."""
         end = self.length if end is None else min(end, self.length)
         if start >= end:
             return []
+        assert start >= self.start, "these items were discarded"
         touched = range(bisect_right(self._starts, start) - 1, bisect_right(self._starts, end - 1))
         parts = [self._pieces[i][max(start - self._starts[i], 0) : end - self._starts[i]] for i in touched]
         if isinstance(parts[0], torch.Tensor):

@@ -1,4 +1,4 @@
-"""Runs a stage: takes its mail, steps it on a thread of its own, and sends what comes out."""
+"""Runs a stage: reads its messages, steps it on a thread of its own, and sends what comes out."""
 
 import asyncio
 import logging
@@ -12,11 +12,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import msgspec
 import torch
 
 from ray_omni.pipeline.channel import Channel
 from ray_omni.pipeline.faults import isolate, public_error
-from ray_omni.pipeline.protocol.messages import Abort, Chunk, Credit, Failed, Finished, Job, Outbox, StageMessage
+from ray_omni.pipeline.protocol.messages import Abort, Chunk, Credit, Failed, Finished, Job, Lease, Outbox, StageMessage
 from ray_omni.pipeline.worker.send_buffer import SendBuffer
 from ray_omni.pipeline.worker.stage import Stage
 
@@ -24,19 +25,14 @@ logger = logging.getLogger("ray_omni")
 
 #: How often a stage looks again at requests that could not move, since time alone can make one urgent.
 _TICK_S = 0.05
+#: How long output may wait to share a message with the next step's.
 _HOLD_S = 0.04
-
-
-@dataclass(frozen=True)
-class Lease:
-    """A tenant for one attempt in one replica."""
-
-    address: str
-    context: int | None
 
 
 @dataclass
 class _Tenant:
+    """An attempt that holds a lease here."""
+
     ingress: str
     release: Callable[[], object]
     #: Messages that overtook the job. None once it has come.
@@ -62,7 +58,7 @@ class Worker:
         stage.send_now = channel.send
 
     async def lease(self, key: str, ingress: str, alone: bool = False) -> AsyncGenerator[Lease, None]:
-        """Hold a tenant until an `Abort` comes or the call is cancelled. Only one `alone` lease is held at a time."""
+        """Hold a lease until an `Abort` comes or the call is cancelled. Only one `alone` lease is held at a time."""
         loop, released = asyncio.get_running_loop(), asyncio.Event()
         async with self._quarantine if alone else nullcontext():
             if self.fault or self._stopping:
@@ -107,7 +103,7 @@ class Worker:
 
     @torch.inference_mode()
     def turn(self, hold_s: float = 0) -> bool:
-        """Read all the mail, step once and send. Returns whether any request could move.
+        """Read every message, step once and send. Returns whether any request could move.
 
         A message costs as much as a small step, so output waits for the next step's if both can leave within `hold_s`,
         or somewhat longer in a stream that is well under way.
@@ -152,7 +148,7 @@ class Worker:
         elif isinstance(message, Job):
             if tenant.early is not None:
                 early, tenant.early = tenant.early, None
-                self.stage.add(message)
+                self.stage.add(message, lambda params: msgspec.convert(params, self.stage.params_type))
                 for held in early:
                     self._read(held)
         elif isinstance(message, Failed):
@@ -162,22 +158,22 @@ class Worker:
         elif isinstance(message, Chunk):
             self.stage.feed(message)
         elif isinstance(message, Credit):
-            self.stage.grant(message)
+            self.stage.add_credit(message)
 
     def _send(self, outbox: Outbox) -> None:
         messages = [message for some in outbox.values() for message in some]
         timings = {message.key: message.timings for message in messages if isinstance(message, Finished)}
         timings |= {message.key: task.timings for message in messages if (task := self.stage.tasks.get(message.key))}
 
-        def post(address: str, some: Sequence[StageMessage]) -> None:
+        def send(address: str, some: Sequence[StageMessage]) -> None:
             seconds = self.channel.send(address, list(some))
             for key in timings.keys() & {message.key for message in some}:
                 timings[key]["transfer_s"] += seconds
 
-        # The next stage before the ingress, since it is what a listener is waiting for.
+        # The next stage before the ingress, since it is what playback is waiting for.
         ingresses = self.ingresses()
         for address in sorted(outbox, key=ingresses.__contains__):
-            isolate(outbox[address], partial(post, address), self._undeliverable)
+            isolate(outbox[address], partial(send, address), self._undeliverable)
 
     def _undeliverable(self, message: StageMessage, error: Exception) -> None:
         if tenant := self._tenants.get(message.key):

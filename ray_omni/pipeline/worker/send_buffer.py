@@ -7,7 +7,7 @@ from ray_omni.pipeline.protocol.messages import Chunk, Outbox, StageMessage
 
 #: A stream's first items decide how soon speech starts, so they never wait.
 _FIRST_ITEMS = 3
-#: Later tokens and frames may wait longer, up to this many times the usual, since their reader has more in hand.
+#: Later tokens and frames may wait longer, since their reader has more in hand. Patience multiplies the usual wait.
 _MOST_PATIENCE, _ITEMS_PER_PATIENCE = 2.5, 16
 
 
@@ -21,7 +21,7 @@ def _patience(message: StageMessage) -> float:
 
 class SendBuffer:
     def __init__(self) -> None:
-        #: How long the most urgent message may wait, in times the usual.
+        #: How long the most urgent message may wait, as a multiple of the usual.
         self.patience = _MOST_PATIENCE
         self._notes: Outbox = defaultdict(list)
         #: Where each stream's last chunk is, by address, key and stream.

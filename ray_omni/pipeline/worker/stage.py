@@ -9,32 +9,40 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from ray_omni.pipeline.faults import public_error
+from ray_omni.pipeline.protocol.graph import PoolId
 from ray_omni.pipeline.protocol.messages import Chunk, Credit, Failed, Finished, Job, Outbox, Progress, StageMessage
 from ray_omni.pipeline.protocol.stream import Stream
 
+P = TypeVar("P")
 S = TypeVar("S")
 
-#: While some listener has less than this many seconds left to play, one with `COMFORTABLE_S` more waits.
+#: While some request has less than this many seconds left to play, one with `COMFORTABLE_S` more waits.
 URGENT_S = 0.5
 COMFORTABLE_S = 4.0
 
 
-class Task(Generic[S]):
-    """A request inside a stage. `state` is the stage's own."""
+class Task(Generic[P, S]):
+    """A request inside a stage. The types of `params` and `state` are the stage's own."""
 
     state: S
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job[P]) -> None:
         self.job = job
         self.key = job.key
         self.inputs = {name: Stream() for name in job.inputs}
+        #: The offset of each output stream's next item, and the one at which it began.
         self.sent: Counter[str] = Counter()
+        self.origins: Counter[str] = Counter()
         self.limits = dict(job.limits)
         self.depends_on: dict[str, int] = {}
-        self.reported = (0, not job.inputs)
+        self.reported = Progress(job.key, "", dict.fromkeys(job.report_every, 0), not job.inputs)
         self.timings: dict[str, float] = defaultdict(float, start=time.time())
-        #: When the listener will have heard all that this stage has made, on the monotonic clock.
+        #: When playback will reach the end of what this stage has made, on the monotonic clock.
         self.due = time.monotonic()
+
+    @property
+    def params(self) -> P:
+        return self.job.params
 
     @property
     def has_all_input(self) -> bool:
@@ -47,8 +55,12 @@ class Task(Generic[S]):
     def add_playback(self, seconds: float) -> None:
         self.due = max(self.due, time.monotonic()) + seconds
 
+    def skip(self, stream: str, count: int) -> None:
+        """Leave out the first items of an output, whose results were delivered. Call it before any `emit`."""
+        self.origins[stream] = self.sent[stream] = count
 
-def most_urgent(tasks: Sequence[Task[S]]) -> list[Task[S]]:
+
+def most_urgent(tasks: Sequence[Task[P, S]]) -> list[Task[P, S]]:
     """The emptiest playback buffers first, and without the full ones if any is about to run dry."""
     ordered = sorted(tasks, key=lambda task: task.due)
     now = time.monotonic()
@@ -57,27 +69,34 @@ def most_urgent(tasks: Sequence[Task[S]]) -> list[Task[S]]:
     return ordered
 
 
-class Stage(ABC, Generic[S]):
-    """Does the bookkeeping of streams, credit and failure. A subclass supplies the four hooks at the end."""
+class Stage(ABC, Generic[P, S]):
+    """Does the bookkeeping of streams, credit and failure. A subclass supplies the hooks at the end."""
 
+    #: The dataclass that a family gives for this stage in a `Work`.
+    params_type: type[P]
     #: The most positions that one request can take here, if there is a limit.
     context: int | None = None
-    #: The input whose use is reported, so that the stage upstream gets credit.
-    paced_input: str | None = None
 
-    def __init__(self, pool: str) -> None:
-        self.pool = pool
-        self.tasks: dict[str, Task[S]] = {}
+    def __init__(self, pool: PoolId) -> None:
+        self.pool_id = pool
+        self.pool = str(pool)
+        self.tasks: dict[str, Task[P, S]] = {}
         #: How many requests could move at the last step.
         self.runnable = 0
-        self.counters: Any = Counter()  # Of seconds too, which its annotations forbid.
+        self.counters: Any = Counter()  # Any, because it also counts seconds.
         #: Sends at once, from any thread, for output that cannot wait for the step's end. Set by the worker.
         self.send_now: Callable[[str, list[StageMessage]], object] | None = None
         self._outbox: Outbox = defaultdict(list)
 
-    def add(self, job: Job) -> None:
-        task = self.tasks[job.key] = Task(job)
-        self.guard(task, self._open)
+    def add(self, job: Job, convert: Callable[[Any], P] = lambda params: params) -> None:
+        """`convert` gives the job's params their type back, if they have come through a connector."""
+
+        def begin(task: Task[P, S]) -> None:
+            job.params = convert(job.params)
+            self._open(task)
+
+        self.tasks[job.key] = Task(job)
+        self.guard(self.tasks[job.key], begin)
 
     def feed(self, chunk: Chunk) -> None:
         if task := self.tasks.get(chunk.key):
@@ -85,7 +104,7 @@ class Stage(ABC, Generic[S]):
                 task.depends_on[stream] = max(task.depends_on.get(stream, 0), count)
             self.guard(task, lambda task: task.inputs[chunk.stream].accept(chunk))
 
-    def grant(self, credit: Credit) -> None:
+    def add_credit(self, credit: Credit) -> None:
         if task := self.tasks.get(credit.key):
             for stream, limit in credit.limits.items():
                 task.limits[stream] = max(task.limits[stream], limit)
@@ -100,10 +119,10 @@ class Stage(ABC, Generic[S]):
         self.runnable = len(ready)
         if ready:
             started = time.perf_counter()
-            self._advance(ready)
+            batch = self._advance(ready)
             seconds = time.perf_counter() - started
-            self.counters.update(steps=1, stepped_requests=len(ready), busy_s=seconds)
-            for task in ready:
+            self.counters.update(steps=int(bool(batch)), stepped_requests=len(batch), busy_s=seconds)
+            for task in batch:
                 task.timings["busy_s"] += seconds
         starved = {key for key, task in self.tasks.items() if task.has_credit} - {task.key for task in ready}
         for task in self.tasks.values():
@@ -120,8 +139,8 @@ class Stage(ABC, Generic[S]):
 
     # For subclasses.
 
-    def emit(self, task: Task[S], stream: str, items: Any, finish: str | None = None) -> None:
-        """Send the stream's next items. Emit a logged stream before whatever rests on it."""
+    def emit(self, task: Task[P, S], stream: str, items: Any, finish: str | None = None) -> None:
+        """Send the stream's next items. Emit a journaled stream before whatever is made from it."""
         addresses = task.job.routes.get(stream)
         if not addresses or not (len(items) or finish):
             return
@@ -129,26 +148,27 @@ class Stage(ABC, Generic[S]):
         end = task.sent[stream] = offset + len(items)
         if task.job.ingress in addresses:
             task.depends_on[stream] = end + bool(finish)
-        chunk = Chunk(task.key, stream, offset, items, finish, end if finish else None, dict(task.depends_on))
+        total = end if finish else None
+        chunk = Chunk(task.key, stream, offset, items, finish, total, dict(task.depends_on), task.origins[stream])
         for address in addresses:
             self._outbox[address].append(chunk)
         task.timings.setdefault("first_output", time.time())
         task.timings["transfer_bytes"] += chunk.tensor_bytes
         self.counters[f"sent_{stream}"] += len(items)
 
-    def finish(self, task: Task[S]) -> None:
+    def finish(self, task: Task[P, S]) -> None:
         task.timings["end"] = time.time()
         self._outbox[task.job.ingress].append(Finished(task.key, self.pool, task.timings))
         self.abort(task.key)
 
-    def fail(self, task: Task[S], error: Exception) -> None:
+    def fail(self, task: Task[P, S], error: Exception) -> None:
         if isinstance(error, torch.AcceleratorError):
             raise error  # The device is unusable for every request, so the replica must be replaced.
         shown = public_error(error, self.pool, task.job.request_id)
         self._outbox[task.job.ingress].append(Failed(task.key, self.pool, shown.code, shown.message, shown.param))
         self.abort(task.key)
 
-    def guard(self, task: Task[S], work: Callable[[Task[S]], Any]) -> Any:
+    def guard(self, task: Task[P, S], work: Callable[[Task[P, S]], Any]) -> Any:
         """Do work for one request, which alone fails if it raises."""
         try:
             return work(task)
@@ -156,30 +176,34 @@ class Stage(ABC, Generic[S]):
             self.fail(task, error)
             return None
 
-    def _report(self, task: Task[S], starved: bool) -> None:
-        used = 0
-        if self.paced_input:
-            # A request that needs more input to move must not be what holds that input back.
-            used = task.inputs[self.paced_input].length if starved else self._used(task)
-        if used - task.reported[0] >= task.job.report_every or task.has_all_input != task.reported[1]:
-            task.reported = (max(used, task.reported[0]), task.has_all_input)
-            self._outbox[task.job.ingress].append(Progress(task.key, self.pool, *task.reported))
-
-    def _used(self, task: Task[S]) -> int:
-        """How many items of `paced_input` the request is done with."""
-        return 0
+    def _report(self, task: Task[P, S], starved: bool) -> None:
+        """Tell the ingress how far the inputs are consumed, so that their sources get credit."""
+        last, every, inputs = task.reported, task.job.report_every, task.inputs
+        consumed = {name: max(self._consumed(task, name), last.consumed[name]) for name in every}
+        if starved and consumed:
+            # It may need more than a window of some input to move, so its shortest one counts as consumed.
+            name = min(consumed, key=lambda name: (inputs[name].complete, inputs[name].length - consumed[name]))
+            consumed[name] = inputs[name].length
+        is_due = any(consumed[name] - last.consumed[name] >= every[name] for name in every)
+        if is_due or task.has_all_input != last.has_all_input:
+            task.reported = Progress(task.key, self.pool, consumed, task.has_all_input)
+            self._outbox[task.job.ingress].append(task.reported)
 
     @abstractmethod
-    def _open(self, task: Task[S]) -> None:
+    def _open(self, task: Task[P, S]) -> None:
         """Set `task.state`."""
 
     @abstractmethod
-    def _ready(self, task: Task[S]) -> bool:
+    def _ready(self, task: Task[P, S]) -> bool:
         """Whether the request has the input it needs to move."""
 
     @abstractmethod
-    def _advance(self, tasks: list[Task[S]]) -> None:
-        """Move these requests, or the most urgent of them. If this raises, the stage is broken."""
+    def _advance(self, tasks: list[Task[P, S]]) -> Sequence[Task[P, S]]:
+        """Move these requests, or some of them, and return that batch. If this raises, the stage is broken."""
 
-    def _close(self, task: Task[S]) -> None:
+    def _consumed(self, task: Task[P, S], stream: str) -> int:
+        """How many items of an input the request is done with. By default, those that it has discarded."""
+        return task.inputs[stream].start
+
+    def _close(self, task: Task[P, S]) -> None:
         """Free what the request holds outside `task.state`, which may be unset."""

@@ -1,0 +1,33 @@
+"""What an engine is given to read."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+
+@dataclass(eq=False)
+class MediaItem:
+    """One clip, image or video, as its transformers processor gives it. A video's sound is its own item."""
+
+    kind: Literal["audio", "image", "video"]
+    #: Log-mel features (bins, frames), or flattened patches (patches, values).
+    values: torch.Tensor
+    #: Patches in time, height and width. Empty for audio.
+    grid: list[int]
+    #: The prompt positions that its embeddings fill. A video and its sound are interleaved.
+    indices: list[int]
+    #: Differs whenever the embeddings would.
+    digest: bytes
+
+
+@dataclass(eq=False)
+class Prompt:
+    token_ids: list[int]
+    #: M-RoPE positions (3, tokens) in float32, or None for 0, 1, 2... The answer counts on from the last.
+    positions: torch.Tensor | None = None
+    media: list[MediaItem] = field(default_factory=list)
+    #: The prompt positions whose hidden states the talker reads, ascending.
+    captured_positions: list[int] = field(default_factory=list)
+    #: Whether the talker also reads a hidden state for each answer token.
+    captures_answer: bool = False

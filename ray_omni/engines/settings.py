@@ -1,0 +1,33 @@
+"""The config keys of a stage that runs an engine. docs/configuration.md explains each."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveInt
+
+from ray_omni.pipeline.settings import Pool, Splittable
+
+
+class GraphSettings(Pool):
+    cuda_graphs: bool = True
+
+
+class EngineSettings(GraphSettings):
+    """A pool with a KV cache."""
+
+    max_batch_tokens: PositiveInt = 512
+    #: None sizes the cache to the replica's share of its device.
+    kv_cache_tokens: Annotated[int, Field(ge=32)] | None = None
+    memory_fraction: Annotated[float, Field(gt=0, le=1)] = 0.85
+    prefix_caching: bool = True
+
+
+class SplitEngineSettings(EngineSettings, Splittable):
+    prefill: EngineSettings | None = None
+
+
+class ThinkerSettings(SplitEngineSettings):
+    #: None picks vllm where the stage has a GPU and vLLM is installed.
+    engine: Literal["torch", "vllm"] | None = None
+    quantization: Literal["int8"] | None = None
+    #: Passed on to vLLM's EngineArgs.
+    vllm_args: dict[str, Any] = Field(default_factory=dict)

@@ -1,0 +1,60 @@
+"""The cascade's plans: the listener hears any clips, the thinker answers, and Piper speaks."""
+
+from collections.abc import AsyncIterable, Callable, Iterator
+from dataclasses import replace
+
+from ray_omni.engines.prompt import Prompt
+from ray_omni.models.chat_family import ChatFamily
+from ray_omni.models.piper.family import Piper
+from ray_omni.models.planning import plan_reading, plan_thinking
+from ray_omni.models.whisper.family import Whisper
+from ray_omni.pipeline.control.frontend import Frontend
+from ray_omni.pipeline.control.service import ModelInfo
+from ray_omni.pipeline.protocol.graph import Plan
+from ray_omni.pipeline.protocol.request import Audio, Message, Part, Request
+
+
+class CascadeFrontend(Frontend):
+    def __init__(self, family: ChatFamily, whisper: Whisper, piper: Piper) -> None:
+        self._chat, self._defaults, self._flow = family.chat, family.thinker_defaults(), family.settings.flow
+        self._whisper, self._piper = whisper, piper
+        self.info = ModelInfo(
+            family.settings.model,
+            frozenset({"chat", "speech", "transcription"}),
+            frozenset({"audio"}),
+            tuple(piper.voices),
+            piper.sample_rate,
+            family.max_positions() - 1,
+        )
+
+    def plan_chat(self, request: Request) -> Plan:
+        def think(transcripts: list[str]) -> Plan:
+            heard = iter(transcripts)
+            prompt = Prompt(self._chat.prompt([Message(m.role, _with_transcripts(m, heard)) for m in request.messages]))
+            return plan_thinking(request, prompt, self._defaults, self.info.context, self._flow)
+
+        return self._listen_and_speak(request, think)
+
+    def plan_speech(self, request: Request, more: AsyncIterable[str] | None) -> Plan:
+        return self._listen_and_speak(request, lambda _: plan_reading(request, more, self._chat.split, self._flow))
+
+    def plan_transcription(self, audio: Audio, language: str | None) -> Plan:
+        return self._whisper.plan_transcription(audio, language)
+
+    def _listen_and_speak(self, request: Request, plan_text: Callable[[list[str]], Plan]) -> Plan:
+        def answer(transcripts: list[str]) -> Plan:
+            return replace(plan_text(transcripts) + self._piper.plan_speaking(request), transcripts=transcripts)
+
+        clips = [part for message in request.messages for part in message.parts if isinstance(part, Audio)]
+        return self._whisper.plan_listening(clips, answer) if clips else answer([])
+
+
+def _with_transcripts(message: Message, heard: Iterator[str]) -> list[Part]:
+    """The message's parts, each clip replaced by its transcript on a line of its own."""
+    parts: list[Part] = []
+    given = message.parts
+    for index, part in enumerate(given):
+        if index and (isinstance(part, Audio) or isinstance(given[index - 1], Audio)):
+            parts.append("\n")
+        parts.append(next(heard) if isinstance(part, Audio) else part)
+    return parts

@@ -1,0 +1,99 @@
+from collections.abc import AsyncIterable, Sequence
+from functools import cached_property
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from ray_omni.models.family import Family, StageSpec
+from ray_omni.models.piper.talker import CLAUSES, PiperParams, PiperTalker
+from ray_omni.models.piper.vocoder import PiperVocoder
+from ray_omni.models.piper.voice import FRAME_SAMPLES, HUB, Voice
+from ray_omni.models.planning import plan_reading, stage_seed
+from ray_omni.models.replica import Replica
+from ray_omni.pipeline.control.frontend import Frontend
+from ray_omni.pipeline.control.service import ModelInfo
+from ray_omni.pipeline.errors import ConfigError
+from ray_omni.pipeline.protocol.graph import Plan, StreamSpec, Work
+from ray_omni.pipeline.protocol.request import Request
+from ray_omni.pipeline.settings import Pool, Settings
+from ray_omni.stages.streams import speech_streams
+from ray_omni.stages.vocoder import VocoderParams, VocoderStage
+
+#: With no tokenizer, a text goes in pieces of about a token's length, so that `flow.tokens_ahead` means the same.
+_PIECE_CHARACTERS = 4
+
+
+class PiperSettings(Pool):
+    #: By name or as paths of .onnx files. The first is the default.
+    voices: Annotated[tuple[str, ...], Field(min_length=1)] = ("en_US-ljspeech-medium", "en_US-john-medium")
+
+
+class Piper:
+    """Some Piper voices, as a part of a family."""
+
+    def __init__(self, names: Sequence[str], settings: Settings) -> None:
+        self._names, self._model, self._flow = names, settings.model, settings.flow
+
+    @cached_property
+    def voices(self) -> dict[str, Voice]:
+        voices = (Voice(name, "model") if name == self._model else Voice(name) for name in self._names)
+        return {voice.name: voice for voice in voices}
+
+    @cached_property
+    def sample_rate(self) -> int:
+        rates = {voice.sample_rate for voice in self.voices.values()}
+        if len(rates) > 1:
+            raise ConfigError(f"stages.talker.voices: all need one sample rate, but they have {sorted(rates)}")
+        return rates.pop()
+
+    def stages(self, talker: Pool, vocoder: Pool) -> list[StageSpec]:
+        return [StageSpec("talker", talker, self._build_talker), StageSpec("vocoder", vocoder, self._build_vocoder)]
+
+    def download(self) -> None:
+        for voice in self.voices.values():
+            voice.file(".onnx")
+
+    def plan_speaking(self, request: Request) -> Plan:
+        """Speak the speech text, wherever it comes from."""
+        if not request.voice:
+            return Plan()
+        talker = PiperParams(request.voice, stage_seed(request, "talker"), request.talker.max_tokens)
+        vocoder = VocoderParams(request.voice, stage_seed(request, "vocoder"))
+        # The latents follow from the seed, so they need no journal.
+        streams = speech_streams(self._flow, self.sample_rate, FRAME_SAMPLES)
+        streams.append(StreamSpec(CLAUSES, "talker", journaled=True))
+        return Plan({"talker": Work(talker), "vocoder": Work(vocoder)}, streams)
+
+    def _build_talker(self, replica: Replica) -> PiperTalker:
+        return PiperTalker(replica.pool, self.voices, self.sample_rate, replica.settings.threads)
+
+    def _build_vocoder(self, replica: Replica) -> VocoderStage:
+        return VocoderStage(replica.pool, PiperVocoder(self.voices, self.sample_rate, replica.settings.threads))
+
+
+class PiperFamily(Family, Frontend):
+    """A speech server. The model is its default voice, or the hub's whole collection."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        if settings.dtype:
+            raise ConfigError("dtype: this model has no such setting")
+        talker = self.stage_settings("talker", PiperSettings)
+        others = talker.voices if "voices" in talker.model_fields_set else ()
+        self._piper = Piper(talker.voices if settings.model == HUB else (settings.model, *others), settings)
+        self.declare(*self._piper.stages(talker, self.stage_settings("vocoder", Pool)))
+
+    def frontend(self) -> Frontend:
+        voices, rate = tuple(self._piper.voices), self._piper.sample_rate
+        self.info = ModelInfo(self.settings.model, frozenset({"speech"}), voices=voices, sample_rate=rate)
+        return self
+
+    def download(self) -> None:
+        self._piper.download()
+
+    def plan_speech(self, request: Request, more: AsyncIterable[str] | None) -> Plan:
+        return plan_reading(request, more, _split, self.settings.flow) + self._piper.plan_speaking(request)
+
+
+def _split(text: str) -> list[Any]:
+    return [[None, text[at : at + _PIECE_CHARACTERS]] for at in range(0, len(text), _PIECE_CHARACTERS)]

@@ -1,0 +1,74 @@
+"""The plans of the Qwen omni families."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import AsyncIterable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ray_omni.engines.prompt import Prompt
+from ray_omni.models.planning import plan_reading, plan_thinking, stage_sampling, stage_seed
+from ray_omni.models.qwen.prompts import PromptWriter
+from ray_omni.models.qwen.speech import SAMPLE_RATE
+from ray_omni.pipeline.control.frontend import Frontend
+from ray_omni.pipeline.control.service import ModelInfo
+from ray_omni.pipeline.errors import BadRequest
+from ray_omni.pipeline.protocol.graph import Plan, Work
+from ray_omni.pipeline.protocol.request import Audio, Message, Request, Sampling
+from ray_omni.stages.streams import codes_delta, speech_streams
+from ray_omni.stages.talker import TalkerParams
+from ray_omni.stages.vocoder import VocoderParams
+
+if TYPE_CHECKING:
+    from ray_omni.models.qwen.family import QwenFamily
+
+
+class QwenFrontend(Frontend):
+    def __init__(self, family: QwenFamily) -> None:
+        self._family, self._defaults, self._flow = family, family.thinker_defaults(), family.settings.flow
+        self._writer = PromptWriter(family.processor, family.chat, family.config.thinker_config, family.media_rules())
+        self.info = ModelInfo(
+            family.settings.model,
+            frozenset({"chat", "speech", "transcription"} if family.speaks else {"chat", "transcription"}),
+            frozenset({"audio", "image", "video"}),
+            tuple(family.voices()) if family.speaks else (),
+            SAMPLE_RATE,
+            family.max_positions() - 1,
+        )
+
+    def plan_chat(self, request: Request) -> Plan:
+        prompt, speaking = self._prepare(request, request.messages)
+        return plan_thinking(request, prompt, self._defaults, self.info.context, self._flow) + speaking
+
+    def plan_speech(self, request: Request, more: AsyncIterable[str] | None) -> Plan:
+        if more is not None:
+            raise BadRequest("This model needs the whole of a text before it can read it aloud.", "more")
+        text, chat = request.say or "", self._family.chat
+        prompt, speaking = self._prepare(request, request.messages or self._family.reading_messages(text))
+        if prompt.captured_positions:
+            given = chat.tokenize(text)
+            return plan_thinking(request, prompt, self._defaults, self.info.context, self._flow, given) + speaking
+        reading = plan_reading(request, None, chat.split, self._flow)
+        return replace(reading + speaking, prompt_tokens=len(prompt.token_ids))
+
+    def plan_transcription(self, audio: Audio, language: str | None) -> Plan:
+        if audio.is_wordless:
+            return Plan()
+        ask = f"Transcribe the speech{f' (language: {language})' if language else ''}. Write nothing else."
+        # More tokens than anyone says, so that a model that loops ends soon.
+        sampling = Sampling(temperature=0, max_tokens=32 + math.ceil(12 * audio.seconds))
+        return self.plan(Request([Message("user", [audio, ask])], thinker=sampling))
+
+    def _prepare(self, request: Request, messages: Sequence[Message]) -> tuple[Prompt, Plan]:
+        """The prompt, and the talker's and the vocoder's part in the request."""
+        prompt, family = self._writer.write(messages), self._family
+        if not request.voice:
+            return prompt, Plan()
+        length, sampling = family.mark_captured(prompt), stage_sampling(request, "talker", family.talker_defaults)
+        params = TalkerParams(replace(prompt, media=[]), length, sampling, request.voice)
+        talker = Work(params, length, request.talker.max_tokens)
+        vocoder = Work(VocoderParams(request.voice, stage_seed(request, "vocoder")))
+        codes = {"journaled": True, "to_event": codes_delta if request.return_codes else None}
+        streams = speech_streams(self._flow, SAMPLE_RATE, family.frame_samples(), **codes)
+        return prompt, Plan({"talker": talker, "vocoder": vocoder}, streams)

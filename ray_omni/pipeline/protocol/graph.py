@@ -1,0 +1,107 @@
+"""How a family describes one request: the work of each stage, and the streams between them."""
+
+from collections.abc import AsyncIterable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+from ray_omni.pipeline.errors import ContextOverflow
+from ray_omni.pipeline.protocol.events import Event
+from ray_omni.pipeline.protocol.stream import Stream
+
+INGRESS = "ingress"
+
+
+@dataclass(frozen=True)
+class PoolId:
+    """The replicas of one stage, or of its prefill half. Its printed name is never parsed."""
+
+    stage: str
+    role: Literal["prefill"] | None = None
+
+    def __str__(self) -> str:
+        return f"{self.stage}_{self.role}" if self.role else self.stage
+
+    @property
+    def config_key(self) -> str:
+        return ".".join(filter(None, ("stages", self.stage, self.role)))
+
+    @property
+    def kv_stream(self) -> str:
+        """The stream on which the stage's prefill pool hands a computed prompt to its decode pool."""
+        return f"{self.stage}_kv"
+
+
+@dataclass(frozen=True, eq=False)
+class StreamSpec:
+    name: str
+    #: A stage, or `INGRESS`.
+    source: str
+    #: The stages that read it.
+    targets: Sequence[str] = ()
+    #: The ingress keeps it, and hands it back to its source after a crash. Whatever is sampled must be journaled.
+    journaled: bool = False
+    #: How many items its source may be ahead of its slowest reader. None is no limit.
+    window: int | None = None
+    #: Turns its items into an event for the caller. None keeps them from the caller.
+    to_event: Callable[[Any], Event] | None = None
+    #: It is part of its target's prompt, so it goes to the prefill pool if that stage is split.
+    is_prompt: bool = False
+
+    @property
+    def reaches_ingress(self) -> bool:
+        return self.journaled or self.to_event is not None or self.source == INGRESS
+
+
+@dataclass(frozen=True)
+class Work:
+    """One stage's part in a request."""
+
+    #: An instance of the stage's `params_type`.
+    params: Any
+    #: The positions that the request needs in a stage with a context, and the field that asked for the new ones.
+    prompt_tokens: int = 0
+    new_tokens: int | None = None
+    new_tokens_param: str = "max_tokens"
+    #: Whether `params` holds large tensors, which are packed off the event loop.
+    has_media: bool = False
+
+    def check_fit(self, pool: PoolId, context: int | None) -> None:
+        """Refuse a request that could never finish in this context."""
+        if context is None:
+            return
+        prompt, new, param = self.prompt_tokens, self.new_tokens, self.new_tokens_param
+        if prompt >= context:
+            message = f"The prompt takes {prompt} tokens in the {pool}, which has room for {context}."
+            raise ContextOverflow(message, "messages")
+        if new and pool.role != "prefill" and prompt + new > context:
+            message = f"The prompt's {prompt} tokens and {new} more for {param} exceed the {pool}'s {context}."
+            raise ContextOverflow(message, param)
+
+
+class Affinity(NamedTuple):
+    """Which conversation a request belongs to, so that it can return to the replica that has its prefix."""
+
+    conversation: int = 0
+    is_later_turn: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A request's graph. Pools, routes, the order of leases, credit and resuming all follow from it."""
+
+    #: By stage. A stage that is left out never sees the request.
+    work: Mapping[str, Work] = field(default_factory=dict)
+    streams: Sequence[StreamSpec] = ()
+    #: Lists of items for each stream whose source is the ingress. The request stays open until these end.
+    inputs: Mapping[str, AsyncIterable[list[Any]]] = field(default_factory=dict)
+    affinity: Affinity = field(default_factory=Affinity)
+    #: What `Started` tells the caller.
+    prompt_tokens: int = 0
+    transcripts: Sequence[str] = ()
+    #: Makes a plan to run after this one, from the journaled streams. The caller hears only of the last.
+    then: Callable[[Mapping[str, Stream]], "Plan"] | None = None
+
+    def __add__(self, part: "Plan") -> "Plan":
+        """This plan, with the work, streams and inputs of another that runs beside it."""
+        work, inputs = {**self.work, **part.work}, {**self.inputs, **part.inputs}
+        return replace(self, work=work, streams=[*self.streams, *part.streams], inputs=inputs)
