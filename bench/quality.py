@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ray_omni.cli import DEFAULT_MODEL
+from ray_omni.cli.options import DEFAULT_MODEL
 from ray_omni.engines.torch.batch import counted, paged_batch
 from ray_omni.engines.torch.blocks import blocks_for
 from ray_omni.engines.torch.decoder import cache_shape

@@ -14,7 +14,7 @@ from bench import baselines, servers
 from bench.comparison import Comparison, Setup, Side, medians, under_load
 from bench.servers import Server
 from ray_omni import load
-from ray_omni.cli import DEFAULT_MODEL
+from ray_omni.cli.options import DEFAULT_MODEL
 from tests.support.checkpoints import write_qwen3, write_qwen25
 
 

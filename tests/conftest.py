@@ -70,6 +70,15 @@ def qwen(request):
 
 
 @pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    from ray_omni.models import FAMILIES
+    from tests.support.toy import write_toy
+
+    with mock.patch.dict(FAMILIES, toy="tests.support.toy:Toy"):
+        yield write_toy(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture(scope="session")
 def stand_in(qwen3, qwen25):
     """The family for some `args`, with a tiny checkpoint in place of a published Qwen model."""
     from tests.support.rig import family_of

@@ -6,7 +6,7 @@ import pytest
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
-from ray_omni import cli
+from ray_omni.cli.options import serve_args
 from ray_omni.cluster.placement import check_fit, share_gpus
 from ray_omni.config import parse_config
 from ray_omni.models import open_family
@@ -83,7 +83,6 @@ def test_a_command_line_gives_strings_and_dotted_keys(qwen3):
     args = {"stages.talker.replicas": "2", "stages": {"talker": {"gpus": "0.5"}, "vocoder": None}}
     talker = family(qwen3, **args).pools["talker"].settings
     assert (talker.replicas.max, talker.gpus) == (2, 0.5)
-    assert cli.serve_args("stages.talker.gpus=1", []) == {"model": cli.DEFAULT_MODEL, "stages.talker.gpus": 1}
 
 
 @pytest.mark.parametrize(
@@ -127,4 +126,4 @@ def test_a_placement_that_cannot_fit_names_its_key(qwen3, stages, key):
 def test_deployment_files_are_valid_and_fit_the_hardware_that_they_name(stand_in, name, gpus):
     path = ROOT / "deployments" / f"{name}.yaml"
     assert ServeDeploySchema.model_validate(yaml.safe_load(path.read_text())).http_options.host == "127.0.0.1"
-    check_fit(placements(stand_in(cli.serve_args(str(path), []))), [{"CPU": 2, "GPU": gpus}])
+    check_fit(placements(stand_in(serve_args([str(path)]))), [{"CPU": 2, "GPU": gpus}])

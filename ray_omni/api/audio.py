@@ -5,7 +5,6 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Annotated, Any, ClassVar, Literal
 
-import numpy as np
 from fastapi import APIRouter
 from fastapi import Request as HttpRequest
 from pydantic import Field
@@ -28,10 +27,10 @@ from ray_omni.api.wire import (
     sse,
 )
 from ray_omni.config import Config
-from ray_omni.media.encode import FORMATS, Encoder, encode
+from ray_omni.media.encode import FORMATS, Encoder
 from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.protocol.events import AudioDelta, Done, collect
+from ray_omni.pipeline.protocol.events import AudioDelta, Done
 from ray_omni.pipeline.protocol.request import Audio, Request, Sampling
 
 _SPEECH_NAMES = {"say": "input", "messages": "input", "speak": "model", "max_tokens": "max_new_tokens"}
@@ -81,7 +80,8 @@ def routes(service: Service, config: Config) -> APIRouter:
         check_route("speech", service.info)
         body = parse(SpeechBody, load_json(await http.body()))
         check_model(body.model, service.info)
-        media_type = FORMATS[body.response_format].media_type
+        if len(body.input) > (most := config.limits.max_speech_characters):
+            raise BadRequest(f"input is over {most:,} characters (limits.max_speech_characters).", "input")
         with renaming(_SPEECH_NAMES):
             request = Request(
                 say=body.input,
@@ -92,16 +92,14 @@ def routes(service: Service, config: Config) -> APIRouter:
                 request_id=http.state.request_id,
                 timeout_s=body.timeout_s,
             )
-            if body.stream_format == "sse":
-                return Streamed(_speak(service, request, body))
-            # Raw PCM has no header that waits for the length, and players ask for it to start early.
-            if body.stream_format or (media_type == "audio/pcm" if body.stream is None else body.stream):
-                return Streamed(_speak(service, request, body), media_type)
-            reply = await collect(service.stream(request))
-        samples = reply.audio.samples if reply.audio else np.zeros(0)
-        rate = service.info.sample_rate
-        data = await asyncio.to_thread(encode, samples, rate, body.response_format, body.speed)
-        return Response(data, media_type=media_type, headers={"X-Finish-Reason": reply.finish_reason})
+        reading, media_type = _ReadAloud(service, request, body), FORMATS[body.response_format].media_type
+        if body.stream_format == "sse":
+            return Streamed(reading.events())
+        # Raw PCM has no header that waits for the length, and players ask for it to start early.
+        if body.stream_format or (media_type == "audio/pcm" if body.stream is None else body.stream):
+            return Streamed(reading.pieces(), media_type)
+        data = b"".join([piece async for piece in reading.pieces(whole=True)])
+        return Response(data, media_type=media_type, headers={"X-Finish-Reason": reading.done.finish_reason})
 
     @router.post("/transcriptions")
     async def transcriptions(http: HttpRequest) -> Response:
@@ -133,22 +131,32 @@ def routes(service: Service, config: Config) -> APIRouter:
     return router
 
 
-async def _speak(service: Service, request: Request, body: SpeechBody) -> AsyncGenerator[bytes, None]:
-    encoder = Encoder(service.info.sample_rate, body.response_format, body.speed)
-    as_events = body.stream_format == "sse"
-    with renaming(_SPEECH_NAMES):
-        async with aclosing(service.stream(request)) as events:
-            async for event in events:
-                if isinstance(event, AudioDelta):
-                    data = await asyncio.to_thread(encoder.push, event.samples)
-                elif isinstance(event, Done):
-                    data = await asyncio.to_thread(encoder.push, last=True)
-                else:
-                    continue
-                if data:
-                    yield sse({"type": "speech.audio.delta", "audio": b64(data)}) if as_events else data
-    assert isinstance(event, Done)
-    if as_events:
-        usage = {"input_tokens": event.prompt_tokens, "output_tokens": event.completion_tokens}
+class _ReadAloud:
+    #: Set once the last piece is made.
+    done: Done
+
+    def __init__(self, service: Service, request: Request, body: SpeechBody) -> None:
+        self._service, self._request, self._body = service, request, body
+
+    async def pieces(self, *, whole: bool = False) -> AsyncGenerator[bytes, None]:
+        """Sound is encoded as it comes, since the samples of a long text are many times the size of its file."""
+        encoder = Encoder(self._service.info.sample_rate, self._body.response_format, self._body.speed, whole=whole)
+        with renaming(_SPEECH_NAMES):
+            async with aclosing(self._service.stream(self._request)) as events:
+                async for event in events:
+                    if isinstance(event, AudioDelta):
+                        data = await asyncio.to_thread(encoder.push, event.samples)
+                    elif isinstance(event, Done):
+                        self.done, data = event, await asyncio.to_thread(encoder.push, last=True)
+                    else:
+                        continue
+                    if data:
+                        yield data
+
+    async def events(self) -> AsyncGenerator[bytes, None]:
+        async with aclosing(self.pieces()) as pieces:
+            async for data in pieces:
+                yield sse({"type": "speech.audio.delta", "audio": b64(data)})
+        usage = {"input_tokens": self.done.prompt_tokens, "output_tokens": self.done.completion_tokens}
         usage["total_tokens"] = sum(usage.values())
-        yield sse({"type": "speech.audio.done", "usage": usage, "finish_reason": event.finish_reason})
+        yield sse({"type": "speech.audio.done", "usage": usage, "finish_reason": self.done.finish_reason})

@@ -43,7 +43,10 @@ def encode(samples: np.ndarray, rate: int, format: str, speed: float = 1) -> byt
 
 
 class Encoder:
-    """Joined, the results of `push` are one file. Unless it is `whole`, its header leaves the length open."""
+    """Joined, the results of `push` are one file. Its header leaves the length open, unless it is `whole`.
+
+    A whole file comes with the last push. Until then only its encoded bytes are held.
+    """
 
     def __init__(self, rate: int, format: str, speed: float = 1, *, whole: bool = False) -> None:
         spec = FORMATS[format]
@@ -55,6 +58,7 @@ class Encoder:
         self._muxer = _Muxer(spec, self.rate, whole) if spec.container else None
         self._header_due = format == "wav"
         self._whole = whole
+        self._held: list[bytes] = []
 
     def push(self, samples: np.ndarray = _NOTHING, *, last: bool = False) -> bytes:
         samples = np.ascontiguousarray(samples, np.float32)
@@ -66,9 +70,13 @@ class Encoder:
         pcm = np.rint(samples.clip(-1, 1) * 32767).astype("<i2")
         if self._muxer:
             return self._muxer.push(pcm, last)
-        header = _wav_header(self.rate, pcm.nbytes if self._whole else None) if self._header_due else b""
+        self._held.append(pcm.tobytes())
+        if self._whole and not last:
+            return b""
+        pieces, self._held = self._held, []
+        header = _wav_header(self.rate, sum(map(len, pieces)) if self._whole else None) if self._header_due else b""
         self._header_due = False
-        return header + pcm.tobytes()
+        return b"".join([header, *pieces])
 
 
 def _wav_header(rate: int, size: int | None) -> bytes:
@@ -84,7 +92,7 @@ def _frame(samples: np.ndarray, format: str, rate: int, position: int) -> av.Aud
     return frame
 
 
-class _Pipe(io.BytesIO):
+class _Unseekable(io.BytesIO):
     """Tells FFmpeg that it cannot go back to what was already sent."""
 
     def seekable(self) -> bool:
@@ -93,7 +101,7 @@ class _Pipe(io.BytesIO):
 
 class _Muxer:
     def __init__(self, spec: Format, rate: int, whole: bool) -> None:
-        self._file = io.BytesIO() if whole else _Pipe()
+        self._file = io.BytesIO() if whole else _Unseekable()
         # Ogg would otherwise hold back a second of sound, and pick a random serial number.
         options = {"flush_packets": "1", "page_duration": "100000", "fflags": "+bitexact"}
         self._container = av.open(self._file, "w", spec.container, container_options=options)
@@ -108,6 +116,8 @@ class _Muxer:
         if last:
             self._container.mux(self._stream.encode(None))
             self._container.close()
+        elif self._file.seekable():
+            return b""
         data = self._file.getvalue()
         self._file.seek(0)
         self._file.truncate()

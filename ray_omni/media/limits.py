@@ -8,6 +8,8 @@ from ray_omni.pipeline.settings import Section
 class Limits(Section):
     #: An HTTP request's body, or one WebSocket message.
     max_body_bytes: PositiveInt = 64 * 2**20
+    #: A text to read aloud: about three and a half hours of speech.
+    max_speech_characters: PositiveInt = 200_000
     #: Audio, image and video parts in one request.
     max_items: PositiveInt = 32
     max_audio_seconds: PositiveFloat = 1800

@@ -33,7 +33,8 @@ class Scripted:
     """Answers WORDS and SPEECH. A prompt has one token per word or media part."""
 
     def __init__(self, context=1000, inputs=("audio", "image", "video"), abilities=("chat", "speech", "transcription")):
-        self.info = ModelInfo("scripted", frozenset(abilities), frozenset(inputs), ("Ethan", "Nova"), RATE, context)
+        voices = ("Ethan", "Nova") if "speech" in abilities else ()
+        self.info = ModelInfo("scripted", frozenset(abilities), frozenset(inputs), voices, RATE, context)
         self.requests, self.transcribed, self.missing = [], [], []
         self.running = self.steps = 0
         self.repeats = 1

@@ -8,7 +8,7 @@ from playwright.async_api import async_playwright, expect
 
 from ray_omni.pipeline.errors import StageLost
 from ray_omni.pipeline.protocol.request import Audio, Image
-from tests.api.harness import TEXT, eventually, serving
+from tests.api.harness import TEXT, Scripted, eventually, serving
 from tests.media.files import grey, image_file
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -102,3 +102,20 @@ async def test_the_keyboard_edits_moves_and_interrupts(page, service):
     await page.keyboard.press("Escape")
     await expect(page.locator("article.assistant")).to_contain_text("Interrupted")
     assert service.requests[0].messages[0].parts == ["Hi\nyou"]
+
+
+@pytest.mark.parametrize("service", [Scripted(inputs=(), abilities=["speech"])])
+async def test_a_speech_server_reads_what_is_typed(page, service):
+    await expect(await send(page, "Hello there.")).to_contain_text("Finished")
+    assert service.requests[0].say == "Hello there." and await page.evaluate("heard.seconds") == pytest.approx(1)
+    await expect(page.get_by_role("button", name="Attach")).to_be_hidden()
+
+
+@pytest.mark.parametrize("service", [Scripted(inputs=["audio"], abilities=["transcription"])])
+async def test_a_transcription_server_writes_down_what_is_recorded(page, service):
+    await expect(page.get_by_label("Message")).to_be_hidden()
+    await page.get_by_role("button", name="Record").click()
+    await expect(finish := page.get_by_role("button", name="Finish and send")).to_be_visible()
+    await asyncio.sleep(0.5)
+    await finish.click()
+    await expect(page.locator("article.assistant")).to_contain_text("transcribed")

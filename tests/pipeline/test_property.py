@@ -1,48 +1,18 @@
-"""Whatever the mail and the scheduler do, a request that survives gets what it gets alone."""
+"""Whatever the messages and the scheduler do, a request that survives gets what it gets alone."""
 
 import asyncio
-import random
 from contextlib import aclosing
-from dataclasses import replace
 
 import pytest
 
 from ray_omni.pipeline.protocol.events import collect
-from ray_omni.pipeline.protocol.messages import Abort, Chunk
+from tests.support.chaos import Chaos
 from tests.support.equality import assert_equal
 from tests.support.rig import Rig
 from tests.support.samples import varied
 
 REQUESTS = varied(10)
 _alone = {}
-
-
-class Chaos:
-    """Cuts chunks up, sends some twice, and delivers everything late and shuffled."""
-
-    def __init__(self, rig, seed):
-        self.rig, self.random, self.in_transit = rig, random.Random(seed), []
-        rig.tamper = self.intercept
-
-    def intercept(self, address, message):
-        messages = [message]
-        if isinstance(message, Chunk) and len(message.items) > 1:
-            at = self.random.randrange(1, len(message.items))
-            head = replace(message, items=message.items[:at], finish=None, total=None)
-            again = self.random.randint(0, at)
-            messages = [head, replace(message, offset=message.offset + again, items=message.items[again:])]
-        self.in_transit += [(address, n) for n in messages for _ in range(self.random.choice([1, 1, 1, 2]))]
-        return []
-
-    def turn(self):
-        self.random.shuffle(self.in_transit)
-        for _ in range(self.random.randint(0, len(self.in_transit))):
-            address, message = self.in_transit.pop()
-            self.rig.deliver(address, [message])
-        self.rig.held = {pool for pool in self.rig.pools if self.random.random() < 0.3}
-        scheduler = self.rig.runner(self.random.choice(self.rig.pools[:-1])).scheduler
-        if (running := [seq for seq in scheduler.seqs.values() if seq.blocks]) and self.random.random() < 0.2:
-            scheduler.preempt(self.random.choice(running))
 
 
 async def leaving(stream, events):
@@ -70,6 +40,9 @@ async def test_survivors_equal_their_solo_runs(qwen, seed):
 
     def turn():
         chaos.turn()
+        scheduler = rig.runner(chaos.random.choice(rig.pools[:-1])).scheduler
+        if (running := [seq for seq in scheduler.seqs.values() if seq.blocks]) and chaos.random.random() < 0.2:
+            scheduler.preempt(chaos.random.choice(running))
         if len(calls) < len(REQUESTS) and chaos.random.random() < 0.3:
             stream = leaving(rig.stream(REQUESTS[len(calls)]), doomed.get(len(calls), -1))
             calls.append(asyncio.create_task(collect(stream)))
@@ -83,9 +56,5 @@ async def test_survivors_equal_their_solo_runs(qwen, seed):
             assert_equal(qwen, request, call.result(), expected)
     assert any(call.cancelled() for call in calls)
     assert rig.stage("thinker").stats()["preemptions"] and rig.stage("talker").stats()["preemptions"]
-    # The aborts first, so that the stragglers come to requests that are gone.
-    await rig.idle(3)
-    rig.tamper, rig.held = lambda address, message: [message], set()
-    for address, message in sorted(chaos.in_transit, key=lambda mail: not isinstance(mail[1], Abort)):
-        rig.deliver(address, [message])
+    await chaos.end()
     await rig.assert_empty()

@@ -53,6 +53,25 @@ def test_a_new_attempt_does_not_inherit_what_lay_beyond_a_gap():
     assert (stream.length, stream.complete) == (2, False)
 
 
+@given(st.lists(st.integers(1, 6), min_size=1), st.randoms())
+def test_what_is_taken_is_freed_and_cannot_be_read_again(sizes, random):
+    stream, taken = Stream(), []
+    for size in sizes:
+        stream.accept(chunk(stream.length, stream.length + size))
+        taken += stream.take(random.randint(0, 8))
+        assert stream.read(stream.start) == list(range(len(taken), stream.length))
+        assert sum(map(len, stream._pieces)) < stream.length - len(taken) + 6
+    assert taken + stream.take() == list(range(stream.length)) and not stream._pieces
+    with pytest.raises(AssertionError, match="discarded"):
+        stream.read()
+
+
+def test_a_stream_can_begin_past_what_was_delivered():
+    stream = Stream()
+    assert not stream.accept(replace(chunk(12, 14, total=14), origin=10))
+    assert stream.accept(replace(chunk(10, 12), origin=10)) == [[10, 11], [12, 13]] and stream.complete
+
+
 def test_chunks_that_wait_together_leave_as_one():
     unsent = SendBuffer()
     unsent.add({"a": [chunk(5, 6)], "b": [chunk(5, 6)]})

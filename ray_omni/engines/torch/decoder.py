@@ -73,7 +73,7 @@ def _layer_scale(layer: Any, name: str) -> torch.Tensor | None:
     return getattr(layer, name).scale if hasattr(layer, name) else None
 
 
-class _Layer:
+class _DecoderLayer:
     def __init__(self, kernels: Kernels, layer: Any, quantization: str | None) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         self._kernels, self._scale = kernels, attention.scaling
@@ -115,7 +115,7 @@ class FusedDecoder:
 
     def __init__(self, kernels: Kernels, model: Any, *, mrope: bool = False, quantization: str | None = None) -> None:
         self.kernels = kernels
-        self._layers = [_Layer(kernels, model.layers.pop(0), quantization) for _ in range(len(model.layers))]
+        self._layers = [_DecoderLayer(kernels, model.layers.pop(0), quantization) for _ in range(len(model.layers))]
         self._norm, self._rotary = _norm(model.norm), Rotary(model.rotary_emb, mrope)
         self.width = len(self._norm.gain)
         self.kv_shape = (len(self._layers), self._layers[0].kv_heads, self._layers[0].dim)

@@ -120,6 +120,10 @@ class Attempt:
             if self._finished:
                 for pool in [pool for pool in self._held if self._is_spent(pool)]:
                     self._release(pool)
+                # More input could change nothing, and earlier stages would wait for it.
+                if self._feeds and all(self._journal.streams[name].complete for name in self._routing.results):
+                    for feed in self._feeds.values():
+                        feed.end()
 
     def give_credit(self, name: str) -> None:
         """Let a stream's source go on, as far as its readers now allow."""
@@ -139,7 +143,7 @@ class Attempt:
             self._release(pool)
 
     def _is_over(self) -> bool:
-        """Stages may finish before the input does. With no stage, the input is the whole answer."""
+        """With no stage, the input is the whole answer."""
         if self._routing.pools:
             return not self._held
         return all(self._journal.streams[name].complete for name in self._feeds)

@@ -25,6 +25,13 @@ class Feed:
         self._has_room.set()
         self._task = self._task or asyncio.create_task(self._run())
 
+    def end(self) -> None:
+        """End the stream where it is, whatever more the source has."""
+        self.close()
+        if not (stream := self._journal.streams[self._name]).complete:
+            self._journal.accept(Chunk("", self._name, stream.length, [], "stop", stream.length))
+            self.on_change()
+
     def close(self) -> None:
         if self._task:
             self._task.cancel()
@@ -38,7 +45,6 @@ class Feed:
                 while stream.length >= self._limit:
                     self._has_room.clear()
                     await self._has_room.wait()
-            self._journal.accept(Chunk("", self._name, stream.length, [], "stop", stream.length))
-            self.on_change()
+            self.end()
         except Exception as error:
             self._journal.tell(error)  # The source is the caller's own code, so the caller gets its error.

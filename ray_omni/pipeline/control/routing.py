@@ -28,6 +28,8 @@ class Routing:
         ends = {end for edge in self.edges for end in (edge.source, edge.target)}
         if strangers := (ends | plan.work.keys()) - self.pools.keys() - {INGRESS}:
             raise ValueError(f"The plan names {sorted(strangers)}, which is not deployed or has no work.")
+        #: The streams that stages make for the caller.
+        self.results = [stream.name for stream in plan.streams if stream.to_event and stream.source != INGRESS]
         #: The edges that pace each stream with a window. Journaling alone paces nothing.
         self.readers: dict[str, list[Edge]] = {}
         for edge in self.edges:

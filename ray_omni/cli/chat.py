@@ -1,0 +1,62 @@
+"""Ask a question, print the answer and save its speech."""
+
+import argparse
+import base64
+import json
+import wave
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from ray_omni.cli.options import CommandError
+from ray_omni.cli.remote import add_url, checked, headers
+
+_PCM_RATE = 24_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_url(parser)
+    parser.add_argument("question", nargs="?", default="")
+    for kind in ("audio", "image", "video"):
+        parser.add_argument(f"--{kind}", type=Path, action="append", default=[], metavar="FILE")
+    parser.add_argument("--out", type=Path, metavar="FILE.wav", help="ask for speech too, and write it here")
+    parser.add_argument("--voice")
+    parser.add_argument("--max-tokens", type=int, default=256)
+    parser.add_argument("--seed", type=int)
+
+
+def run(options: argparse.Namespace) -> None:
+    parts: list[dict[str, Any]] = []
+    for kind in ("audio", "image", "video"):
+        for path in getattr(options, kind):
+            url = "data:application/octet-stream;base64," + base64.b64encode(path.read_bytes()).decode()
+            parts.append({"type": f"{kind}_url", f"{kind}_url": {"url": url}})
+    if options.question:
+        parts.append({"type": "text", "text": options.question})
+    if not parts:
+        raise CommandError("give a question, or a file with --audio, --image or --video")
+    if options.out and options.out.suffix.lower() != ".wav":
+        raise CommandError("--out: the speech is written as WAV, so name a .wav file")
+    body = {"messages": [{"role": "user", "content": parts}], "stream": True, "modalities": ["text"]}
+    body |= {"max_tokens": options.max_tokens, "seed": options.seed}
+    if options.out:
+        body |= {"modalities": ["text", "audio"], "audio": {"format": "pcm16", "voice": options.voice or "alloy"}}
+    sound, finished = bytearray(), False
+    route = f"{options.url}/v1/chat/completions"
+    with httpx.stream("POST", route, json=body, headers=headers(), timeout=httpx.Timeout(None, connect=10)) as response:
+        for line in checked(response).iter_lines():
+            event = json.loads(line[5:]) if line.startswith("data: {") else {}
+            if "error" in event:
+                raise CommandError(event["error"]["message"])
+            for choice in event.get("choices", ()):
+                print(choice["delta"].get("content") or "", end="", flush=True)
+                sound += base64.b64decode((choice["delta"].get("audio") or {}).get("data") or "")
+                finished = finished or bool(choice.get("finish_reason"))
+    print()
+    if not finished:
+        raise CommandError("the connection closed before the answer ended")
+    if options.out:
+        with options.out.open("wb") as file, wave.open(file, "wb") as out:
+            out.setparams((1, 2, _PCM_RATE, 0, "NONE", ""))
+            out.writeframes(sound)

@@ -1,0 +1,58 @@
+"""The arguments of the commands that run a model on this machine."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ray_omni.environment import stay_local
+from ray_omni.pipeline.errors import ConfigError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class CommandError(Exception):
+    """Its message is all that the user needs to see."""
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "words",
+        nargs="*",
+        metavar="MODEL|KEY=VALUE",
+        help=f"a hub id, a folder, a Piper voice or a Serve config file (default: {DEFAULT_MODEL}), "
+        "and config keys such as dtype=bfloat16",
+    )
+
+
+def serve_args(words: Sequence[str]) -> dict[str, Any]:
+    """The application's `args`, from a model and any `KEY=VALUE`, in any order."""
+    models = [word for word in words if "=" not in word or os.path.exists(word)]
+    if len(models) > 1:
+        raise ConfigError(f"{models[1]}: expected KEY=VALUE, since the model is {models[0]}")
+    model = next(iter(models), "") or DEFAULT_MODEL
+    args: dict[str, Any] = {"model": model}
+    try:
+        if model.lower().endswith((".yaml", ".yml")):
+            match yaml.safe_load(Path(model).read_bytes()):
+                case {"applications": [{"args": dict(args)}]}:
+                    pass
+                case _:
+                    raise ConfigError(f"{model}: expected a Serve config file with one application and its args")
+        for key, _, value in (word.partition("=") for word in words if word not in models):
+            args[key] = yaml.safe_load(value)
+    except yaml.YAMLError as error:
+        raise ConfigError(f"not valid YAML: {error}") from None
+    return args
+
+
+def local_args(options: argparse.Namespace) -> dict[str, Any]:
+    """The config for a run on this machine, which from here on contacts nothing but the model hub."""
+    args = serve_args(options.words)
+    if isinstance(args.get("model"), str):
+        args["model"] = os.path.expanduser(args["model"])  # Before the home folder changes.
+    stay_local()
+    return args
