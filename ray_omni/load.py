@@ -1,4 +1,4 @@
-"""A load generator for any server with a streaming chat route, and what a listener would make of the replies."""
+"""A load generator for any server with a streaming chat route, and how its replies would play."""
 
 import asyncio
 import base64

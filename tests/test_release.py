@@ -1,18 +1,16 @@
 """A program that was written against a release keeps working. What is pinned here may grow, and never shrink."""
 
 import json
-import pickle
 import pkgutil
-import zlib
 
 import pytest
-import torch
 
 from ray_omni.config import parse_config
 from ray_omni.models import open_family
-from ray_omni.pipeline.connector import InlineConnector, Parcel
+from ray_omni.pipeline.connector import InlineConnector
 from tests.api.harness import Scripted, serving
 from tests.support import surface
+from tests.support.connectors import Shelved, Zipped
 from tests.support.equality import assert_same
 from tests.support.hearing import CPU_DEFAULT
 from tests.support.rig import Rig
@@ -78,29 +76,6 @@ def test_every_released_config_key_is_taken(request, family):
     config = parse_config({"model": model, "stages": STAGES[family], **EVERY_MODEL})
     open_family(config).check()
     assert issubclass(pkgutil.resolve_name(config.connector), InlineConnector)
-
-
-class Zipped:
-    """A connector from scratch."""
-
-    def pack(self, value):
-        return Parcel(zlib.compress(pickle.dumps(value), 1), [])
-
-    def unpack(self, parcel):
-        return pickle.loads(zlib.decompress(parcel.body))
-
-
-class Shelved(InlineConnector):
-    """A subclass that sends large tensors its own way."""
-
-    inline_bytes = 256
-
-    def store(self, data):
-        assert (data.dtype, data.ndim) == (torch.uint8, 1)
-        return data.clone()
-
-    def fetch(self, reference, dtype, shape):
-        return reference.view(dtype).view(shape).clone()
 
 
 @pytest.mark.parametrize("connector", [Zipped, Shelved])

@@ -7,7 +7,7 @@ class Sweeper:
     """Make one once the model is loaded."""
 
     def __init__(self) -> None:
-        # What exists now stays for good. Scanning it again would stop every stream for a noticeable time.
+        # Objects from start-up never become garbage, and scanning them would pause every stream.
         gc.freeze()
         self._swept_at: object = None
 

@@ -47,7 +47,7 @@ class StageReplica:
         logger.info("Loading the %s on %s...", pool, device)
         self._worker = Worker(family.build_stage(pool, device, threads), channel)
         heap.after_loading()
-        self._place = {
+        self._location = {
             "node": ray.get_runtime_context().get_node_id(),
             "device": str(device),
             "gpu_ids": ray.get_runtime_context().get_accelerator_ids().get("GPU", []),
@@ -82,7 +82,7 @@ class StageReplica:
             self._worker.stop()
 
     def _report(self) -> dict[str, Any]:
-        return self._worker.report() | self._place
+        return self._worker.report() | self._location
 
     async def _watch(self) -> None:
         sweeper = Sweeper()

@@ -21,7 +21,7 @@ from ray_omni.pipeline.connector import Parcel
 
 _NAMESPACE = "serve"
 
-#: A replica is a process of its own, so these are that replica's.
+#: Module state is safe here, since each replica is a process of its own.
 _channel: Channel | None = None
 _report: Callable[[], dict[str, Any]] | None = None
 
@@ -33,7 +33,7 @@ def open_channel(connector: str) -> Channel:
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         logger.addHandler(handler)
-        # Its advice is about how we call it, which an operator cannot act on.
+        # transformers warns about our own calls, which an operator cannot act on.
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         logger.setLevel(logging.INFO)

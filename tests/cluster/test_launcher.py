@@ -75,15 +75,9 @@ def test_a_killed_talker_changes_nothing(server):
 
 def test_it_talks_only_to_this_machine_and_stops_cleanly(server):
     processes = psutil.Process(server.pid).children(recursive=True)
-    # Model files come from the hub while a stage loads. Those connections use port 443.
-    peers = {
-        c.raddr.ip
-        for p in processes
-        if p.is_running() and p.status() != "zombie"
-        for c in p.net_connections()
-        if c.raddr and c.raddr.port != 443
-    }
-    assert peers <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    living = [psutil.Process(server.pid), *(p for p in processes if p.is_running() and p.status() != "zombie")]
+    peers = {connection.raddr.ip for p in living for connection in p.net_connections() if connection.raddr}
+    assert peers and peers <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     signals = [signal.SIGINT]
     with ThreadPoolExecutor(1) as threads:
         running = threads.submit(

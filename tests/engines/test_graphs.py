@@ -95,6 +95,8 @@ async def test_real_cuda_graphs_give_the_cpus_result(qwen, monkeypatch):
         dtype="float32",
         stages={"thinker": {"engine": "torch", "kv_cache_tokens": 4096}, "talker": {"kv_cache_tokens": 4096}},
     )
+    before = {pool: rig.stage(pool).stats()["graph_replays"] for pool in rig.pools}
     for request, reply, on_cpu in zip(requests, await rig.run(*requests), expected, strict=True):
         assert_equal(qwen, request, reply, on_cpu)
-    assert not any(rig.stage(pool).stats()["fallbacks"] for pool in rig.pools)
+    for pool, replays in before.items():
+        assert rig.stage(pool).stats()["graph_replays"] > replays and not rig.stage(pool).stats()["fallbacks"]

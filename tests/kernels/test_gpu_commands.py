@@ -60,7 +60,7 @@ def test_every_graph_stays_on_the_device(qwen):
 
 
 def test_the_gpu_command_needs_only_torch_transformers_and_the_kernels():
-    absent = ["ray", "vllm", "pydantic", "pytest", "msgpack", "fastapi", "av", "soxr", "torchvision", "PIL", "psutil"]
+    absent = ["ray", "vllm", "pydantic", "pytest", "msgspec", "fastapi", "av", "soxr", "torchvision", "PIL", "psutil"]
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import ray_omni.kernels.cuda; "
     code += "from bench.gpu import main; main()"
     assert "ok      tiny Qwen3-Omni" in run("-c", code, "--device", "cpu", "--tests-only")

@@ -129,7 +129,8 @@ async def test_the_cpu_default_in_process():
     first = await rig.one(Request(say=text, speak=True, seed=1))
     half = Voice(rig.info.voices[0]).vocoder_half(1)
     one_piece = np.concatenate([half(latents).flatten() for latents in utterances])
-    assert len(utterances) > 1
+    assert len(utterances) > 1 and not rig.stage("thinker").stats()["computed_tokens"]
+    assert (first.text, first.token_ids) == (text, rig.family.chat.tokenize(text))
     np.testing.assert_allclose(first.audio.samples, one_piece, rtol=0, atol=1e-4)
 
     again, other, silent, cut, refused = await rig.run(

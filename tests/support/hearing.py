@@ -11,14 +11,14 @@ CPU_DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @cache
-def _whisper():
+def whisper():
     return transformers.pipeline("automatic-speech-recognition", "openai/whisper-base", device="cpu")
 
 
 def hear(samples, sample_rate) -> str:
     wave = soxr.resample(samples.astype("float32"), sample_rate, 16_000)
     options = {"language": "en", "num_beams": 1}
-    return _whisper()(wave, return_timestamps=len(wave) > 30 * 16_000, generate_kwargs=options)["text"].strip()
+    return whisper()(wave, return_timestamps=len(wave) > 30 * 16_000, generate_kwargs=options)["text"].strip()
 
 
 def word_error_rate(said: str, heard: str) -> float:

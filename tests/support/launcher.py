@@ -1,15 +1,24 @@
 """`ray-omni serve deployments/cpu.yaml` as a child process, which the tests of the CPU default share."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 from tests.support.cluster import ROOT, free_port, wait_until
+from tests.support.hearing import CPU_DEFAULT, whisper
+from tests.support.rig import family_of
 
 
 class Launcher:
     def __init__(self, folder):
         self._folder, self._process = folder, None
+        # With its files fetched first, it has no reason to connect to anything beyond this machine.
+        family = family_of(CPU_DEFAULT)
+        family.frontend()
+        family.download()
+        whisper()
+        self._environment = os.environ | {"HF_HUB_OFFLINE": "1"}
 
     def running(self):
         """The process, with its `url` and `log`. It is started again if a test has stopped it."""
@@ -17,7 +26,9 @@ class Launcher:
             port, log = free_port(), self._folder / "log"
             command = [Path(sys.executable).with_name("ray-omni"), "serve", ROOT / "deployments/cpu.yaml"]
             with log.open("w") as file:
-                process = subprocess.Popen([*command, "--port", str(port)], cwd=self._folder, stdout=file, stderr=file)
+                process = subprocess.Popen(
+                    [*command, "--port", str(port)], cwd=self._folder, stdout=file, stderr=file, env=self._environment
+                )
             process.url, process.log, self._process = f"http://127.0.0.1:{port}", log, process
             wait_until(lambda: "Ready at" in log.read_text() or process.poll() is not None, 500)
             assert process.poll() is None, log.read_text()

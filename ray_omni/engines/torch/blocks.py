@@ -16,7 +16,7 @@ class BlockPool:
         self.total = total
         self._holders: dict[int, int] = {}
         self._blank = list(range(total, 0, -1))
-        #: Free blocks that still hold a prefix, the longest unused first.
+        #: Free blocks that still hold a prefix, least recently used first.
         self._spare: OrderedDict[int, None] = OrderedDict()
         self._by_digest: dict[bytes, int] = {}
         self._digests: dict[int, bytes] = {}
@@ -51,7 +51,7 @@ class BlockPool:
             self._by_digest[digest], self._digests[block] = block, digest
 
     def release(self, blocks: list[int]) -> None:
-        # Last first, since a prefix is of use without its tail but not without its head.
+        # Later blocks are evicted first, since they are useless without the earlier ones.
         for block in reversed(blocks):
             self._holders[block] -= 1
             if not self._holders[block]:

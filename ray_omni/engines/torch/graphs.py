@@ -84,7 +84,7 @@ class Graphs:
             try:
                 inputs = example(*shape)
                 graph = _Graph(capture, step, inputs)
-                # Other values than it was recorded with, or a value frozen into the graph would pass.
+                # Check on fresh inputs, or a value that was frozen into the graph would go unnoticed.
                 trial = example(*shape)
                 torch.testing.assert_close(graph(*trial), tuple(step(*trial)))
                 graphs[_signature(inputs)] = graph

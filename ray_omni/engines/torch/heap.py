@@ -20,6 +20,6 @@ def after_loading() -> None:
     """Give back what loading freed. From now on keep a step's buffers, which cost more to fault in than to fill."""
     if _libc:
         _libc.malloc_trim(0)
-        # The most that glibc would raise these to by itself.
+        # The upper bounds of glibc's own dynamic thresholds.
         _libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         _libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)

@@ -28,7 +28,7 @@ from ray_omni.pipeline.faults import isolate
 if TYPE_CHECKING:
     from ray_omni.engines.settings import EngineSettings
 
-#: A row that pads a batch: one position in the block that belongs to nobody.
+#: A row that pads a batch: one position in the null block.
 _PADDING: Extent = ([0], 0, 1)
 #: Prompts of these lengths reach every variant of the kernels that single steps do not.
 _WARM_UP_LENGTHS = (9, 40, 300)
@@ -62,7 +62,7 @@ class _LaunchedStep:
     """A step that the device has been given."""
 
     spans: Sequence[Span]
-    #: The numbers of the spans that sample.
+    #: The indices of the spans that sample a token.
     due: list[int]
     chosen: torch.Tensor
     results: Download
@@ -176,7 +176,7 @@ class Runner:
         extents: list[Extent] = []
         for row in range(rows):
             end = random.randint(steps, longest)
-            # Each writes to a last block of its own. If the cache has too few, the rest are padding.
+            # Rows share their prefix and write to a block each. Those that do not fit the cache are padding.
             block_table = [*range(1, blocks_for(end)), blocks_for(longest) + row]
             extents.append((block_table, end - steps, end) if block_table[-1] <= blocks else _PADDING)
         x = torch.randn(rows * steps, self.decoder.width, device=device, dtype=self._kernels.dtype)
@@ -190,7 +190,7 @@ def _positions(spans: Sequence[Span], padding: int) -> np.ndarray:
     at = 0
     for seq, start, end in spans:
         if seq.positions is not None and start < seq.positions.shape[1]:
-            # A copy, since a long prompt's are in the object store, which NumPy cannot be shown.
+            # A long prompt's positions are read-only in the object store, so NumPy needs a copy.
             given = seq.positions[:, start:end].clone().numpy()
             positions[:, at : at + given.shape[1]] = given
         at += end - start

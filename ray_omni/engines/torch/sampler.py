@@ -76,7 +76,7 @@ class Sampler:
     def __init__(self, kernels: Kernels, vocabulary: int, requests: int) -> None:
         self._kernels, self._vocabulary = kernels, vocabulary
         self._table = torch.empty(requests, vocabulary, dtype=torch.int32, device=kernels.device)
-        #: By serial, the longest unused first: its row, and how many output tokens that has counted.
+        #: Each history's row and the output tokens counted in it, by serial number, least recently used first.
         self._rows: OrderedDict[int, tuple[int, int]] = OrderedDict()
         kernels.warm_up(self._sample_at_random)
 
@@ -92,7 +92,7 @@ class Sampler:
         try:
             self._kernels.sample(logits, self.plan(samplings, histories, positions), self._table, tokens)
         except BaseException:
-            self._rows.clear()  # There is no telling what was counted.
+            self._rows.clear()  # A failed step may have counted some tokens.
             raise
         return tokens
 

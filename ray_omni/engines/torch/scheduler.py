@@ -19,11 +19,11 @@ STALLED_S = 0.5
 @dataclass(eq=False)
 class Seq:
     key: str
-    #: How many positions have a known input. Its owner raises it.
+    #: How many positions have a known input. It grows as tokens are sampled, or as an earlier stage sends more.
     length: int
-    #: Rotary positions (3, n) of the first n. The rest count on from there.
+    #: M-RoPE positions (3, n) of the first n tokens. Later tokens count on from the last of them.
     positions: torch.Tensor | None = None
-    #: A number for each of the first positions, equal only where the inputs are. They name prefixes.
+    #: The prefix cache's key for each prompt position. Equal keys mean equal inputs.
     identity: list[int] = field(default_factory=list)
     prefilled: Prefilled | None = None
 
@@ -55,7 +55,7 @@ class Span(NamedTuple):
 class Scheduler:
     def __init__(self, blocks: int, max_batch_tokens: int, prefix_caching: bool) -> None:
         self.pool = BlockPool(blocks)
-        #: In order of arrival, which is also who yields to whom.
+        #: In order of arrival. The latest are preempted first.
         self.seqs: dict[str, Seq] = {}
         self.preemptions = self.cached_tokens = self.computed_tokens = 0
         self._max_batch_tokens = max_batch_tokens
@@ -85,7 +85,7 @@ class Scheduler:
             if not self._make_room(seq, spans, now):
                 if admitting:
                     self._free(seq)
-                    # Smaller, later prompts must not keep this one out for ever.
+                    # Smaller, later prompts must not starve this one.
                     break
                 continue
             if admitting:

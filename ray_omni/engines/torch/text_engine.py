@@ -36,7 +36,7 @@ class _TextSeq:
     tokens: list[int]
     history: History
     states_sent: int = 0
-    #: By the item's place in the prompt. Dropped once past, and made again after a preemption.
+    #: Encoder outputs by item index. Each is freed once prefilled, and recomputed after a preemption.
     encoded: dict[int, torch.Tensor] = field(default_factory=dict)
 
 

@@ -44,7 +44,7 @@ class KvConnector(KVConnectorBase_V1):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self.config = vllm_config
-        # Beside the scheduler: what the driver offers, and what it reads after each step.
+        # In the scheduler's process: the KV caches to load, and the results of each step.
         self.offers: dict[str, torch.Tensor] = {}
         self.loaded: dict[str, range] = {}
         self.scheduled: SchedulerOutput | None = None

@@ -18,7 +18,7 @@ _SET_BY = {
     "enforce_eager": "stages.thinker.cuda_graphs",
     "kv_transfer_config": "stages.thinker.prefill",
 }
-#: These would break one token a step, one hidden state a KV slot, or the hooks that we install.
+#: The driver needs one token a step, one hidden state for each KV slot, and its own hooks. These would break that.
 _UNSUPPORTED = {
     "async_scheduling",
     "data_parallel_size",

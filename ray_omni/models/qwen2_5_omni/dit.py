@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from ray_omni.engines.torch.linear import projection
 from ray_omni.kernels import Kernels
 
-# The published sampler: ten times, crowded towards the start, and classifier-free guidance.
+# The published sampler: ten time points, denser at the start, and classifier-free guidance.
 _TIMES, _GUIDANCE = 10, 0.5
 
 
@@ -22,7 +22,7 @@ class _Block:
         self._qkv = projection(kernels, attention.to_q, attention.to_k, attention.to_v)
         linears = (attention.to_out[0], block.ff.ff[0], block.ff.ff[-1])
         self._out, self._widen, self._narrow = (projection(kernels, linear) for linear in linears)
-        # The times are fixed, so the shifts, scales and gates are too.
+        # The time points are fixed, so the shifts, scales and gates are too.
         modulation = block.attn_norm.linear(F.silu(times)).unflatten(1, (6, -1))
         modulation[:, [1, 4]] += 1
         self._modulation = [row.unbind() for row in modulation]

@@ -22,7 +22,7 @@ class Qwen25Reference(QwenReference):
             self.model.token2wav.float()  # As generate() does.
 
     def inputs(self, messages: Sequence[Message]) -> dict[str, Any]:
-        # The talker rejects the plain names.
+        # The talker rejects these arguments without their prefix.
         return {
             f"thinker_{name}" if name.startswith("pixel_values") else name: value
             for name, value in super().inputs(messages).items()

@@ -182,7 +182,7 @@ class Code2Wav:
         (_, steps, groups), device, extents = frames.shape, self._kernels.device, []
         turn, blocks_per_row = self._ring * BLOCK_SIZE, self._ring * self._transformer.kv_shape[0]
         for row, start in enumerate(starts):
-            # Attention is told of at most two earlier turns of the ring, so the block table has one width.
+            # The block table lists the ring three times. Positions wrap to fit, so its width is fixed.
             start = min(start, turn + start % turn)
             extents.append(([row * blocks_per_row + n for n in range(self._ring)] * 3, start, start + steps))
         codes = frames.reshape(-1, groups) + np.arange(groups) * self._config.codebook_size

@@ -23,7 +23,7 @@ class SendBuffer:
     def __init__(self) -> None:
         #: How long the most urgent message may wait, as a multiple of the usual.
         self.patience = _MOST_PATIENCE
-        self._notes: Outbox = defaultdict(list)
+        self._outbox: Outbox = defaultdict(list)
         #: Where each stream's last chunk is, by address, key and stream.
         self._last: dict[tuple[str, str, str], int] = {}
 
@@ -34,11 +34,11 @@ class SendBuffer:
                 self._add(address, message)
 
     def take(self) -> Outbox:
-        messages, self._notes, self._last, self.patience = self._notes, defaultdict(list), {}, _MOST_PATIENCE
+        messages, self._outbox, self._last, self.patience = self._outbox, defaultdict(list), {}, _MOST_PATIENCE
         return messages
 
     def _add(self, address: str, message: StageMessage) -> None:
-        messages = self._notes[address]
+        messages = self._outbox[address]
         if isinstance(message, Chunk):
             index = self._last.get((address, message.key, message.stream), len(messages))
             last = messages[index] if index < len(messages) else None

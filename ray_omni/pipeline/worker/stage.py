@@ -50,7 +50,8 @@ class Task(Generic[P, S]):
 
     @property
     def has_credit(self) -> bool:
-        return all(self.sent[stream] < limit for stream, limit in self.limits.items())
+        """A stream may always send its first item, by which its readers learn of any `skip`."""
+        return all(self.sent[name] < max(limit, self.origins[name] + 1) for name, limit in self.limits.items())
 
     def add_playback(self, seconds: float) -> None:
         self.due = max(self.due, time.monotonic()) + seconds

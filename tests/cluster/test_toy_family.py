@@ -1,0 +1,82 @@
+"""A family from one test file, on real Ray and behind the real routes, with a connector of a user's own."""
+
+import asyncio
+import json
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ray_omni import Message, Request, TextDelta
+from ray_omni.cluster import transport
+from tests.support.cluster import wait_until
+from tests.support.toy import assert_woven
+
+pytestmark = pytest.mark.slow
+
+WINDOW = 16
+SCALING = {"min": 1, "max": 2, "target": 4, "upscale_delay_s": 3, "downscale_delay_s": 3}
+TEXT = "abcdefghij" * 30
+
+
+@pytest.fixture
+def service(deploy, toy):
+    stages = {"shouter": {"replicas": SCALING}, "weaver": {"replicas": SCALING, "step_s": 0.01}}
+    return deploy(toy, stages=stages, flow={"tokens_ahead": WINDOW}, connector="tests.support.connectors:Zipped")
+
+
+def chat(service, text=TEXT):
+    body = {"messages": [{"role": "user", "content": text}], "stream": True}
+    lines = service.http.post("/v1/chat/completions", json=body).raise_for_status().text.splitlines()
+    chunks = [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: {")]
+    assert chunks[-1]["choices"][0]["finish_reason"] == "stop"
+    assert_woven("".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks), text)
+
+
+def test_it_is_batched(service):
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(chat, [service] * 3))
+    assert service.total("weaver", "stepped_requests") > 1.5 * service.total("weaver", "steps")
+
+
+def test_it_is_held_to_its_credit_and_survives_a_kill(service):
+    def ahead():
+        (shouter,), (weaver,) = (transport.addresses("omni", pool) for pool in ("shouter", "weaver"))
+        # In this order, time between the two can only make the difference smaller.
+        sent = asyncio.run(transport.ask_report(shouter, 30))["sent_shouted"]
+        return sent - asyncio.run(transport.ask_report(weaver, 30))["sent_woven"]
+
+    events, heard, leads = service.client.stream(Request([Message("user", 3 * TEXT)])), [], []
+    for event in events:
+        heard += [event.text] if isinstance(event, TextDelta) else []
+        if len(heard) == 3 and not leads:
+            leads = [ahead() for _ in range(10)]
+            os.kill(service.busy_pid("shouter"), signal.SIGKILL)
+    assert_woven("".join(heard), 3 * TEXT)
+    assert 0 < max(leads) <= WINDOW and service.status()["ingress"]["failovers"] == {"shouter": 1}
+
+
+def test_the_slow_stage_scales_up_and_back_alone(service):
+    """The shouter holds as many requests as the weaver, but they are waiting for credit."""
+    enough, shouters = threading.Event(), set()
+
+    def client(_):
+        while not enough.is_set():
+            chat(service)
+
+    def weavers_at_work():
+        shouters.update(transport.addresses("omni", "shouter"))
+        return sum(bool(replica["leases"]) for replica in service.replicas("weaver"))
+
+    with ThreadPoolExecutor(12) as threads:
+        results = threads.map(client, range(12))
+        try:
+            wait_until(lambda: weavers_at_work() == 2, 180)
+        finally:
+            enough.set()
+        list(results)
+    # One request at a time is little work, so the second replica goes while requests still run.
+    wait_until(lambda: chat(service, TEXT[:100]) or len(transport.addresses("omni", "weaver")) == 1, 180)
+    assert len(shouters) == 1
