@@ -43,8 +43,9 @@ def one_frame(tracer: Tracer, folder: Path) -> dict[str, Tally]:
 
 def start_every_stage(folder: Path) -> None:
     """A stage's warm-up launches each variant of the kernels that it will use."""
-    eager = {"cuda_graphs": False, "kv_cache_tokens": 2048}
-    stages = {"thinker": eager | {"engine": "torch"}, "talker": eager, "vocoder": eager | {"max_requests": 1}}
+    eager = {"cuda_graphs": False}
+    small = eager | {"kv_cache_tokens": 2048}
+    stages = {"thinker": small | {"engine": "torch"}, "talker": small, "vocoder": eager | {"max_requests": 1}}
     family = family_of(folder, stages=stages)
     if sound := getattr(family.config, "token2wav_config", None):
         sound.dit_config.num_hidden_layers = 1  # They are all alike, and slow to trace.

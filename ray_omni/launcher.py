@@ -49,7 +49,9 @@ def serve_until_stopped(args: Mapping[str, Any], host: str, port: int, metrics_p
         os.environ.setdefault("RAY_AUTH_SKIP_METRICS", "1")
     try:
         start_cluster(host, port, _metrics_export_port=metrics_port)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        # A shell starts a background job with SIGINT ignored.
+        for stop in signal.SIGINT, signal.SIGTERM:
+            signal.signal(stop, signal.default_int_handler)
         _say("Loading the stages...")
         _warm_up(serve.run(build(args), name=APP_NAME), info)
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"

@@ -104,7 +104,7 @@ async def test_no_form_gets_a_500(api):
 async def test_no_realtime_event_breaks_a_session(api):
     rng = random.Random(0)
     kinds = {
-        "session.update": ("session", realtime.Settings),
+        "session.update": ("session", realtime.SessionSettings),
         "response.create": ("response", realtime.ResponseOptions),
         "response.cancel": (None, realtime.Cancel),
         "input_audio_buffer.append": (None, realtime.Append),

@@ -16,12 +16,12 @@ def logits(monkeypatch):
     """Every version of the logits that were sampled from, by seed and position."""
     seen, call = defaultdict(list), Sampler.__call__
 
-    def message(self, rows, samplings, histories, positions):
+    def record(self, rows, samplings, histories, positions):
         for row, sampling, position in zip(rows, samplings, positions, strict=True):
             seen[sampling.seed, position].append(row.numpy().tobytes())
         return call(self, rows, samplings, histories, positions)
 
-    monkeypatch.setattr(Sampler, "__call__", message)
+    monkeypatch.setattr(Sampler, "__call__", record)
     return seen
 
 

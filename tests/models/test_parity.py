@@ -31,7 +31,7 @@ async def test_tokens_codes_and_sound(qwen, prompt):
 )
 def test_prompts_have_the_processors_tokens_and_positions(qwen, parts):
     messages, reference = [Message("user", parts)], reference_for(qwen)
-    prompt, expected = family_of(qwen).prompt(messages, speak=True), reference.inputs(messages)
+    prompt, expected = prompt_of(family_of(qwen), messages), reference.inputs(messages)
     assert prompt.token_ids == expected["input_ids"][0].tolist()
     positions, _ = reference.model.thinker.get_rope_index(
         *(expected.get(name) for name in ("input_ids", "image_grid_thw", "video_grid_thw", "attention_mask")),
