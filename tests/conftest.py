@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from contextlib import closing
@@ -14,6 +15,8 @@ stay_local()
 os.environ["RAY_allow_out_of_band_object_ref_serialization"] = "0"  # noqa: SIM112
 # By default Ray's workers yield to every other process, and the tests that run beside them would starve them.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
+# At its default of 0.1, an idle cluster's controller takes a twentieth of a core.
+os.environ["RAY_SERVE_CONTROL_LOOP_INTERVAL_S"] = "0.25"
 
 _near_ties_by_worker = []
 
@@ -42,11 +45,15 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _one_thread():
-    """Tiny tensors gain nothing from more, and stages that spin for the same cores lose much."""
+def _tuned_like_a_replica():
     import torch
 
+    from ray_omni.engines.torch import heap
+
+    # Tiny tensors gain nothing from more, and stages that spin for the same cores lose much.
     torch.set_num_threads(1)
+    heap.after_loading()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

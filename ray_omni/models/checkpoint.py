@@ -13,6 +13,7 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError, safe_open
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from ray_omni.pipeline.errors import ConfigError
 
@@ -107,6 +108,16 @@ class MissingFile(ConfigError):
     pass
 
 
+class _NoRandomValues(TorchFunctionMode):
+    """Drawing initial values for a meta tensor gives nothing, and would be most of the time that building takes."""
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function.__name__.endswith(("normal_", "uniform_")) and (tensor := kwargs.get("tensor", *args[:1])).is_meta:
+            return tensor
+        return function(*args, **kwargs)
+
+
 def _without_weights(build: Callable[[], M]) -> M:
     """Parameters go to the meta device, while buffers, which checkpoints leave out, are computed as usual."""
     builder = threading.get_ident()
@@ -116,5 +127,5 @@ def _without_weights(build: Callable[[], M]) -> M:
             return None
         return nn.Parameter(torch.empty_like(parameter, device="meta"), requires_grad=False)
 
-    with nn.modules.module.register_module_parameter_registration_hook(blank):  # type: ignore[arg-type]
+    with nn.modules.module.register_module_parameter_registration_hook(blank), _NoRandomValues():  # type: ignore[arg-type]
         return build()

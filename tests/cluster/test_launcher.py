@@ -89,6 +89,9 @@ def test_it_talks_only_to_this_machine_and_stops_cleanly(server):
             extra_body={"ignore_eos": True},
         )
         assert running.result()[0]
-    assert server.wait(120) == 0
+    try:
+        assert server.wait(120) == 0
+    finally:
+        server.terminate()  # Left running, it would hold gigabytes that later tests need.
     wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in processes), 30)
     assert "Traceback" not in server.log.read_text().partition("Stopping")[2]

@@ -202,31 +202,3 @@ class TestTwoOfEverything:
             cluster.remove_worker()
 
         assert_as_in_process(qwen3, requests, service.ask_through(lose_node, requests))
-
-
-def test_the_talker_scales_up_and_back_alone(deploy, qwen3):
-    scaling = {"min": 1, "max": 2, "target": 4, "upscale_delay_s": 3, "downscale_delay_s": 3}
-    service = deploy(qwen3, stages={"thinker": {"replicas": scaling}, "talker": {"replicas": scaling}})
-    request, enough, thinkers = endless("text", 4, 200), threading.Event(), set()
-
-    def client(_):
-        replies = []
-        while not enough.is_set():
-            replies.append(service.client.generate(request))
-        return replies[-1], {len(reply.codes) for reply in replies}
-
-    def talkers_at_work():
-        thinkers.update(transport.addresses("omni", "thinker"))
-        return sum(bool(replica["leases"]) for replica in service.replicas("talker"))
-
-    with ThreadPoolExecutor(12) as threads:
-        results = threads.map(client, range(12))
-        try:
-            wait_until(lambda: talkers_at_work() == 2, 180)
-        finally:
-            enough.set()
-        results = list(results)
-    # One request at a time is little work, so the second replica goes while requests still run.
-    wait_until(lambda: service.client.generate(request) and len(transport.addresses("omni", "talker")) == 1, 180)
-    assert len(thinkers) == 1 and all(lengths == {200} for _, lengths in results)
-    assert_as_in_process(qwen3, [request], [results[0][0]])

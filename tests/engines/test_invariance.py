@@ -39,16 +39,21 @@ async def test_batch_mates_chunks_prefixes_preemptions_and_crashes_change_no_bit
         chunks = {"max_batch_tokens": choose.choice([7, 13, 50])}
         return chunks | {"kv_cache_tokens": 208, "prefill": chunks if split else None}
 
+    def receive(stream, count):
+        return rig.until(lambda: rig.channel.counters[stream] > count)
+
     rig = Rig(qwen, stages={"thinker": cramped(seed == 1), "talker": cramped(seed == 2)})
-    calls, preemptions = list(map(rig.begin, requests)), 0
+    calls = list(map(rig.begin, requests))
     for pool, stream in ("thinker", "received_answer"), ("talker", "received_codes"):
-        more = rig.channel.counters[stream] + 70
-        await rig.until(lambda stream=stream, more=more: rig.channel.counters[stream] > more)
-        preemptions += rig.runner(pool).scheduler.preemptions
+        scheduler, before = rig.runner(pool).scheduler, rig.channel.counters[stream]
+        await receive(stream, before + 35)
+        # Whether the cramped cache preempts any by itself depends on the order of arrival.
+        await rig.until(lambda scheduler=scheduler: any(seq.computed for seq in scheduler.seqs.values()))
+        scheduler.preempt(max(scheduler.seqs.values(), key=lambda seq: seq.computed))
+        await receive(stream, before + 70)
         rig.crash(pool)
     await rig.until(lambda: all(call.done() for call in calls))
     for call, expected in zip(calls, alone, strict=True):
         assert_same(call.result(), expected)
     assert rig.failovers["thinker"] and rig.failovers["talker"]
-    assert preemptions + sum(rig.runner(pool).scheduler.preemptions for pool in ("thinker", "talker"))
     assert all(len(versions) > 1 and len(set(versions)) == 1 for versions in logits.values())

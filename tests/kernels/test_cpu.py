@@ -161,14 +161,17 @@ def test_what_is_compiled_is_cached_outside_the_package_and_follows_its_source(t
     before = set(package.rglob("*"))
 
     def is_loaded_from(cache):
-        # One small module, since all of them take half a minute.
+        # One small kernel, since the package's own take half a minute.
         code = """
-import sys, types, torch
+import sys, types
 package = sys.modules["ray_omni.kernels.cpu"] = types.ModuleType("ray_omni.kernels.cpu")
 package.__path__ = ["ray_omni/kernels/cpu"]
-from ray_omni.kernels.cpu import rows
-assert rows.copy(torch.ones(3)).sum() == 3
-print(rows._copy.function.cache_hits)
+from ray_omni.kernels.cpu.compiler import kernel
+def is_odd(task: int) -> bool:
+    return task % 2
+function = kernel(is_odd).function
+assert [function.ctypes(task, None) for task in (2, 3)] == [0, 1]
+print(function.cache_hits)
 """
         variables = os.environ | {"XDG_CACHE_HOME": str(cache), "NUMBA_CACHE_DIR": ""}
         return int(subprocess.check_output([sys.executable, "-B", "-c", code], cwd=tmp_path, env=variables))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ray_omni.models import family
+from ray_omni.models import replica
 from tests.support.equality import assert_best_choices, assert_matches_reference
 from tests.support.kernel_cases import CASES, Maker, check
 from tests.support.rig import Rig
@@ -34,7 +34,7 @@ def test_each_kernel_matches_its_torch_version(name, dtype):
 
 @pytest.mark.slow
 async def test_a_whole_request_matches_transformers(qwen3, monkeypatch):
-    monkeypatch.setattr(family, "load_kernels", cuda.CudaKernels)
+    monkeypatch.setattr(replica, "load_kernels", cuda.CudaKernels)
     small = {"kv_cache_tokens": 48, "max_requests": 1}
     stages = {"thinker": small | {"engine": "torch"}, "talker": small, "vocoder": {"max_requests": 1}}
     rig = Rig(qwen3, device=DEVICE, dtype="float32", stages=stages)
@@ -87,7 +87,7 @@ def test_a_kernel_that_stores_the_wrong_keys_is_caught():
 
 
 async def test_a_stage_serves_without_a_faulty_kernel_and_its_status_says_so(qwen3, monkeypatch):
-    monkeypatch.setattr(family, "load_kernels", _with_fault("experts", "differs"))
+    monkeypatch.setattr(replica, "load_kernels", _with_fault("experts", "differs"))
     small = {"kv_cache_tokens": 64, "max_requests": 1}
     stages = {"thinker": small | {"engine": "torch"}, "talker": small, "vocoder": {"max_requests": 1}}
     rig, request = Rig(qwen3, device=DEVICE, dtype="float32", stages=stages), endless("Hi there", 4, 4)

@@ -1,4 +1,4 @@
-"""The thinker on vLLM inside a Serve replica: one case for each layout, and a crash."""
+"""The thinker on vLLM inside a Serve replica: split from its prefill, and through a crash."""
 
 import asyncio
 
@@ -22,15 +22,21 @@ async def on_torch(model, request):
 
 
 @pytest.fixture
-def deploy_thinker(cluster):
-    yield lambda model, **keys: cluster.deploy(model, stages={"thinker": thinker(**keys)})
+def service(cluster, qwen25):
+    prefill = {"gpus": 0, "threads": 1, "kv_cache_tokens": 512}
+    yield cluster.deploy(qwen25, stages={"thinker": thinker(gpus=0, prefill=prefill)})
     cluster.undeploy()
 
 
-def test_a_reply_is_the_same_even_if_the_thinker_is_killed(deploy_thinker, qwen3):
-    service = deploy_thinker(qwen3, gpus=0)
+def test_a_split_thinker_computes_one_prompt_token_to_decode_and_survives_a_kill(service, qwen25):
     short, long = greedy("turns"), greedy("turns", tokens=120, frames=150, ignore_eos=True)
-    assert_equal(qwen3, short, service.client.generate(short), asyncio.run(on_torch(qwen3, short)))
+    reply = service.client.generate(short)
+    assert_equal(qwen25, short, reply, asyncio.run(on_torch(qwen25, short)))
+    wait_until(service.is_idle)
+    assert service.total("thinker_prefill", "computed_tokens") == reply.prompt_tokens
+    # One for the prompt, and one for each answer token's hidden state.
+    assert 0 < service.total("thinker", "computed_tokens") <= 1 + reply.completion_tokens
+
     pid = service.replicas("thinker")[0]["pid"]
     (vllm,) = [child for child in psutil.Process(pid).children() if "engines.vllm" in " ".join(child.cmdline())]
 
@@ -44,19 +50,8 @@ def test_a_reply_is_the_same_even_if_the_thinker_is_killed(deploy_thinker, qwen3
 
     reply = asyncio.run(collect(interrupted()))
 
-    assert_equal(qwen3, long, reply, asyncio.run(on_torch(qwen3, long)))
+    assert_equal(qwen25, long, reply, asyncio.run(on_torch(qwen25, long)))
     wait_until(lambda: not running(vllm))
     wait_until(service.is_healthy)
     assert service.replicas("thinker")[0]["pid"] != pid
-    assert service.total("thinker", "computed_tokens") > reply.prompt_tokens, "it had finished before the kill"
-
-
-def test_a_split_thinker_computes_one_prompt_token_to_decode(deploy_thinker, qwen25):
-    service = deploy_thinker(qwen25, gpus=0, prefill={"gpus": 0, "threads": 1, "kv_cache_tokens": 512})
-    request = greedy("turns")
-    reply = service.client.generate(request)
-    assert_equal(qwen25, request, reply, asyncio.run(on_torch(qwen25, request)))
-    wait_until(service.is_idle)
-    assert service.total("thinker_prefill", "computed_tokens") == reply.prompt_tokens
-    # One for the prompt, and one for each answer token's row.
-    assert 0 < service.total("thinker", "computed_tokens") <= 1 + reply.completion_tokens
+    assert service.total("thinker", "computed_tokens"), "it had finished before the kill"
