@@ -48,12 +48,13 @@ def main() -> None:
     parser.add_argument("--words", type=int, default=20_000)
     text = prose(parser.parse_args().words)
     with servers.ray_omni(DEFAULT_MODEL) as server, ThreadPoolExecutor(1) as threads:
+        (warmed,) = server.replicas("thinker")
         memory, reading = [server.memory_mb()], threads.submit(read_aloud, server.url, text)
         while not reading.done():
             time.sleep(5)
             memory.append(server.memory_mb())
         trace, tail = reading.result()
-        computed = sum(replica["computed_tokens"] for replica in server.replicas("thinker"))
+        computed = server.replicas("thinker")[0]["computed_tokens"] - warmed["computed_tokens"]
         sound = encode(np.frombuffer(tail, "<i2") / 32768, PCM_RATE, "wav")
         heard = httpx.post(f"{server.url}/v1/audio/transcriptions", files={"file": sound}, timeout=60).json()["text"]
     quarters = [max(quarter) for quarter in np.array_split(memory, 4)]
