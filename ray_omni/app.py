@@ -15,6 +15,7 @@ from ray_omni.cluster import placement, transport
 from ray_omni.cluster.deployments import bind_pool, deployment_options
 from ray_omni.cluster.garbage import Sweeper
 from ray_omni.cluster.metrics import IngressMetrics
+from ray_omni.cluster.periodic import repeat
 from ray_omni.cluster.replicas import ServeReplicas
 from ray_omni.config import Config, parse_config
 from ray_omni.models import open_family
@@ -45,7 +46,8 @@ class Ingress:
         self._service = Coordinator(family.frontend(), pools, config.flow, replicas, channel)
         self._metrics = IngressMetrics(self._service.pools)
         self._service.on_outcome = self._metrics.observe
-        self._tender = asyncio.create_task(self._tend())
+        self._sweeper = Sweeper()
+        self._tender = asyncio.create_task(repeat(1, self._tend))
 
     def __serve_build_asgi_app__(self) -> Any:
         # Serve's proxy sends the request id back by itself.
@@ -66,11 +68,9 @@ class Ingress:
         return await self._service.status()
 
     async def _tend(self) -> None:
-        sweeper, service = Sweeper(), self._service
-        while True:
-            sweeper.sweep_if_idle(service.in_flight, service.channel.counters["messages"])
-            self._metrics.update(service.in_flight, service.channel.counters, service.failovers)
-            await asyncio.sleep(1)
+        service = self._service
+        self._sweeper.sweep_if_idle(service.in_flight, service.channel.counters["messages"])
+        self._metrics.update(service.in_flight, service.channel.counters, service.failovers)
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from ray_omni.api.errors import TooLarge, UnknownModel, Unsupported, describe
 from ray_omni.pipeline.control.service import Ability, ModelInfo
-from ray_omni.pipeline.errors import BadRequest
+from ray_omni.pipeline.errors import BadRequest, quoted
 
 _OPENAI_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
 # Millions of tiny values fit in a body, and checking them would hold up the event loop for minutes.
@@ -79,7 +79,7 @@ def parse(kind: type[B], value: Any, root: str = "") -> B:
 
 def check_model(name: str | None, info: ModelInfo) -> None:
     if name and name != info.name:
-        raise UnknownModel(f"The model {name[:100]!r} is not served here. Use {info.name!r}.", "model")
+        raise UnknownModel(f"The model {quoted(name)} is not served here. Use {info.name!r}.", "model")
 
 
 def check_route(ability: Ability, info: ModelInfo) -> None:

@@ -15,6 +15,7 @@ from ray import serve
 from ray_omni.cluster import transport
 from ray_omni.cluster.garbage import Sweeper
 from ray_omni.cluster.metrics import StageMetrics
+from ray_omni.cluster.periodic import repeat
 from ray_omni.engines.torch import heap
 from ray_omni.models.family import Family
 from ray_omni.pipeline.protocol.messages import Lease
@@ -56,7 +57,8 @@ class StageReplica:
         self._step_timeout_s = settings.flow.step_timeout_s
         self._metrics = StageMetrics(pool)
         self._worker.start(threads)
-        self._watcher = asyncio.create_task(self._watch())
+        self._sweeper = Sweeper()
+        self._watcher = asyncio.create_task(repeat(_WATCH_PERIOD_S, self._watch))
         transport.publish_report(self._report)
         logger.info("The %s is ready, after %.0f s.", pool, time.monotonic() - started)
 
@@ -85,17 +87,14 @@ class StageReplica:
         return self._worker.report() | self._location
 
     async def _watch(self) -> None:
-        sweeper = Sweeper()
-        while True:
-            await asyncio.sleep(_WATCH_PERIOD_S)
-            if self._worker.fault or self._worker.seconds_in_turn() > self._step_timeout_s:
-                # A thread cannot be stopped. Dying moves the requests at once, and Serve starts a new replica.
-                logger.error("The %s is broken or stuck, and exits to be replaced.", self._worker.stage.pool)
-                os._exit(1)
-            # Ray does not cancel the calls of a caller that has died.
-            for ingress in self._worker.ingresses():
-                if await transport.is_dead(ingress):
-                    self._worker.evict(ingress)
-            report = self._worker.report()
-            self._metrics.update(report)
-            sweeper.sweep_if_idle(report["leases"], report["link"])
+        if self._worker.fault or self._worker.seconds_in_turn() > self._step_timeout_s:
+            # A thread cannot be stopped. Dying moves the requests at once, and Serve starts a new replica.
+            logger.error("The %s is broken or stuck, and exits to be replaced.", self._worker.stage.pool)
+            os._exit(1)
+        # Ray does not cancel the calls of a caller that has died.
+        for ingress in self._worker.ingresses():
+            if await transport.is_dead(ingress):
+                self._worker.evict(ingress)
+        report = self._worker.report()
+        self._metrics.update(report)
+        self._sweeper.sweep_if_idle(report["leases"], report["link"])

@@ -9,14 +9,20 @@ from typing import Any
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
-from ray_omni.pipeline.errors import BadRequest
+from ray_omni.pipeline.errors import BadRequest, ContextOverflow
 from ray_omni.pipeline.protocol.request import Message
+
+#: Tokenizing takes hundreds of bytes for each character, so a long text is first counted in slices of this many.
+_SLICE = 32_768
+#: More tokens than a cut between two slices can add.
+_TOKENS_PER_CUT = 32
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: Any, template: str, *, typed_parts: bool) -> None:
+    def __init__(self, tokenizer: Any, template: str, context: int, *, typed_parts: bool) -> None:
         """With `typed_parts` the template takes a list of parts for each message, and otherwise a string."""
         self.tokenizer = tokenizer
+        self.context = context
         self._template = template
         self._typed_parts = typed_parts
         # A copy that nothing reconfigures, so that threads can share it.
@@ -31,6 +37,7 @@ class ChatFormat:
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """Token ids, with the template's one placeholder for each media part."""
+        self._check_length([part for message in messages for part in message.parts if isinstance(part, str)])
         conversation = [{"role": message.role, "content": self._content(message)} for message in messages]
         try:
             text = self.tokenizer.apply_chat_template(
@@ -39,6 +46,21 @@ class ChatFormat:
         except TemplateError as error:
             raise BadRequest(f"The model's chat template refuses these messages: {error}", "messages") from None
         return self._encode(text)
+
+    def _check_length(self, texts: Sequence[str]) -> None:
+        """Refuse texts that are far beyond the context, having read no more of them than it takes to know that."""
+        text, least = "".join(texts), 0
+        if len(text) <= max(self.context, _SLICE):
+            return
+        for start in range(0, len(text), _SLICE):
+            (encoding,) = self._backend.encode_batch_fast([text[start : start + _SLICE]], add_special_tokens=False)
+            least += len(encoding) - _TOKENS_PER_CUT
+            self.check_tokens(least)
+
+    def check_tokens(self, least: int) -> None:
+        if least >= self.context:
+            message = f"The prompt takes at least {least} tokens, and the model has room for {self.context}."
+            raise ContextOverflow(message, "messages")
 
     def tokenize(self, text: str) -> list[int]:
         return self._encode(self._defuse(text))

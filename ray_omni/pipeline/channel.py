@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, get_args
 
@@ -20,7 +20,7 @@ Transport = Callable[[str, list[str], Parcel], None]
 _KINDS = {kind.__name__: kind for kind in get_args(StageMessage)}
 
 
-def pack(connector: Connector, messages: list[StageMessage]) -> Parcel:
+def pack(connector: Connector, messages: Sequence[StageMessage]) -> Parcel:
     return connector.pack([[type(message).__name__, message] for message in messages])
 
 
@@ -38,7 +38,7 @@ class Channel:
         self._transport = transport
         self._fetchers = ThreadPoolExecutor(4, thread_name_prefix="ray_omni-fetch")
 
-    def send(self, address: str, messages: list[StageMessage]) -> float:
+    def send(self, address: str, messages: Sequence[StageMessage]) -> float:
         """Send messages as one message, and return the seconds that took."""
         started = time.perf_counter()
         parcel = pack(self._connector, messages)

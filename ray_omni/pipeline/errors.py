@@ -25,6 +25,12 @@ class ContextOverflow(BadRequest):
     code = "context_length_exceeded"
 
 
+class CrashesStage(BadRequest):
+    """The request takes a stage down each time it runs. Clients retry a 5xx, and must not retry this."""
+
+    code = "crashes_stage"
+
+
 class Overloaded(OmniError):
     code = "overloaded"
     status = 429
@@ -62,6 +68,11 @@ class StageLost(Unavailable):
 
 class ConfigError(ValueError):
     """The deployment cannot start as configured. The message names the key."""
+
+
+def quoted(value: str) -> str:
+    """A client's own value, for a message. Only its start, since it may be megabytes long."""
+    return repr(value[:100]) + "..." * (len(value) > 100)
 
 
 def error_from_code(code: str, message: str, param: str | None) -> OmniError:

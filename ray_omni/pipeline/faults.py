@@ -13,7 +13,7 @@ logger = logging.getLogger("ray_omni")
 T = TypeVar("T")
 
 
-def isolate(batch: Sequence[T], run: Callable[[Sequence[T]], None], fail: Callable[[T, Exception], None]) -> None:
+def isolate(batch: Sequence[T], run: Callable[[Sequence[T]], object], fail: Callable[[T, Exception], None]) -> None:
     """Run a batch, and if it raises, each member alone. `run` must change nothing until it cannot fail."""
     if not batch:
         return

@@ -34,7 +34,9 @@ class Scripted:
 
     def __init__(self, context=1000, inputs=("audio", "image", "video"), abilities=("chat", "speech", "transcription")):
         voices = ("Ethan", "Nova") if "speech" in abilities else ()
-        self.info = ModelInfo("scripted", frozenset(abilities), frozenset(inputs), voices, RATE, context)
+        self.info = ModelInfo("scripted", frozenset(abilities), frozenset(inputs), voices, RATE, 1000)
+        #: The replica's, which may be less than the model's.
+        self.context = context
         self.requests, self.transcribed, self.missing = [], [], []
         self.running = self.steps = 0
         self.repeats = 1
@@ -49,11 +51,12 @@ class Scripted:
             await self._meet(self.before)
             parts = [part for message in request.messages for part in message.parts]
             tokens = sum(len(part.split()) if isinstance(part, str) else 1 for part in parts)
-            if tokens >= self.info.context:
+            if tokens >= self.context:
                 raise ContextOverflow("The prompt is too long.", "messages")
             if request.voice and request.voice.title() not in self.info.voices:
                 raise BadRequest("voice must be Ethan or Nova.", "voice")
-            yield Started("id", tokens, ["heard" for p in parts if isinstance(p, Audio) and self.has_listener])
+            transcripts = ["heard" for p in parts if isinstance(p, Audio) and self.has_listener]
+            yield Started("id", tokens, transcripts, self.context - tokens)
             words = WORDS[: request.thinker.max_tokens] * self.repeats
             for index, word in enumerate(words):
                 self.steps += 1

@@ -141,8 +141,8 @@ async def test_trimming_can_be_turned_off():
         assert (await call.until("error")).error.code == "context_length_exceeded"
 
 
-@pytest.mark.parametrize(("has_listener", "clips"), [(True, 1), (False, 2)])
-async def test_old_audio_becomes_its_transcript_or_is_dropped_at_the_limit(service, has_listener, clips):
+@pytest.mark.parametrize("has_listener", [True, False])
+async def test_old_audio_becomes_its_transcript_or_is_dropped_at_the_limit(service, has_listener):
     service.has_listener = has_listener
     async with serving(service, limits={"max_items": 2}) as api, api.realtime(audio=MANUAL) as call:
         for _ in range(3):
@@ -150,7 +150,17 @@ async def test_old_audio_becomes_its_transcript_or_is_dropped_at_the_limit(servi
             await call.sdk.input_audio_buffer.commit()
             await call.answer()
     turns = [part for role, part in prompt(service) if role == "user"]
-    assert turns[:-clips] == ["heard", "heard"] * has_listener and turns[-clips].seconds == 1
+    assert turns[:-1] == ["heard", "heard"] * has_listener and turns[-1].seconds == 1
+
+
+async def test_turns_are_dropped_rarely_and_many_at_a_time(service):
+    async with serving(service, limits={"max_items": 8}) as api, api.realtime(audio=MANUAL) as call:
+        for _ in range(15):
+            await call.say(PCM)
+            await call.sdk.input_audio_buffer.commit()
+            await call.answer()
+    turns = [sum(message.role == "user" for message in request.messages) for request in service.requests]
+    assert turns == [1, 2, 3, 4, 5, 6, 7, 8, 4, 5, 6, 7, 8, 4, 5]
 
 
 async def test_silence_and_noise_start_no_turn_and_never_fill_the_buffer(service):

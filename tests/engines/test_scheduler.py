@@ -8,7 +8,7 @@ import pytest
 
 from ray_omni.engines.torch import scheduler as scheduling
 from ray_omni.engines.torch.blocks import BLOCK_SIZE, BlockPool
-from ray_omni.engines.torch.scheduler import STALLED_S, Scheduler, Seq
+from ray_omni.engines.torch.scheduler import PACED_STEP_S, STALLED_S, Scheduler, Seq
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -85,3 +85,66 @@ def test_every_sequence_finishes_and_reads_only_its_own_prefix(monkeypatch, seed
 
     assert not (waiting or scheduler.seqs) and scheduler.pool.free == scheduler.pool.total
     assert scheduler.preemptions and bool(scheduler.cached_tokens) == caches
+
+
+class Simulation:
+    """A scheduler on a device that takes `token_s` for each token."""
+
+    def __init__(self, monkeypatch, positions, token_s=1e-5):
+        self.now, self.token_s, self.ends, self.finished = 1.0, token_s, {}, []
+        monkeypatch.setattr(scheduling, "time", SimpleNamespace(monotonic=lambda: self.now))
+        self.scheduler = Scheduler(positions // BLOCK_SIZE, 512, False)
+
+    def add(self, key, prompt, new):
+        self.scheduler.add(Seq(key, prompt))
+        self.ends[key] = prompt + new
+
+    def step(self):
+        spans = self.scheduler.schedule(list(self.scheduler.seqs.values()))
+        seconds = self.token_s * sum(end - start for _, start, end in spans)
+        self.now += seconds
+        for span in spans:
+            self.scheduler.commit(span)
+            if span.end == self.ends[span.seq.key]:
+                self.scheduler.remove(span.seq.key)
+                self.finished.append(span.seq.key)
+            span.seq.length += span.end == span.seq.length
+        return seconds
+
+
+@pytest.mark.parametrize("positions", [32_768, 65_536], ids=["waiting for blocks", "being computed"])
+def test_a_short_prompt_passes_a_giant(monkeypatch, positions):
+    device = Simulation(monkeypatch, positions)
+    device.add("stream", 1000, 500)
+    device.step(), device.step()
+    device.add("giant", 32_000, 1)
+    device.step()
+    device.add("hi", 10, 3)
+    for _ in range(4):
+        device.step()
+    assert device.finished == ["hi"] and not device.scheduler.preemptions
+
+
+@pytest.mark.parametrize(("positions", "prompt"), [(32_768, 900), (32_768, 20), (10**6, 900)])
+def test_a_giant_finishes_though_others_never_stop_coming(monkeypatch, positions, prompt):
+    device = Simulation(monkeypatch, positions, token_s=2e-4)
+    device.add("stream", 1000, 50)
+    device.add("giant", 32_700, 1)
+    for number in range(1500):
+        device.add(str(number), prompt, 60)
+        device.step()
+        if "giant" in device.finished:
+            break
+    assert "giant" in device.finished and number > 50
+
+
+@pytest.mark.parametrize("token_s", [2e-4, 1e-3])
+def test_a_long_prompt_takes_short_steps_only_beside_a_running_stream(monkeypatch, token_s):
+    device = Simulation(monkeypatch, 32_768, token_s)
+    device.add("stream", 10, 20)
+    device.step()
+    device.add("giant", 30_000, 1)
+    beside = [device.step() for _ in range(20)]
+    assert device.finished == ["stream"]
+    assert max(beside) < 1.1 * PACED_STEP_S and min(beside[2:]) > 0.8 * PACED_STEP_S
+    assert device.step() == pytest.approx(512 * token_s)

@@ -13,9 +13,10 @@ from ray_omni.engines.prompt import Prompt
 from ray_omni.engines.settings import ThinkerSettings
 from ray_omni.engines.torch.text_engine import TorchEngine
 from ray_omni.models.cascade.chat_model import load_chat_model
+from ray_omni.models.pauses import split_at_pauses
 from ray_omni.models.piper.voice import Voice, load_onnxruntime
 from ray_omni.models.replica import Replica
-from ray_omni.models.whisper.listener import SAMPLE_RATE, split_at_pauses
+from ray_omni.models.whisper.listener import SAMPLE_RATE, WINDOW_S
 from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.protocol.graph import PoolId
 from ray_omni.pipeline.protocol.messages import Chunk
@@ -101,7 +102,7 @@ def test_long_audio_is_cut_at_pauses_with_nothing_dropped():
     samples = torch.randn(70 * SAMPLE_RATE)
     for second in (20, 41, 60):
         samples[second * SAMPLE_RATE :][: SAMPLE_RATE // 2] = 0
-    windows = split_at_pauses(samples)
+    windows = split_at_pauses(samples, SAMPLE_RATE, WINDOW_S)
     assert torch.equal(torch.cat(windows), samples) and len(windows) == 4
     assert not any(window[-100:].any() for window in windows[:-1])
 

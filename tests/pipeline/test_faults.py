@@ -9,7 +9,7 @@ import torch
 
 from ray_omni import OmniError, Reply
 from ray_omni.engines.torch import sampler
-from ray_omni.pipeline.errors import NumericalError, OutOfMemory, StageLost
+from ray_omni.pipeline.errors import CrashesStage, NumericalError, OutOfMemory
 from ray_omni.pipeline.protocol.messages import Chunk, Job, Replay
 from ray_omni.stages.streams import ANSWER, AUDIO, CODES
 from tests.support.equality import assert_equal, assert_same
@@ -116,7 +116,7 @@ async def test_a_request_that_keeps_killing_its_stage_fails_alone(qwen3):
             rig.crash("talker")
 
     replies = await rig.run(*requests, each_turn=poison)
-    assert isinstance(replies[2], StageLost) and "each time" in str(replies[2])
+    assert isinstance(replies[2], CrashesStage) and "each time" in str(replies[2])
     for number in (0, 1, 3):
         assert_equal(qwen3, requests[number], replies[number], expected[number])
     await rig.assert_empty()

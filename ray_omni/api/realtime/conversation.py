@@ -11,7 +11,7 @@ from ray_omni.media.decode import decoded_bytes
 from ray_omni.media.fetch import read_inline
 from ray_omni.media.limits import Limits
 from ray_omni.media.turns import InputBuffer
-from ray_omni.pipeline.errors import BadRequest
+from ray_omni.pipeline.errors import BadRequest, quoted
 from ray_omni.pipeline.protocol.request import Audio, Part
 
 _MAX_ITEMS = 1000
@@ -106,7 +106,7 @@ class Conversation:
         for item in self.items:
             if item.id == item_id:
                 return item
-        raise BadRequest(f"The conversation has no item {item_id!r}.", param)
+        raise BadRequest(f"The conversation has no item {quoted(item_id)}.", param)
 
     def before(self, item: Item) -> str | None:
         index = self.items.index(item) if item in self.items else 0
@@ -115,14 +115,17 @@ class Conversation:
     def add(self, item: Item, after: str | None = None) -> list[Item]:
         """Returns the oldest items, if some had to go to keep the session's memory within the limits."""
         if any(other.id == item.id for other in self.items):
-            raise BadRequest(f"The conversation already has an item {item.id!r}.", "item.id")
+            raise BadRequest(f"The conversation already has an item {quoted(item.id)}.", "item.id")
         if after in (None, "root"):
             self.items.insert(0 if after else len(self.items), item)
         else:
             self.items.insert(self.items.index(self.find(str(after), "previous_item_id")) + 1, item)
-        dropped = []
-        while self._is_too_large() and len(self.items) > 1:
+        dropped, is_full = [], self._exceeds(1)
+        # Down to half, since each drop makes the next turn compute its whole prompt again.
+        while is_full and self._exceeds(0.5) and len(self.items) > 1:
             oldest = min((old for old in self.items if old is not item), key=lambda old: old.role == "system")
+            if oldest.role == "system" and not self._exceeds(1):
+                break
             dropped += self.remove([oldest])
         return dropped
 
@@ -132,10 +135,10 @@ class Conversation:
         self.items = [item for item in self.items if item not in found]
         return found
 
-    def _is_too_large(self) -> bool:
+    def _exceeds(self, share: float) -> bool:
         parts = [part for item in self.items for part in item.parts]
         return (
-            len(self.items) > _MAX_ITEMS
-            or sum(not isinstance(part, str) for part in parts) > self._limits.max_items
-            or sum(map(decoded_bytes, parts)) > self._limits.max_decoded_bytes
+            len(self.items) > share * _MAX_ITEMS
+            or sum(not isinstance(part, str) for part in parts) > share * self._limits.max_items
+            or sum(map(decoded_bytes, parts)) > share * self._limits.max_decoded_bytes
         )

@@ -115,8 +115,7 @@ class Response:
     async def _fitted_stream(self) -> AsyncGenerator[Event, None]:
         """Only the service can count a prompt's tokens, so ask with fewer turns until it fits."""
         connection, items = self._connection, self._prompt
-        context, limit = connection.service.info.context or 0, self._settings.max_output_tokens
-        room = min(context // 4, limit or _ANSWER_TOKENS)
+        wanted = self._settings.max_output_tokens or _ANSWER_TOKENS
         while True:
             fewer = without_oldest(items) if self._settings.truncation == "auto" else items
             can_trim = len(fewer) < len(items)
@@ -129,7 +128,8 @@ class Response:
                 else:
                     assert isinstance(started, Started)
                     use_transcripts(items, started.transcripts)
-                    if started.prompt_tokens + room <= context or not can_trim:
+                    room = started.room
+                    if room is None or room >= min(wanted, (started.prompt_tokens + room) // 4) or not can_trim:
                         await self._begin(started, items)
                         async for event in events:
                             yield event

@@ -5,6 +5,7 @@ import time
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,10 @@ from ray_omni.engines.torch.blocks import BLOCK_SIZE, BlockPool, blocks_for
 
 #: A sequence that has been unable to move for this long gives its blocks to any other, so stages cannot deadlock.
 STALLED_S = 0.5
+#: Beside running streams, a prompt this long is computed in chunks that take about `PACED_STEP_S`, which is less
+#: than a frame of speech lasts.
+LONG_PROMPT, PACED_STEP_S = 256, 0.06
+_LEAST_PACED_TOKENS = 32
 
 
 @dataclass(eq=False)
@@ -34,6 +39,14 @@ class Seq:
 
     def __post_init__(self) -> None:
         self.shift = 0.0 if self.positions is None else float(self.positions.max()) + 1 - self.positions.shape[1]
+
+    @property
+    def remaining(self) -> int:
+        return self.length - self.computed
+
+    @property
+    def is_decoding(self) -> bool:
+        return bool(self.blocks) and self.remaining <= 1
 
     def slot(self, position: int) -> int:
         return self.blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
@@ -60,6 +73,11 @@ class Scheduler:
         self.preemptions = self.cached_tokens = self.computed_tokens = 0
         self._max_batch_tokens = max_batch_tokens
         self._prefix_caching = prefix_caching
+        self._paced_tokens = _LEAST_PACED_TOKENS
+        self._scheduled_at: float | None = None
+        #: How many tokens of the step are from prompts, and from long ones.
+        self._prompt_tokens = self._long_tokens = 0
+        self._decode_step_s = 0.0
 
     def add(self, seq: Seq) -> None:
         self.seqs[seq.key] = seq
@@ -69,31 +87,18 @@ class Scheduler:
             self._free(seq)
 
     def schedule(self, runnable: Sequence[Seq]) -> list[Span]:
-        """The step's spans. Running streams come before new prompts."""
-        now = time.monotonic()
+        """The step's spans: running streams first, and then prompts."""
+        now = self._scheduled_at = time.monotonic()
         for seq in runnable:
             seq.last_runnable = now
-        waiting = [seq for seq in self.seqs.values() if seq.last_runnable == now and seq.computed < seq.length]
+        waiting = [seq for seq in self.seqs.values() if seq.last_runnable == now and seq.remaining > 0]
         spans: dict[str, Span] = {}
         budget = self._max_batch_tokens
-        for seq in sorted(waiting, key=lambda seq: not seq.blocks or seq.length - seq.computed > 1):
-            if not budget:
-                break
-            admitting = not seq.blocks
-            if admitting:
-                self._share_prefix(seq)
-            if not self._make_room(seq, spans, now):
-                if admitting:
-                    self._free(seq)
-                    # Smaller, later prompts must not starve this one.
-                    break
-                continue
-            if admitting:
-                self.cached_tokens += seq.computed
-            seq.blocks += [self.pool.take() for _ in range(blocks_for(seq.length) - len(seq.blocks))]
-            start = max(seq.computed, len(seq.prefilled["kv"][0])) if seq.prefilled else seq.computed
-            spans[seq.key] = span = Span(seq, start, min(seq.length, start + budget))
-            budget -= span.end - span.start
+        for seq in [seq for seq in waiting if seq.is_decoding][:budget]:
+            budget -= self._take(seq, 1, spans, now)
+        self._prompt_tokens = self._long_tokens = 0
+        if prompts := [seq for seq in waiting if not seq.is_decoding and seq.key not in spans]:
+            self._schedule_prompts(prompts, budget, spans, now)
         return list(spans.values())
 
     def follow(self, spans: Sequence[Span]) -> list[Span]:
@@ -113,6 +118,9 @@ class Scheduler:
         if self._prefix_caching:
             for block in range(seq.computed // BLOCK_SIZE, min(span.end, len(seq.identity)) // BLOCK_SIZE):
                 self.pool.publish(seq.blocks[block], seq.digest(block))
+        if self._scheduled_at is not None:
+            self._pace(max(time.monotonic() - self._scheduled_at, 1e-6))
+            self._scheduled_at = None
         self.computed_tokens += span.end - span.start
         seq.computed = span.end
 
@@ -120,6 +128,55 @@ class Scheduler:
         """The sequence keeps its inputs, and computes them again when there is room."""
         self.preemptions += 1
         self._free(seq)
+
+    def _schedule_prompts(self, prompts: list[Seq], budget: int, spans: dict[str, Span], now: float) -> None:
+        """In order of arrival, but much shorter ones pass the first, with up to half of the budget."""
+        first, *later = prompts
+        short = sorted((seq for seq in later if 2 * seq.remaining < first.remaining), key=lambda seq: seq.remaining)
+        # Others may be admitted while it waits for earlier sequences, and not once it waits only for later ones.
+        is_next = not first.blocks and self._fits_without_later(first, now)
+        passing = 0 if is_next else budget // 2
+        paced = self._paced_tokens if any(seq.is_decoding for seq in self.seqs.values()) else budget
+        for turn, seq in enumerate([*short, first, *later]):
+            is_long, is_passing = seq.length > LONG_PROMPT, turn < len(short)
+            most = min(budget, passing) if is_passing else budget
+            if is_long:
+                most = min(most, (paced // 2 if is_passing else paced) - self._long_tokens)
+            is_barred = is_next and not (first.blocks or seq.blocks or seq is first)
+            if most > 0 and not is_barred and seq.key not in spans:
+                taken = self._take(seq, most, spans, now)
+                budget, passing = budget - taken, passing - taken
+                self._prompt_tokens += taken
+                self._long_tokens += taken * is_long
+
+    def _pace(self, step_s: float) -> None:
+        """Size the next chunk by the step just taken. Where decoding alone is slow, prompts still get as much time."""
+        if not self._prompt_tokens:
+            self._decode_step_s = step_s
+        elif self._long_tokens:
+            wanted_s = max(PACED_STEP_S, 2 * self._decode_step_s)
+            self._paced_tokens = max(_LEAST_PACED_TOKENS, int(self._prompt_tokens * wanted_s / step_s))
+
+    def _fits_without_later(self, seq: Seq, now: float) -> bool:
+        earlier = takewhile(lambda other: other is not seq, self.seqs.values())
+        held = {block for other in earlier if now - other.last_runnable <= STALLED_S for block in other.blocks}
+        return blocks_for(seq.length) + len(held) <= self.pool.total
+
+    def _take(self, seq: Seq, most: int, spans: dict[str, Span], now: float) -> int:
+        """Give a sequence its blocks and a span, if there is room. Returns the span's length."""
+        admitting = not seq.blocks
+        if admitting:
+            self._share_prefix(seq)
+        if not self._make_room(seq, spans, now):
+            if admitting:
+                self._free(seq)
+            return 0
+        if admitting:
+            self.cached_tokens += seq.computed
+        seq.blocks += [self.pool.take() for _ in range(blocks_for(seq.length) - len(seq.blocks))]
+        start = max(seq.computed, len(seq.prefilled["kv"][0])) if seq.prefilled else seq.computed
+        spans[seq.key] = span = Span(seq, start, min(seq.length, start + most))
+        return span.end - span.start
 
     def _free(self, seq: Seq) -> None:
         self.pool.release(seq.blocks)

@@ -33,7 +33,7 @@ class Cascade(ChatFamily):
         tokenizer = AutoTokenizer.from_pretrained(self.checkpoint.name)
         if not tokenizer.chat_template:
             raise ConfigError(f"model: {self.settings.model} has no chat template, so it is not a chat model")
-        return ChatFormat(tokenizer, tokenizer.get_chat_template(), typed_parts=False)
+        return ChatFormat(tokenizer, tokenizer.get_chat_template(), self.max_positions() - 1, typed_parts=False)
 
     def frontend(self) -> CascadeFrontend:
         return CascadeFrontend(self, self._whisper, self._piper)

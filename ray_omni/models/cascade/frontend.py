@@ -24,7 +24,7 @@ class CascadeFrontend(Frontend):
             frozenset({"audio"}),
             tuple(piper.voices),
             piper.sample_rate,
-            family.max_positions() - 1,
+            family.chat.context,
         )
 
     def plan_chat(self, request: Request) -> Plan:

@@ -38,7 +38,9 @@ class QwenFamily(ChatFamily):
 
     @cached_property
     def chat(self) -> ChatFormat:
-        return ChatFormat(self.processor.tokenizer, self.processor.chat_template, typed_parts=True)
+        return ChatFormat(
+            self.processor.tokenizer, self.processor.chat_template, self.max_positions() - 1, typed_parts=True
+        )
 
     def frontend(self) -> QwenFrontend:
         return QwenFrontend(self)

@@ -8,20 +8,25 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ray_omni.engines.prompt import Prompt
-from ray_omni.models.planning import plan_reading, plan_thinking, stage_sampling, stage_seed
+from ray_omni.models.pauses import split_at_pauses
+from ray_omni.models.planning import at_rate, plan_reading, plan_thinking, stage_sampling, stage_seed
 from ray_omni.models.qwen.prompts import PromptWriter
 from ray_omni.models.qwen.speech import SAMPLE_RATE
 from ray_omni.pipeline.control.frontend import Frontend
 from ray_omni.pipeline.control.service import ModelInfo
 from ray_omni.pipeline.errors import BadRequest
+from ray_omni.pipeline.protocol.events import TextDelta
 from ray_omni.pipeline.protocol.graph import Plan, Work
 from ray_omni.pipeline.protocol.request import Audio, Message, Request, Sampling
-from ray_omni.stages.streams import codes_delta, speech_streams
+from ray_omni.stages.streams import codes_delta, speech_streams, text_delta
 from ray_omni.stages.talker import TalkerParams
 from ray_omni.stages.vocoder import VocoderParams
 
 if TYPE_CHECKING:
     from ray_omni.models.qwen.family import QwenFamily
+
+#: A recording is transcribed in windows of up to this long, so that its length is not bound by the context.
+_WINDOW_S = 300
 
 
 class QwenFrontend(Frontend):
@@ -34,7 +39,7 @@ class QwenFrontend(Frontend):
             frozenset({"audio", "image", "video"}),
             tuple(family.voices()) if family.speaks else (),
             SAMPLE_RATE,
-            family.max_positions() - 1,
+            family.chat.context,
         )
 
     def plan_chat(self, request: Request) -> Plan:
@@ -53,12 +58,24 @@ class QwenFrontend(Frontend):
         return replace(reading + speaking, prompt_tokens=len(prompt.token_ids))
 
     def plan_transcription(self, audio: Audio, language: str | None) -> Plan:
-        if audio.is_wordless:
-            return Plan()
+        rate = audio.sample_rate
+        windows = [Audio(window.numpy(), rate) for window in split_at_pauses(at_rate(audio, rate), rate, _WINDOW_S)]
         ask = f"Transcribe the speech{f' (language: {language})' if language else ''}. Write nothing else."
+        return self._plan_windows([window for window in windows if not window.is_wordless], ask)
+
+    def _plan_windows(self, windows: list[Audio], ask: str) -> Plan:
+        """The first window now, and the others after it. Each text begins with a space."""
+        if not windows:
+            return Plan()
         # More tokens than anyone says, so that a model that loops ends soon.
-        sampling = Sampling(temperature=0, max_tokens=32 + math.ceil(12 * audio.seconds))
-        return self.plan(Request([Message("user", [audio, ask])], thinker=sampling))
+        sampling = Sampling(temperature=0, max_tokens=32 + math.ceil(12 * windows[0].seconds))
+        plan = self.plan(Request([Message("user", [windows[0], ask])], thinker=sampling))
+        space = iter(" ")
+        answer = replace(plan.streams[0], to_event=lambda items: _after(next(space, ""), text_delta(items)))
+        # Nobody asked for that many tokens, so a replica need not have room for them all.
+        work = {"thinker": replace(plan.work["thinker"], new_tokens=None)}
+        then = (lambda _: self._plan_windows(windows[1:], ask)) if windows[1:] else None
+        return replace(plan, work=work, streams=[answer], then=then)
 
     def _prepare(self, request: Request, messages: Sequence[Message]) -> tuple[Prompt, Plan]:
         """The prompt, and the talker's and the vocoder's part in the request."""
@@ -72,3 +89,7 @@ class QwenFrontend(Frontend):
         codes = {"journaled": True, "to_event": codes_delta if request.return_codes else None}
         streams = speech_streams(self._flow, SAMPLE_RATE, family.frame_samples(), **codes)
         return prompt, Plan({"talker": talker, "vocoder": vocoder}, streams)
+
+
+def _after(text: str, delta: TextDelta) -> TextDelta:
+    return replace(delta, text=text + delta.text)

@@ -55,15 +55,23 @@ class PromptWriter:
         if placeholders != [self._tokens[type(part).__name__.lower()] for _, part in media]:
             raise BadRequest("The model's chat template has no place for some of this media.", "messages")
         sounds = [part.sound if isinstance(part, Video) else part for _, part in media]
-        clips = iter(self._hear([sound for sound in sounds if isinstance(sound, Audio)]))
+        heard = [sound for sound in sounds if isinstance(sound, Audio)]
+        # Before the features are made, since they take many times the memory of the sound.
+        self._chat.check_tokens(len(template_ids) - len(media) + sum(map(self._least_tokens, heard)))
+        clips = iter(self._hear(heard))
         parts, layout = iter(media), _Layout()
         for token in template_ids:
             if token in self._tokens.values():
                 self._place(layout, *next(parts), clips)
+                self._chat.check_tokens(len(layout.tokens))
             else:
                 layout.add_text(token)
         seen = any(item.kind != "audio" for item in layout.media)
         return Prompt(layout.tokens, torch.tensor(layout.positions).T.contiguous() if seen else None, layout.media)
+
+    def _least_tokens(self, clip: Audio) -> int:
+        extractor = self._processor.feature_extractor
+        return self._rules.audio_tokens(max(int(clip.seconds * extractor.sampling_rate) // extractor.hop_length - 1, 1))
 
     def _place(self, layout: "_Layout", param: str, part: Audio | Image | Video, clips: Iterator[MediaItem]) -> None:
         cells: list[tuple[MediaItem, list[float]]] = []

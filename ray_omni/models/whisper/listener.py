@@ -9,8 +9,9 @@ import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
+from ray_omni.models.pauses import split_at_pauses
 from ray_omni.models.replica import Replica
-from ray_omni.pipeline.errors import BadRequest
+from ray_omni.pipeline.errors import BadRequest, quoted
 from ray_omni.pipeline.faults import isolate
 from ray_omni.pipeline.protocol.request import Audio
 from ray_omni.pipeline.worker.stage import Stage, Task
@@ -19,24 +20,12 @@ from ray_omni.pipeline.worker.stage import Stage, Task
 TRANSCRIPTS = "transcripts"
 SAMPLE_RATE = 16_000
 #: Whisper hears 30 s at a time, and drops words near the end of a full window.
-_WINDOW, _SEARCH, _PAUSE = 25 * SAMPLE_RATE, 8 * SAMPLE_RATE, SAMPLE_RATE // 5
+WINDOW_S = 25
 _BATCH_WINDOWS = 8
 #: A conversation sends its earlier clips again with every turn.
 _REMEMBERED_WINDOWS = 1024
 #: More than anyone says, so that a window on which Whisper loops ends soon.
 _TOKENS_PER_SECOND = 12
-
-
-def split_at_pauses(samples: torch.Tensor) -> list[torch.Tensor]:
-    """Windows that Whisper can take, each ending at the quietest moment near its limit."""
-    windows = []
-    while len(samples) > _WINDOW:
-        step = _PAUSE // 4
-        loudness = samples[_WINDOW - _SEARCH : _WINDOW].square().unfold(0, _PAUSE, step).sum(1)
-        cut = _WINDOW - _SEARCH + int(loudness.argmin()) * step + _PAUSE // 2
-        windows.append(samples[:cut])
-        samples = samples[cut:]
-    return [*windows, samples]
 
 
 @dataclass(eq=False)
@@ -71,7 +60,11 @@ class WhisperListener(Stage[ListenerParams, _Listening]):
 
     def _open(self, task: _ListenerTask) -> None:
         clips = [clip.clone() for clip in task.params.clips]
-        windows = [(number, window) for number, clip in enumerate(clips) for window in split_at_pauses(clip)]
+        windows = [
+            (number, window)
+            for number, clip in enumerate(clips)
+            for window in split_at_pauses(clip, SAMPLE_RATE, WINDOW_S)
+        ]
         audible = [(n, w) for n, w in windows if len(w) and not Audio(w.numpy(), SAMPLE_RATE).is_wordless]
         task.state = _Listening(self._language(task.params.language), audible, [[] for _ in clips])
 
@@ -124,7 +117,7 @@ class WhisperListener(Stage[ListenerParams, _Listening]):
         name = wanted.lower().replace("_", "-").partition("-")[0]
         code = TO_LANGUAGE_CODE.get(name, name)
         if code not in (self._languages or {"en"}):
-            raise BadRequest(f"The listener does not know the language {wanted!r}.", "language")
+            raise BadRequest(f"The listener does not know the language {quoted(wanted)}.", "language")
         return code
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Collection, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from functools import partial
 from typing import Any, Protocol
@@ -16,6 +16,7 @@ from ray_omni.pipeline.protocol.graph import INGRESS, Affinity, StreamSpec
 from ray_omni.pipeline.protocol.messages import (
     Abort,
     Chunk,
+    Cleared,
     Credit,
     Failed,
     Finished,
@@ -28,6 +29,10 @@ from ray_omni.pipeline.protocol.messages import (
 
 #: Leases outlive their attempt by a moment, and the event loop holds tasks only weakly.
 _holders: set[asyncio.Task[None]] = set()
+#: A lease whose `Abort` was lost is ended after this long, by the costlier way of cancelling its call.
+_RELEASE_S = 2
+#: New chunks that end probation. The first ones may be only what the crashed replica had made and not yet sent.
+_CHUNKS_TO_CLEAR = 3
 
 
 class ReplicaSet(Protocol):
@@ -61,6 +66,9 @@ class Attempt:
         self.inbox: asyncio.Queue[StageMessage | None] = asyncio.Queue()
         #: The pool whose replica died under this attempt, if one did.
         self.crashed: str | None = None
+        #: See `Suspicion.probation`. Set before the leases are taken.
+        self.probation: dict[str, bool] = {}
+        self._new_chunks: Counter[str] = Counter()
         self._routing, self._journal, self._feeds = routing, journal, feeds
         self._address, self._send = address, send
         self._held: dict[str, asyncio.Task[None]] = {}
@@ -72,13 +80,11 @@ class Attempt:
         #: By stream: the credit that its source has, or for one of the ingress's, the items sent and then its end.
         self._given: Counter[str] = Counter()
 
-    async def take_leases(
-        self, replicas: ReplicaSet, alone: Collection[str], affinity: Affinity, timeout_s: float
-    ) -> None:
+    async def take_leases(self, replicas: ReplicaSet, affinity: Affinity, timeout_s: float) -> None:
         """One order for all requests rules out deadlock. Going from the last stage keeps the first free for others."""
         for pool in reversed(self._routing.pools):
             granted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-            lease = replicas.lease(pool, self.key, self._address, pool in alone, affinity)
+            lease = replicas.lease(pool, self.key, self._address, pool in self.probation, affinity)
             holder = self._held[pool] = asyncio.create_task(self._hold(pool, lease, granted))
             _holders.add(holder)
             holder.add_done_callback(_holders.discard)
@@ -150,7 +156,10 @@ class Attempt:
 
     def _read(self, message: StageMessage | None) -> None:
         if isinstance(message, Chunk):
+            known = self._journal.streams[message.stream].length
             self._journal.accept(message)
+            if self.probation and message.offset + len(message.items) > known:
+                self._count_progress(message.stream)
         elif isinstance(message, Failed):
             raise error_from_code(message.code, message.message, message.param)
         elif isinstance(message, Progress):
@@ -165,6 +174,14 @@ class Attempt:
             self._journal.record_stage(message.pool, message.timings)
             for stream in self._routing.inputs(message.pool):
                 self.give_credit(stream.name)
+
+    def _count_progress(self, stream: str) -> None:
+        for pool, can_end in list(self.probation.items()):
+            if can_end and not self.crashed and stream in self._routing.witnesses(pool):
+                self._new_chunks[pool] += 1
+                if self._new_chunks[pool] == _CHUNKS_TO_CLEAR:
+                    del self.probation[pool]
+                    self._send(self.leases[pool].address, Cleared(self.key))
 
     def _limit(self, name: str) -> int:
         return min(map(self._allowance, self._routing.readers.get(name, ())), default=sys.maxsize)
@@ -204,6 +221,8 @@ class Attempt:
         holder = self._held.pop(pool)
         if lease := self.leases.get(pool):
             self._send(lease.address, Abort(self.key))
+            timer = asyncio.get_running_loop().call_later(_RELEASE_S, holder.cancel)
+            holder.add_done_callback(lambda _: timer.cancel())
         else:
             holder.cancel()
 

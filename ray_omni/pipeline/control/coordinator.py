@@ -17,20 +17,17 @@ from ray_omni.pipeline.control.feed import Feed
 from ray_omni.pipeline.control.frontend import Frontend
 from ray_omni.pipeline.control.journal import Journal
 from ray_omni.pipeline.control.routing import Routing
+from ray_omni.pipeline.control.suspicion import Suspicion
 from ray_omni.pipeline.errors import BadRequest, OmniError, Overloaded, StageLost, TimedOut
-from ray_omni.pipeline.faults import public_error
-from ray_omni.pipeline.protocol.events import Done, Event, Started, collect
+from ray_omni.pipeline.faults import isolate, public_error
+from ray_omni.pipeline.protocol.events import Done, Event, Started, TextDelta
 from ray_omni.pipeline.protocol.graph import INGRESS, Plan, PoolId
-from ray_omni.pipeline.protocol.messages import Outbox, StageMessage
+from ray_omni.pipeline.protocol.messages import Failed, Outbox, StageMessage
 from ray_omni.pipeline.protocol.request import Audio, Request
 from ray_omni.pipeline.settings import Flow
 
 logger = logging.getLogger("ray_omni")
 
-#: After this many crashes of one pool a request is a suspect, and no two suspects share a replica.
-_CRASHES_TO_SUSPECT = 2
-#: A suspect gets two tries alone, so that one unrelated crash does not condemn it.
-_CRASHES_TO_FAIL = 4
 _MAX_ATTEMPTS = 20
 _RETRY_PAUSE_S = 0.05
 
@@ -81,7 +78,8 @@ class Coordinator:
     async def transcribe(self, audio: Audio, language: str | None = None) -> str:
         if not isinstance(audio, Audio):
             raise BadRequest(f"Expected a ray_omni.Audio, not a {type(audio).__name__}.", "audio")
-        return (await collect(self._events(partial(self._frontend.plan_transcription, audio, language)))).text.strip()
+        async with aclosing(self._events(partial(self._frontend.plan_transcription, audio, language))) as events:
+            return "".join([event.text async for event in events if isinstance(event, TextDelta)]).strip()
 
     async def status(self) -> dict[str, Any]:
         reports = await asyncio.gather(*map(self._replicas.reports, self.pools))
@@ -153,26 +151,24 @@ class Coordinator:
 
     async def _run(self, request: _Admitted, plan: Plan) -> None:
         """Make attempts at a plan until one ends without losing a stage."""
-        routing, journal, crashes = Routing(plan, self._pool_ids), request.journal, Counter[str]()
+        routing, journal, suspicion = Routing(plan, self._pool_ids), request.journal, Suspicion()
         journal.open_streams(plan.streams)
         with ExitStack() as stack:
             feeds = {name: stack.enter_context(closing(Feed(name, plan.inputs[name], journal))) for name in plan.inputs}
             while True:
                 key = f"{request.id}.{next(request.attempt_numbers)}"
                 attempt = request.attempt = Attempt(key, routing, journal, feeds, self.channel.address, self._send_soon)
-                suspected = [pool for pool, count in crashes.items() if count >= _CRASHES_TO_SUSPECT]
+                attempt.probation = suspicion.probation()
                 try:
-                    await attempt.take_leases(self._replicas, suspected, plan.affinity, self._flow.stall_timeout_s)
+                    await attempt.take_leases(self._replicas, plan.affinity, self._flow.stall_timeout_s)
                     await self._start(request, attempt, plan, routing)
                     await attempt.follow(self._flow.stall_timeout_s)
                     return
                 except StageLost as lost:
                     logger.warning("request %s: %s", request.label, lost)
                     if crashed := attempt.crashed:
-                        crashes[crashed] += 1
                         self.failovers[crashed] += 1
-                        if crashes[crashed] >= _CRASHES_TO_FAIL:
-                            raise StageLost(f"The {crashed} crashed each time that it ran this request.") from None
+                        suspicion.record_crash(crashed, crashed in attempt.probation)
                     if journal.timings["attempts"] >= _MAX_ATTEMPTS:
                         raise
                 finally:
@@ -183,12 +179,13 @@ class Coordinator:
 
     async def _start(self, request: _Admitted, attempt: Attempt, plan: Plan, routing: Routing) -> None:
         """Send each pool its job, if the request fits the replicas that it was given."""
-        for name, lease in attempt.leases.items():
-            plan.work[routing.pools[name].stage].check_fit(routing.pools[name], lease.context)
+        pools = routing.pools.items()
+        rooms = [plan.work[pool.stage].check_fit(pool, attempt.leases[name].context) for name, pool in pools]
         if not (request.has_started or plan.then):
             request.has_started = True
-            request.journal.tell(Started(request.label, plan.prompt_tokens, list(plan.transcripts)))
-        for name, pool in routing.pools.items():
+            room = min(filter(None, rooms), default=None)
+            request.journal.tell(Started(request.label, plan.prompt_tokens, list(plan.transcripts), room))
+        for name, pool in pools:
             work, address = plan.work[pool.stage], attempt.leases[name].address
             job = attempt.job(name, request.label, work.params)
             if work.has_media:
@@ -205,7 +202,12 @@ class Coordinator:
     def _flush(self) -> None:
         outbox, self._outbox = self._outbox, defaultdict(list)
         for address, messages in outbox.items():
-            self.channel.send(address, messages)
+            isolate(messages, partial(self.channel.send, address), self._undeliverable)
+
+    def _undeliverable(self, message: StageMessage, error: Exception) -> None:
+        request = self._requests.get(message.key.partition(".")[0])
+        shown = public_error(error, "connector", request.label if request else message.key)
+        self._route([Failed(message.key, INGRESS, shown.code, shown.message)])
 
     def _deliver(self, messages: list[StageMessage]) -> None:
         if not self._loop.is_closed():

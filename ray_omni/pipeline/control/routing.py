@@ -39,5 +39,11 @@ class Routing:
     def outputs(self, pool: str) -> list[Edge]:
         return [edge for edge in self.edges if edge.source == pool]
 
+    def witnesses(self, pool: str) -> set[str]:
+        """The nearest streams by which the ingress sees that a pool makes progress."""
+        edges = self.outputs(pool)
+        own = {edge.stream.name for edge in edges if edge.target == INGRESS}
+        return own or {name for edge in edges for name in self.witnesses(edge.target)}
+
     def inputs(self, pool: str) -> list[StreamSpec]:
         return [edge.stream for edge in self.edges if edge.target == pool]

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterable
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-from ray_omni.pipeline.errors import BadRequest
+from ray_omni.pipeline.errors import BadRequest, quoted
 from ray_omni.pipeline.protocol.events import Event
 from ray_omni.pipeline.protocol.request import Audio, Request
 
@@ -37,7 +37,7 @@ class ModelInfo:
         for voice in self.voices:
             if wanted is None or voice.casefold() == wanted.casefold():
                 return voice
-        raise BadRequest(f"Unknown voice {wanted!r}. The voices are {', '.join(self.voices)}.", "voice")
+        raise BadRequest(f"Unknown voice {quoted(wanted or '')}. The voices are {', '.join(self.voices)}.", "voice")
 
 
 class Service(Protocol):

@@ -20,6 +20,8 @@ class Started:
     prompt_tokens: int
     #: The text of each audio part. Empty for models that take audio directly.
     transcripts: list[str]
+    #: The fewest positions that any of its replicas has left after the prompt. None if none has a limit.
+    room: int | None = None
 
 
 @dataclass(frozen=True)

@@ -65,17 +65,20 @@ class Work:
     #: Whether `params` holds large tensors, which are packed off the event loop.
     has_media: bool = False
 
-    def check_fit(self, pool: PoolId, context: int | None) -> None:
-        """Refuse a request that could never finish in this context."""
+    def check_fit(self, pool: PoolId, context: int | None) -> int | None:
+        """Refuse a request that could never finish in this context. Returns the room for new tokens, if limited."""
         if context is None:
-            return
+            return None
         prompt, new, param = self.prompt_tokens, self.new_tokens, self.new_tokens_param
         if prompt >= context:
             message = f"The prompt takes {prompt} tokens in the {pool}, which has room for {context}."
             raise ContextOverflow(message, "messages")
-        if new and pool.role != "prefill" and prompt + new > context:
+        if pool.role == "prefill":
+            return None
+        if new and prompt + new > context:
             message = f"The prompt's {prompt} tokens and {new} more for {param} exceed the {pool}'s {context}."
             raise ContextOverflow(message, param)
+        return context - prompt
 
 
 class Affinity(NamedTuple):
@@ -98,7 +101,7 @@ class Plan:
     #: What `Started` tells the caller.
     prompt_tokens: int = 0
     transcripts: Sequence[str] = ()
-    #: Makes a plan to run after this one, from the journaled streams. The caller hears only of the last.
+    #: Makes a plan to run after this one, from the journaled streams. `Started` and `Done` tell only of the last.
     then: Callable[[Mapping[str, Stream]], "Plan"] | None = None
 
     def __add__(self, part: "Plan") -> "Plan":

@@ -80,8 +80,15 @@ class Abort:
 
 
 @dataclass
+class Cleared:
+    """The request's probation is over, so the replica may take the next suspect."""
+
+    key: str
+
+
+@dataclass
 class Progress:
-    """A stage has consumed this many items of each input, or has received all of its input."""
+    """How much of each input a stage has consumed. It also says that the stage is still at work on the request."""
 
     key: str
     pool: str
@@ -106,7 +113,7 @@ class Failed:
     param: str | None = None
 
 
-StageMessage = Job | Chunk | Credit | Abort | Progress | Finished | Failed
+StageMessage = Job | Chunk | Credit | Abort | Cleared | Progress | Finished | Failed
 #: Messages by the address that they go to.
 Outbox = dict[str, list[StageMessage]]
 

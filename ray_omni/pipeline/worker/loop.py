@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -17,7 +17,18 @@ import torch
 
 from ray_omni.pipeline.channel import Channel
 from ray_omni.pipeline.faults import isolate, public_error
-from ray_omni.pipeline.protocol.messages import Abort, Chunk, Credit, Failed, Finished, Job, Lease, Outbox, StageMessage
+from ray_omni.pipeline.protocol.messages import (
+    Abort,
+    Chunk,
+    Cleared,
+    Credit,
+    Failed,
+    Finished,
+    Job,
+    Lease,
+    Outbox,
+    StageMessage,
+)
 from ray_omni.pipeline.worker.send_buffer import SendBuffer
 from ray_omni.pipeline.worker.stage import Stage
 
@@ -35,6 +46,7 @@ class _Tenant:
 
     ingress: str
     release: Callable[[], object]
+    end_probation: Callable[[], object]
     #: Messages that overtook the job. None once it has come.
     early: list[StageMessage] | None = field(default_factory=list)
 
@@ -53,17 +65,23 @@ class Worker:
         self._turn_began: float | None = None
         self._thread: threading.Thread | None = None
         self._stopping = False
-        self._quarantine = asyncio.Lock()
+        self._probation = asyncio.Lock()
         channel.deliver = self._deliver
         stage.send_now = channel.send
 
     async def lease(self, key: str, ingress: str, alone: bool = False) -> AsyncGenerator[Lease, None]:
-        """Hold a lease until an `Abort` comes or the call is cancelled. Only one `alone` lease is held at a time."""
-        loop, released = asyncio.get_running_loop(), asyncio.Event()
-        async with self._quarantine if alone else nullcontext():
+        """Hold a lease until an `Abort` comes or the call is cancelled.
+
+        An `alone` lease waits until the one before it has ended or is `Cleared`.
+        """
+        soon, released = asyncio.get_running_loop().call_soon_threadsafe, asyncio.Event()
+        with ExitStack() as probation:
+            if alone:
+                await self._probation.acquire()
+                probation.callback(self._probation.release)
             if self.fault or self._stopping:
                 return
-            self._tenants[key] = _Tenant(ingress, lambda: loop.call_soon_threadsafe(released.set))
+            self._tenants[key] = _Tenant(ingress, partial(soon, released.set), partial(soon, probation.close))
             try:
                 yield Lease(self.channel.address, self.stage.context)
                 await released.wait()
@@ -153,6 +171,8 @@ class Worker:
                     self._read(held)
         elif isinstance(message, Failed):
             self._send({tenant.ingress: [message]})
+        elif isinstance(message, Cleared):
+            tenant.end_probation()
         elif tenant.early is not None:
             tenant.early.append(message)
         elif isinstance(message, Chunk):
@@ -166,7 +186,7 @@ class Worker:
         timings |= {message.key: task.timings for message in messages if (task := self.stage.tasks.get(message.key))}
 
         def send(address: str, some: Sequence[StageMessage]) -> None:
-            seconds = self.channel.send(address, list(some))
+            seconds = self.channel.send(address, some)
             for key in timings.keys() & {message.key for message in some}:
                 timings[key]["transfer_s"] += seconds
 

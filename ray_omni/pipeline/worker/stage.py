@@ -19,6 +19,8 @@ S = TypeVar("S")
 #: While some request has less than this many seconds left to play, one with `COMFORTABLE_S` more waits.
 URGENT_S = 0.5
 COMFORTABLE_S = 4.0
+#: Long work with no output yet, such as a prefill or a transcription, tells the ingress this often that it is moving.
+HEARTBEAT_S = 1.0
 
 
 class Task(Generic[P, S]):
@@ -36,6 +38,7 @@ class Task(Generic[P, S]):
         self.limits = dict(job.limits)
         self.depends_on: dict[str, int] = {}
         self.reported = Progress(job.key, "", dict.fromkeys(job.report_every, 0), not job.inputs)
+        self.reported_at = time.monotonic()
         self.timings: dict[str, float] = defaultdict(float, start=time.time())
         #: When playback will reach the end of what this stage has made, on the monotonic clock.
         self.due = time.monotonic()
@@ -118,6 +121,7 @@ class Stage(ABC, Generic[P, S]):
     def step(self) -> Outbox:
         ready = [task for task in list(self.tasks.values()) if task.has_credit and self.guard(task, self._ready)]
         self.runnable = len(ready)
+        batch: Sequence[Task[P, S]] = ()
         if ready:
             started = time.perf_counter()
             batch = self._advance(ready)
@@ -126,8 +130,9 @@ class Stage(ABC, Generic[P, S]):
             for task in batch:
                 task.timings["busy_s"] += seconds
         starved = {key for key, task in self.tasks.items() if task.has_credit} - {task.key for task in ready}
+        moved = {task.key for task in batch}
         for task in self.tasks.values():
-            self._report(task, task.key in starved)
+            self._report(task, task.key in starved, task.key in moved)
         outbox, self._outbox = self._outbox, defaultdict(list)
         return outbox
 
@@ -177,7 +182,7 @@ class Stage(ABC, Generic[P, S]):
             self.fail(task, error)
             return None
 
-    def _report(self, task: Task[P, S], starved: bool) -> None:
+    def _report(self, task: Task[P, S], starved: bool, moved: bool) -> None:
         """Tell the ingress how far the inputs are consumed, so that their sources get credit."""
         last, every, inputs = task.reported, task.job.report_every, task.inputs
         consumed = {name: max(self._consumed(task, name), last.consumed[name]) for name in every}
@@ -186,7 +191,9 @@ class Stage(ABC, Generic[P, S]):
             name = min(consumed, key=lambda name: (inputs[name].complete, inputs[name].length - consumed[name]))
             consumed[name] = inputs[name].length
         is_due = any(consumed[name] - last.consumed[name] >= every[name] for name in every)
-        if is_due or task.has_all_input != last.has_all_input:
+        is_silent = moved and time.monotonic() - task.reported_at >= HEARTBEAT_S
+        if is_due or is_silent or task.has_all_input != last.has_all_input:
+            task.reported_at = time.monotonic()
             task.reported = Progress(task.key, self.pool, consumed, task.has_all_input)
             self._outbox[task.job.ingress].append(task.reported)
 

@@ -1,0 +1,93 @@
+"""What is too long is refused before it costs much, and what is only long gets through."""
+
+import asyncio
+import subprocess
+import sys
+import time
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from ray_omni import Audio, BadRequest, Message, Request
+from ray_omni.models.qwen import frontend
+from ray_omni.models.qwen.prompts import PromptWriter
+from ray_omni.pipeline.errors import ContextOverflow
+from ray_omni.pipeline.worker import stage
+from tests.support.rig import Rig, family_of, prompt_of
+from tests.support.samples import clip, greedy
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux caps a process's data")
+def test_a_huge_text_is_refused_within_100_mb(qwen3, pytestconfig):
+    code = f"""
+import psutil, pytest, resource
+from tests.support.rig import family_of
+from ray_omni import BadRequest, Message, Request
+plan = family_of({str(qwen3)!r}).frontend().plan
+plan(Request([Message("user", "hello")]))
+resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 100_000_000,) * 2)
+text = "hello world " * 170_000
+for request in Request([Message("user", text)]), Request(say=text, speak=True):
+    with pytest.raises(BadRequest, match="at least"):
+        plan(request)
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=pytestconfig.rootpath, check=True)
+
+
+def test_a_text_of_many_characters_and_few_tokens_is_not_refused(qwen3):
+    family = family_of(qwen3)
+    count = family.chat.context - 100
+    assert len(prompt_of(family, [Message("user", "assistant" * count)]).token_ids) > count
+
+
+def test_too_much_sound_is_refused_before_any_features_are_made(qwen):
+    silence = Audio(np.zeros(1800 * 8000, "float32"), 8000)
+    with mock.patch.object(PromptWriter, "_hear") as hear, pytest.raises(ContextOverflow):
+        prompt_of(family_of(qwen), [Message("user", [silence] * 3)])
+    hear.assert_not_called()
+
+
+@pytest.mark.parametrize("seconds", [0.01, 0.31, 1.0049, 2, 7.777])
+def test_a_clips_tokens_are_never_overestimated(qwen, seconds):
+    family = family_of(qwen)
+    (item,) = prompt_of(family, [Message("user", [clip(seconds)])]).media
+    assert 0 <= len(item.indices) - family.frontend()._writer._least_tokens(clip(seconds)) <= 1
+
+
+async def test_a_recording_beyond_the_context_is_transcribed_in_windows(qwen, monkeypatch):
+    monkeypatch.setattr(frontend, "_WINDOW_S", 9)
+    rig, rate = Rig(qwen, stages={"thinker": {"kv_cache_tokens": 320}}), 16_000
+    pause = np.zeros(rate // 5, "float32")
+    parts = [np.concatenate([pause[1600:], gain * clip(8).samples, pause[1600:]]) for gain in (1, 0.5, 0.8, 0.3)]
+
+    async def transcribe(samples):
+        call = asyncio.create_task(rig.transcribe(Audio(samples, rate)))
+        await rig.until(call.done)
+        return call.result()
+
+    whole = await transcribe(np.concatenate(parts))
+    assert whole.split() == [word for part in parts for word in (await transcribe(part)).split()] != []
+    await rig.assert_empty()
+
+
+async def test_long_work_with_no_output_is_not_taken_for_a_stall(qwen3, monkeypatch):
+    monkeypatch.setattr(stage, "HEARTBEAT_S", 0)
+    rig = Rig(qwen3, flow={"stall_timeout_s": 1}, stages={"thinker": {"max_batch_tokens": 4}})
+    reply = await rig.one(greedy("why? " * 30, frames=0), each_turn=lambda: time.sleep(0.04))
+    assert reply.timings["first_text_s"] > 1.5
+
+
+async def test_an_error_quotes_only_the_start_of_a_long_value(qwen3):
+    with pytest.raises(BadRequest, match="Unknown voice 'xxx") as refusal:
+        await Rig(qwen3).one(greedy(voice="x" * 100_000))
+    assert len(str(refusal.value)) < 300
+
+
+async def test_started_tells_the_room_in_the_replicas_rather_than_in_the_model(qwen3):
+    rig = Rig(qwen3, stages={"thinker": {"kv_cache_tokens": 160}})
+    events = rig.stream(Request([Message("user", "Hello")]))
+    started = await anext(events)
+    await events.aclose()
+    assert started.prompt_tokens + started.room == 159
