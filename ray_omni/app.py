@@ -18,7 +18,7 @@ from ray_omni.cluster.metrics import IngressMetrics
 from ray_omni.cluster.periodic import repeat
 from ray_omni.cluster.replicas import ServeReplicas
 from ray_omni.config import Config, parse_config
-from ray_omni.models import open_family
+from ray_omni.models import open_family, pin_revisions
 from ray_omni.models.family import Family
 from ray_omni.pipeline.control.coordinator import Coordinator
 from ray_omni.pipeline.errors import ConfigError
@@ -80,6 +80,7 @@ def build(args: Mapping[str, Any]) -> serve.Application:
         pkgutil.resolve_name(config.connector)
     except (ImportError, AttributeError) as error:
         raise ConfigError(f"connector: cannot import {config.connector}") from error
+    config = pin_revisions(config)
     family = open_family(config)
     nodes, can_grow = placement.survey_cluster()
     gpus = placement.share_gpus(family.pools.values(), sum(node.get("GPU", 0) for node in nodes))

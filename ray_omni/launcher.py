@@ -17,7 +17,7 @@ from ray import serve
 from ray_omni import Audio, Message, Request, Sampling
 from ray_omni.app import build
 from ray_omni.config import parse_config
-from ray_omni.models import open_family
+from ray_omni.models import open_family, pin_revisions
 from ray_omni.pipeline.control.service import ModelInfo
 from ray_omni.pipeline.errors import ConfigError
 
@@ -39,6 +39,7 @@ def serve_until_stopped(args: Mapping[str, Any], host: str, port: int, metrics_p
     config = parse_config(args)
     _check_port(host, port)
     _say(f"Fetching {config.model} and what goes with it, unless it is here already...")
+    config = pin_revisions(config)
     family = open_family(config)
     family.check()
     info = family.frontend().info
@@ -53,7 +54,7 @@ def serve_until_stopped(args: Mapping[str, Any], host: str, port: int, metrics_p
         for stop in signal.SIGINT, signal.SIGTERM:
             signal.signal(stop, signal.default_int_handler)
         _say("Loading the stages...")
-        _warm_up(serve.run(build(args), name=APP_NAME), info)
+        _warm_up(serve.run(build({**args, "revisions": config.revisions}), name=APP_NAME), info)
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         _say(
             f"\nReady at {url}. Open it in a browser, point an OpenAI client at {url}/v1, or try:\n\n"

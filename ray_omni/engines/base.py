@@ -34,6 +34,7 @@ class EngineSpec:
     #: The hidden state that the talker reads, as an index into transformers' `hidden_states`: -1 is the last,
     #: normed one, and n is the input of layer n. None if the talker reads none.
     capture_layer: int | None
+    revision: str | None = None
 
 
 @dataclass(eq=False)

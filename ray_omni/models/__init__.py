@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.piper.voice import names_voices
@@ -12,6 +12,8 @@ from ray_omni.models.piper.voice import names_voices
 if TYPE_CHECKING:
     from ray_omni.models.family import Family
     from ray_omni.pipeline.settings import Settings
+
+S = TypeVar("S", bound="Settings")
 
 #: By `model_type` in config.json. A Piper voice has no such file, and is known by its name.
 FAMILIES = {
@@ -26,6 +28,11 @@ _CASCADE = "ray_omni.models.cascade.family:Cascade"
 
 def open_family(settings: Settings) -> Family:
     """Reads only config.json. A key under `stages` that the model has no use for is refused."""
-    model = settings.model
-    kind = "piper" if names_voices(model) else Checkpoint(model).json("config.json").get("model_type", "")
+    checkpoint = Checkpoint(settings.model, settings.revision_of(settings.model))
+    kind = "piper" if names_voices(settings.model) else checkpoint.json("config.json").get("model_type", "")
     return pkgutil.resolve_name(FAMILIES.get(kind, _CASCADE))(settings)
+
+
+def pin_revisions(settings: S) -> S:
+    """Settings under which every replica, whenever it starts, loads the files that the hub has now."""
+    return settings.model_copy(update={"revisions": open_family(settings).commits()})

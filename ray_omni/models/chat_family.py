@@ -92,7 +92,7 @@ class ChatFamily(Family):
 
     def _build_engine(self, replica: Replica) -> Engine:
         where = (replica.dtype, replica.device, replica.settings)
-        spec = EngineSpec(self.checkpoint.name, *where, self.thinker, self.capture_layer)
+        spec = EngineSpec(self.checkpoint.name, *where, self.thinker, self.capture_layer, self.checkpoint.revision)
         if self._engine_name(replica.device.type == "cuda") == "torch":
             return TorchEngine(self.text_model(replica), spec, replica.graphs())
         # By name, because models must import without vLLM.

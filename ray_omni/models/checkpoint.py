@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError, safe_open
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from ray_omni.models.hub import MissingFile, fetch_file, is_cached
 from ray_omni.pipeline.errors import ConfigError
 
 M = TypeVar("M", bound=nn.Module)
 
 
 class Checkpoint:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.revision = revision
         self.name = str(Path(name).expanduser()) if name.startswith("~") else name
         self._files: dict[str, Any] = {}
 
@@ -30,29 +30,40 @@ class Checkpoint:
             if not (path := Path(self.name, filename)).is_file():
                 raise MissingFile(f"model: {self.name} has no {filename}")
             return path
-        try:
-            return Path(hf_hub_download(self.name, filename))
-        except EntryNotFoundError as error:
-            raise MissingFile(f"model: could not get {filename} of {self.name} from the hub") from error
-        except (OSError, ValueError) as error:
-            raise ConfigError(f"model: {self.name} is neither a folder nor a model that the hub gives us") from error
+        return fetch_file(self.name, filename, self.revision)
+
+    def commit(self, filename: str = "config.json") -> dict[str, str]:
+        """The commit that the revision is at now, by hub id, going by one of its files. A folder has none."""
+        if Path(self.name).is_dir():
+            return {}
+        return {self.name: self.path(filename).parents[filename.count("/")].name}
 
     def json(self, filename: str, *, optional: bool = False) -> dict[str, Any]:
         try:
-            return json.loads(self.path(filename).read_text(encoding="utf-8"))
+            return json.loads((path := self.path(filename)).read_bytes())
         except MissingFile:
             if optional:
                 return {}
             raise
+        except (json.JSONDecodeError, UnicodeError) as error:
+            raise _damaged(path) from error
+
+    def pretrained(self, kind: Any, **options: Any) -> Any:
+        """One of transformers' classes, from this revision."""
+        return kind.from_pretrained(self.name, revision=self.revision, **options)
+
+    def pretrained_model(self, kind: Any, **options: Any) -> Any:
+        self.download_weights()  # Its errors say more than those of transformers.
+        return self.pretrained(kind, **options)
 
     def download_weights(self) -> None:
         with suppress(MissingFile):  # Weights in another format are fetched when they are loaded.
             for shard in sorted(set(self._shards.values())):
-                self.path(shard)
+                self._open(shard)
 
     def stores_bfloat16(self, prefix: str) -> bool:
         """Whether every tensor under `prefix` is stored so. It reads only their headers."""
-        with suppress(MissingFile, SafetensorError):  # Loading says what is wrong.
+        with suppress(MissingFile, SafetensorError):  # Loading says which tensor is missing.
             shards = ((name, shard) for name, shard in self._shards.items() if name.startswith(prefix))
             return all(self._open(shard).get_slice(name).get_dtype() == "BF16" for name, shard in shards)
         return False
@@ -93,19 +104,25 @@ class Checkpoint:
 
     @cached_property
     def _shards(self) -> dict[str, str]:
-        if index := self.json("model.safetensors.index.json", optional=True):
+        # The cache may not know that there is no index, and the hub may be down.
+        is_whole = not Path(self.name).is_dir() and is_cached(self.name, "model.safetensors", self.revision)
+        if not is_whole and (index := self.json("model.safetensors.index.json", optional=True)):
             return index["weight_map"]
         return dict.fromkeys(self._open("model.safetensors").keys(), "model.safetensors")
 
     def _open(self, filename: str) -> Any:
         if filename not in self._files:
-            # Mapped pages would count against the process for as long as the file is open.
-            self._files[filename] = safe_open(self.path(filename), "pt", backend="pread")
+            try:
+                # Mapped pages would count against the process for as long as the file is open.
+                self._files[filename] = safe_open(path := self.path(filename), "pt", backend="pread")
+            except SafetensorError as error:
+                raise _damaged(path) from error
         return self._files[filename]
 
 
-class MissingFile(ConfigError):
-    pass
+def _damaged(path: Path) -> ConfigError:
+    # The hub's cache holds links, and would give the same file again if only the link were deleted.
+    return ConfigError(f"model: {path.name} is cut short or damaged. Delete {path.resolve()} and fetch it again.")
 
 
 class _NoRandomValues(TorchFunctionMode):

@@ -46,7 +46,7 @@ class Family(ABC):
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.checkpoint = Checkpoint(settings.model)
+        self.checkpoint = Checkpoint(settings.model, settings.revision_of(settings.model))
 
     @abstractmethod
     def frontend(self) -> Frontend:
@@ -75,6 +75,10 @@ class Family(ABC):
 
     def is_tensor_parallel(self, pool: PoolId) -> bool:
         return False
+
+    def commits(self) -> dict[str, str]:
+        """The commit of each hub id that the stages load from, as of now."""
+        return self.checkpoint.commit()
 
     def download(self) -> None:
         """Fetch every stage's weights now, where the user can watch."""

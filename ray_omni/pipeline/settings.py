@@ -103,6 +103,10 @@ class Flow(Section):
 
 class Settings(Section):
     model: Annotated[str, Field(min_length=1)]
+    #: A branch, a tag or a commit of `model` on the hub.
+    revision: str | None = None
+    #: The same for any hub id that the model uses. It comes before `revision`.
+    revisions: dict[str, str] = {}
     #: None is float32 on a CPU and bfloat16 on a GPU.
     dtype: Literal["float32", "bfloat16"] | None = None
     #: A block for each stage, which the model's family checks against that stage's own settings.
@@ -110,6 +114,9 @@ class Settings(Section):
     flow: Flow = Flow()
     #: A `Connector` class, as "module:Class".
     connector: Annotated[str, Field(pattern=r"^[\w.]+:\w+$")] = "ray_omni.cluster.object_store:ObjectStoreConnector"
+
+    def revision_of(self, name: str) -> str | None:
+        return self.revisions.get(name, self.revision if name == self.model else None)
 
     def with_pool_key(self, key: str, values: Mapping[PoolId, Any]) -> Self:
         """A copy in which `key` is set for each of these pools."""

@@ -13,6 +13,7 @@ from ray_omni.engines.prompt import Prompt
 from ray_omni.engines.settings import ThinkerSettings
 from ray_omni.engines.torch.text_engine import TorchEngine
 from ray_omni.models.cascade.chat_model import load_chat_model
+from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.pauses import split_at_pauses
 from ray_omni.models.piper.voice import Voice, load_onnxruntime
 from ray_omni.models.replica import Replica
@@ -59,7 +60,7 @@ def tiny_engine(folder, model_type, options, quantization=None, stored=torch.flo
     thinker = ThinkerSettings(max_batch_tokens=11, kv_cache_tokens=256)
     with torch.inference_mode():
         replica = Replica(PoolId("thinker"), thinker, CPU, torch.float32)
-        text_model = load_chat_model(str(folder), 256, replica, quantization)
+        text_model = load_chat_model(Checkpoint(str(folder)), 256, replica, quantization)
         return model, TorchEngine(
             text_model, EngineSpec("-", torch.float32, CPU, thinker, thinker, None), replica.graphs()
         )

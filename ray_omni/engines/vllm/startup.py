@@ -47,6 +47,7 @@ def _configure(spec: EngineSpec) -> VllmConfig:
     gpus = pool.gpus or 1
     arguments = {
         "model": spec.model,
+        "revision": spec.revision,
         "dtype": str(spec.dtype).removeprefix("torch."),
         "tensor_parallel_size": max(int(gpus), 1),
         "distributed_executor_backend": "mp" if gpus > 1 else "uni",

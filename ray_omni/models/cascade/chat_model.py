@@ -19,17 +19,17 @@ from ray_omni.pipeline.errors import ConfigError
 _LLAMA_SHAPED = {"llama", "qwen2", "qwen3", "qwen3_moe"}
 
 
-def load_chat_model(name: str, context: int, replica: Replica, quantization: str | None) -> TextModel:
-    config, kernels = AutoConfig.from_pretrained(name), replica.kernels
+def load_chat_model(checkpoint: Checkpoint, context: int, replica: Replica, quantization: str | None) -> TextModel:
+    config, kernels = checkpoint.pretrained(AutoConfig), replica.kernels
     # LongRoPE's frequencies change with the length, and only transformers' own module follows that.
     fuses = config.model_type in _LLAMA_SHAPED and config.hidden_act == "silu"
     fuses = fuses and config.rope_parameters["rope_type"] != "longrope"
     if quantization and not fuses:
         raise ConfigError(f"stages.thinker.quantization: not available for {config.model_type} models")
-    dtype = replica.weight_dtype(Checkpoint(name), "") if fuses else replica.dtype
-    model, report = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
+    dtype = replica.weight_dtype(checkpoint, "") if fuses else replica.dtype
+    model, report = checkpoint.pretrained_model(AutoModelForCausalLM, dtype=dtype, output_loading_info=True)
     if report["missing_keys"]:
-        raise ConfigError(f"model: {name} has no tensor {min(report['missing_keys'])}")
+        raise ConfigError(f"model: {checkpoint.name} has no tensor {min(report['missing_keys'])}")
     model = model.to(replica.device).eval()
     head, embed = (
         projection(kernels, model.get_output_embeddings(), quantization=quantization),

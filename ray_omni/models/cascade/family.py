@@ -21,7 +21,7 @@ class Cascade(ChatFamily):
         super().__init__(settings)
         listener = self.stage_settings("listener", ListenerSettings)
         talker = self.stage_settings("talker", PiperSettings)
-        self._whisper, self._piper = Whisper(listener.model), Piper(talker.voices, settings)
+        self._whisper, self._piper = Whisper(listener.model, settings), Piper(talker.voices, settings)
         self.declare(
             self._whisper.stage(listener, gpu_share=0.15),
             self.thinker_stage(gpu_share=0.85),
@@ -30,7 +30,7 @@ class Cascade(ChatFamily):
 
     @cached_property
     def chat(self) -> ChatFormat:
-        tokenizer = AutoTokenizer.from_pretrained(self.checkpoint.name)
+        tokenizer = self.checkpoint.pretrained(AutoTokenizer)
         if not tokenizer.chat_template:
             raise ConfigError(f"model: {self.settings.model} has no chat template, so it is not a chat model")
         return ChatFormat(tokenizer, tokenizer.get_chat_template(), self.max_positions() - 1, typed_parts=False)
@@ -38,16 +38,19 @@ class Cascade(ChatFamily):
     def frontend(self) -> CascadeFrontend:
         return CascadeFrontend(self, self._whisper, self._piper)
 
+    def commits(self) -> dict[str, str]:
+        return super().commits() | self._whisper.checkpoint.commit() | self._piper.commits()
+
     def download(self) -> None:
         super().download()
-        self._whisper.download()
+        self._whisper.checkpoint.download_weights()
         self._piper.download()
 
     def max_positions(self) -> int:
-        return AutoConfig.from_pretrained(self.checkpoint.name).get_text_config().max_position_embeddings
+        return self.checkpoint.pretrained(AutoConfig).get_text_config().max_position_embeddings
 
     def text_model(self, replica: Replica) -> TextModel:
-        return load_chat_model(self.checkpoint.name, self.max_positions(), replica, self.thinker.quantization)
+        return load_chat_model(self.checkpoint, self.max_positions(), replica, self.thinker.quantization)
 
     def reference(self, device: torch.device) -> ChatReference:
-        return ChatReference(self.checkpoint.name, device, self.dtype_on(device))
+        return ChatReference(self.checkpoint, device, self.dtype_on(device))

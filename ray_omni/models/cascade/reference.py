@@ -2,6 +2,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.reference import Choice
 from ray_omni.pipeline.protocol.events import Reply
 from ray_omni.pipeline.protocol.request import Request
@@ -10,9 +11,9 @@ from ray_omni.pipeline.protocol.request import Request
 class ChatReference:
     """The thinker alone, for text prompts with no penalties."""
 
-    def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
-        self._tokenizer = AutoTokenizer.from_pretrained(name)
-        self._model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval()
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+        self._tokenizer = checkpoint.pretrained(AutoTokenizer)
+        self._model = checkpoint.pretrained_model(AutoModelForCausalLM, dtype=dtype).to(device).eval()
 
     @torch.no_grad()
     def follow(self, request: Request, reply: Reply) -> list[Choice]:

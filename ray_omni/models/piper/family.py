@@ -7,7 +7,7 @@ from pydantic import Field
 from ray_omni.models.family import Family, StageSpec
 from ray_omni.models.piper.talker import CLAUSES, PiperParams, PiperTalker
 from ray_omni.models.piper.vocoder import PiperVocoder
-from ray_omni.models.piper.voice import FRAME_SAMPLES, HUB, Voice
+from ray_omni.models.piper.voice import FRAME_SAMPLES, HUB, Voice, names_voices
 from ray_omni.models.planning import plan_reading, stage_seed
 from ray_omni.models.replica import Replica
 from ray_omni.pipeline.control.frontend import Frontend
@@ -33,10 +33,12 @@ class Piper:
 
     def __init__(self, names: Sequence[str], settings: Settings) -> None:
         self._names, self._model, self._flow = names, settings.model, settings.flow
+        self._revision = settings.revision_of(HUB) or (settings.revision if names_voices(settings.model) else None)
 
     @cached_property
     def voices(self) -> dict[str, Voice]:
-        voices = (Voice(name, "model") if name == self._model else Voice(name) for name in self._names)
+        keys = {name: "model" if name == self._model else "stages.talker.voices" for name in self._names}
+        voices = (Voice(name, key, self._revision) for name, key in keys.items())
         return {voice.name: voice for voice in voices}
 
     @cached_property
@@ -48,6 +50,9 @@ class Piper:
 
     def stages(self, talker: Pool, vocoder: Pool) -> list[StageSpec]:
         return [StageSpec("talker", talker, self._build_talker), StageSpec("vocoder", vocoder, self._build_vocoder)]
+
+    def commits(self) -> dict[str, str]:
+        return {name: commit for voice in self.voices.values() for name, commit in voice.commit().items()}
 
     def download(self) -> None:
         for voice in self.voices.values():
@@ -87,6 +92,9 @@ class PiperFamily(Family, Frontend):
         voices, rate = tuple(self._piper.voices), self._piper.sample_rate
         self.info = ModelInfo(self.settings.model, frozenset({"speech"}), voices=voices, sample_rate=rate)
         return self
+
+    def commits(self) -> dict[str, str]:
+        return self._piper.commits()
 
     def download(self) -> None:
         self._piper.download()

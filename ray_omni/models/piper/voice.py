@@ -30,8 +30,8 @@ def load_onnxruntime() -> Any:
 
 
 class Voice:
-    def __init__(self, name_or_path: str, key: str = "stages.talker.voices") -> None:
-        self._source, self._key = name_or_path, key
+    def __init__(self, name_or_path: str, key: str = "stages.talker.voices", revision: str | None = None) -> None:
+        self._source, self._key, self._hub = name_or_path, key, Checkpoint(HUB, revision)
         self.name = Path(name_or_path).name.removesuffix(".onnx")
         self.config = json.loads(self.file(".onnx.json").read_text(encoding="utf-8"))
         self.sample_rate: int = self.config["audio"]["sample_rate"]
@@ -60,12 +60,20 @@ class Voice:
         try:
             if self._source.endswith(".onnx"):
                 return Path(self._source).expanduser().with_suffix(suffix).resolve(strict=True)
-            locale, speaker, quality = self.name.split("-")
-            return Checkpoint(HUB).path(f"{locale.partition('_')[0]}/{locale}/{speaker}/{quality}/{self.name}{suffix}")
+            return self._hub.path(self._hub_filename(suffix))
         except (ValueError, OSError) as error:
+            if type(error) is ConfigError:
+                raise  # The voice may well exist, and the error says why it cannot be had.
             raise ConfigError(
                 f"{self._key}: {self._source} is neither a voice of {HUB} nor an .onnx file with its .json"
             ) from error
+
+    def commit(self) -> dict[str, str]:
+        return {} if self._source.endswith(".onnx") else self._hub.commit(self._hub_filename(".onnx.json"))
+
+    def _hub_filename(self, suffix: str) -> str:
+        locale, speaker, quality = self.name.split("-")
+        return f"{locale.partition('_')[0]}/{locale}/{speaker}/{quality}/{self.name}{suffix}"
 
 
 class Half:

@@ -29,12 +29,12 @@ class QwenFamily(ChatFamily):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.config = AutoConfig.from_pretrained(self.checkpoint.name, attn_implementation="sdpa")
+        self.config = self.checkpoint.pretrained(AutoConfig, attn_implementation="sdpa")
         self.speaks: bool = self.config.enable_audio_output
 
     @cached_property
     def processor(self) -> Any:
-        return AutoProcessor.from_pretrained(self.checkpoint.name)
+        return self.checkpoint.pretrained(AutoProcessor)
 
     @cached_property
     def chat(self) -> ChatFormat:

@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 import transformers
 
+from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.reference import Choice, Chooser
 from ray_omni.pipeline.protocol.events import Reply
 from ray_omni.pipeline.protocol.request import Audio, Image, Message, Request, Video
@@ -51,10 +52,10 @@ class QwenReference(ABC):
     #: The talker steps that give no frame.
     idle_steps: ClassVar[int]
 
-    def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
-        self.processor = transformers.AutoProcessor.from_pretrained(name)
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+        self.processor = checkpoint.pretrained(transformers.AutoProcessor)
         self.eos = self.processor.tokenizer.eos_token_id
-        self.model = getattr(transformers, self.model_class).from_pretrained(name, dtype=dtype).to(device).eval()
+        self.model = checkpoint.pretrained_model(getattr(transformers, self.model_class), dtype=dtype).to(device).eval()
         self._device, self._dtype = device, dtype
 
     def inputs(self, messages: Sequence[Message]) -> dict[str, Any]:

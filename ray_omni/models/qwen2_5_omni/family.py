@@ -83,7 +83,7 @@ class Qwen25Omni(QwenFamily):
         return len(prompt.token_ids) + 2
 
     def reference(self, device: torch.device) -> Qwen25Reference:
-        return Qwen25Reference(self.checkpoint.name, device, self.dtype_on(device))
+        return Qwen25Reference(self.checkpoint, device, self.dtype_on(device))
 
     def _build_talker(self, replica: Replica) -> TalkerStage:
         embeddings = thinker_embeddings(self.checkpoint, self.config, replica)

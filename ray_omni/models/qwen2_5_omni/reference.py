@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import torch
 
+from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.qwen.reference import Frames, QwenReference
 from ray_omni.pipeline.protocol.request import Message, Request
 from ray_omni.stages.noise import noise_by_position
@@ -15,8 +16,8 @@ class Qwen25Reference(QwenReference):
     default_voice = "Chelsie"
     idle_steps = 0
 
-    def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(name, device, dtype)
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(checkpoint, device, dtype)
         if self.model.has_talker:
             self.model.talker.register_forward_pre_hook(_keep_mask, with_kwargs=True)
             self.model.token2wav.float()  # As generate() does.

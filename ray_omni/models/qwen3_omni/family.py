@@ -66,4 +66,4 @@ class Qwen3Omni(QwenFamily):
         return len(kept) + OPENING_LENGTH
 
     def reference(self, device: torch.device) -> Qwen3Reference:
-        return Qwen3Reference(self.checkpoint.name, device, self.dtype_on(device))
+        return Qwen3Reference(self.checkpoint, device, self.dtype_on(device))

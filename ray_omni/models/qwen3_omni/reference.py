@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import torch
 
+from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.qwen.reference import Frames, QwenReference, forcing
 from ray_omni.models.reference import Choice
 from ray_omni.pipeline.protocol.request import Request
@@ -15,8 +16,8 @@ class Qwen3Reference(QwenReference):
     default_voice = "Ethan"
     idle_steps = 1
 
-    def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(name, device, dtype)
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(checkpoint, device, dtype)
         if self.model.has_talker:
             # The talker's positions need this for a prompt with both sound and pictures.
             self.model.talker.config.audio_config = self.model.config.thinker_config.audio_config

@@ -23,15 +23,12 @@ class ListenerSettings(Pool):
 class Whisper:
     """A speech recogniser, as a part of a family."""
 
-    def __init__(self, model: str) -> None:
-        self._checkpoint = Checkpoint(model)
+    def __init__(self, model: str, settings: Settings) -> None:
+        self.checkpoint = Checkpoint(model, settings.revision_of(model))
 
     def stage(self, settings: Pool, gpu_share: float) -> StageSpec:
         # It may take every core, since it runs before the rest of its request.
         return StageSpec("listener", settings, self._build, gpu_share, core_share=1)
-
-    def download(self) -> None:
-        self._checkpoint.download_weights()
 
     def plan_transcription(self, audio: Audio, language: str | None) -> Plan:
         stream = StreamSpec(TRANSCRIPTS, "listener", to_event=lambda texts: TextDelta("".join(texts), []))
@@ -47,7 +44,7 @@ class Whisper:
         return Plan({"listener": Work(params, has_media=True)}, [stream])
 
     def _build(self, replica: Replica) -> WhisperListener:
-        return WhisperListener(self._checkpoint.name, replica)
+        return WhisperListener(self.checkpoint, replica)
 
 
 class WhisperFamily(Family, Frontend):
@@ -55,7 +52,7 @@ class WhisperFamily(Family, Frontend):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._whisper = Whisper(settings.model)
+        self._whisper = Whisper(settings.model, settings)
         self.info = ModelInfo(settings.model, frozenset({"transcription"}), frozenset({"audio"}))
         self.declare(self._whisper.stage(self.stage_settings("listener", Pool), gpu_share=1))
 

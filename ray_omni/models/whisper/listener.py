@@ -9,6 +9,7 @@ import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
+from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.pauses import split_at_pauses
 from ray_omni.models.replica import Replica
 from ray_omni.pipeline.errors import BadRequest, quoted
@@ -49,12 +50,11 @@ _ListenerTask = Task[ListenerParams, _Listening]
 class WhisperListener(Stage[ListenerParams, _Listening]):
     params_type = ListenerParams
 
-    def __init__(self, name: str, replica: Replica) -> None:
+    def __init__(self, checkpoint: Checkpoint, replica: Replica) -> None:
         super().__init__(replica.pool)
-        self._processor = WhisperProcessor.from_pretrained(name)
-        self._model = (
-            WhisperForConditionalGeneration.from_pretrained(name, dtype=replica.dtype).to(replica.device).eval()
-        )
+        self._processor = checkpoint.pretrained(WhisperProcessor)
+        model = checkpoint.pretrained_model(WhisperForConditionalGeneration, dtype=replica.dtype)
+        self._model = model.to(replica.device).eval()
         self._languages = {token.strip("<|>") for token in getattr(self._model.generation_config, "lang_to_id", ())}
         self._remembered: OrderedDict[bytes, str] = OrderedDict()
 
