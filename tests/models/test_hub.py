@@ -26,7 +26,11 @@ class Handler(BaseHTTPRequestHandler):
         revision, _, filename = self.path.partition("/resolve/")[2].partition("/")
         commit = hub.refs.get(revision, revision)
         file = hub.commits[commit] / filename if commit in hub.commits else None
-        found = (200, None) if file and file.is_file() else (404, "EntryNotFound" if file else "RevisionNotFound")
+        found = (
+            (200, None)
+            if file and file.is_file()
+            else (404, "RevisionNotFound" if commit and not file else "EntryNotFound")
+        )
         status, code = hub.fault or found
         body = file.read_bytes() if status == 200 else b""
         self.send_response(status)

@@ -168,13 +168,15 @@ class Coordinator:
                     logger.warning("request %s: %s", request.label, lost)
                     if crashed := attempt.crashed:
                         self.failovers[crashed] += 1
-                        suspicion.record_crash(crashed, crashed in attempt.probation)
+                        beside_suspects = attempt.leases[crashed].has_suspects
+                        suspicion.record_crash(crashed, crashed in attempt.probation, beside_suspects)
                     if journal.timings["attempts"] >= _MAX_ATTEMPTS:
                         raise
                 finally:
                     request.attempt = None
                     attempt.close()
-                await asyncio.sleep(_RETRY_PAUSE_S * journal.timings["attempts"])
+                # The accused goes first, so that it is tried with no other suspect there.
+                await asyncio.sleep(_RETRY_PAUSE_S * journal.timings["attempts"] / (2 if suspicion.is_accused else 1))
                 journal.begin_again()
 
     async def _start(self, request: _Admitted, attempt: Attempt, plan: Plan, routing: Routing) -> None:

@@ -26,8 +26,13 @@ class Suspicion:
         suspected = {pool: count for pool, count in self._crashes.items() if count >= _CRASHES_TO_SUSPECT}
         return {pool: count < _CRASHES_TO_CONFINE for pool, count in suspected.items()}
 
-    def record_crash(self, pool: str, on_probation: bool) -> None:
+    @property
+    def is_accused(self) -> bool:
+        return any(self._strikes.values())
+
+    def record_crash(self, pool: str, on_probation: bool, beside_suspects: bool) -> None:
+        """A suspect that was cleared may still be the cause, so a crash beside one condemns nobody."""
         self._crashes[pool] += 1
         self._strikes[pool] = self._strikes[pool] + 1 if on_probation else 0
-        if self._strikes[pool] >= _STRIKES_TO_FAIL:
+        if self._strikes[pool] >= _STRIKES_TO_FAIL and not beside_suspects:
             raise CrashesStage(f"The {pool} crashed each time that it ran this request. Do not send it again.")

@@ -125,3 +125,5 @@ class Lease:
     address: str
     #: The most positions that one request can take there, if there is a limit.
     context: int | None
+    #: Whether the replica already holds requests that came on probation.
+    has_suspects: bool = False

@@ -47,6 +47,7 @@ class _Tenant:
     ingress: str
     release: Callable[[], object]
     end_probation: Callable[[], object]
+    is_suspect: bool
     #: Messages that overtook the job. None once it has come.
     early: list[StageMessage] | None = field(default_factory=list)
 
@@ -81,9 +82,10 @@ class Worker:
                 probation.callback(self._probation.release)
             if self.fault or self._stopping:
                 return
-            self._tenants[key] = _Tenant(ingress, partial(soon, released.set), partial(soon, probation.close))
+            has_suspects = alone and any(tenant.is_suspect for tenant in list(self._tenants.values()))
+            self._tenants[key] = _Tenant(ingress, partial(soon, released.set), partial(soon, probation.close), alone)
             try:
-                yield Lease(self.channel.address, self.stage.context)
+                yield Lease(self.channel.address, self.stage.context, has_suspects)
                 await released.wait()
             finally:
                 self._deliver([Abort(key)])
