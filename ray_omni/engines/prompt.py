@@ -11,7 +11,7 @@ class MediaItem:
     """One clip, image or video, as its transformers processor gives it. A video's sound is its own item."""
 
     kind: Literal["audio", "image", "video"]
-    #: Log-mel features (bins, frames), or flattened patches (patches, values).
+    #: Log-mel features (bins, frames), or flattened patches (patches, values). Read them with `features`.
     values: torch.Tensor
     #: Patches in time, height and width. Empty for audio.
     grid: list[int]
@@ -19,6 +19,17 @@ class MediaItem:
     indices: list[int]
     #: Differs whenever the embeddings would.
     digest: bytes
+    #: For each colour, if `values` are the pixels' own bytes. So they take a quarter of the room until they are used.
+    mean: list[float] = field(default_factory=list)
+    deviation: list[float] = field(default_factory=list)
+
+    def features(self, device: torch.device | None = None) -> torch.Tensor:
+        """A float32 copy of the values, as the encoder takes them."""
+        values = self.values.to(device).to(torch.float32, copy=True)
+        if self.mean:
+            mean, deviation = (torch.tensor(own, device=device)[:, None] for own in (self.mean, self.deviation))
+            values.unflatten(-1, (len(mean), -1)).sub_(mean).div_(deviation)
+        return values
 
 
 @dataclass(eq=False)

@@ -8,30 +8,43 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
-from ray_omni import Audio, BadRequest, Message, Request
+from ray_omni import Audio, BadRequest, Message, Request, Video
 from ray_omni.models.qwen import frontend
 from ray_omni.models.qwen.prompts import PromptWriter
 from ray_omni.pipeline.errors import ContextOverflow
 from ray_omni.pipeline.worker import stage
 from tests.support.rig import Rig, family_of, prompt_of
-from tests.support.samples import clip, greedy
+from tests.support.samples import clip, film, greedy, picture
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux caps a process's data")
-def test_a_huge_text_is_refused_within_100_mb(qwen3, pytestconfig):
+def test_huge_inputs_stay_under_a_cap_on_memory(qwen3, pytestconfig):
     code = f"""
-import psutil, pytest, resource
+import numpy as np, psutil, pytest, resource, torch
 from tests.support.rig import family_of
-from ray_omni import BadRequest, Message, Request
+from tests.support.samples import PROMPTS
+from ray_omni import Audio, BadRequest, Message, Request, Video
+torch.set_num_threads(1)
 plan = family_of({str(qwen3)!r}).frontend().plan
-plan(Request([Message("user", "hello")]))
-resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 100_000_000,) * 2)
+plan(Request(PROMPTS["several"]))
+warm = psutil.Process().memory_info().data
+
+def cap(megabytes):
+    resource.setrlimit(resource.RLIMIT_DATA, (warm + megabytes * 10**6, resource.RLIM_INFINITY))
+
+cap(100)
 text = "hello world " * 170_000
 for request in Request([Message("user", text)]), Request(say=text, speak=True):
     with pytest.raises(BadRequest, match="at least"):
         plan(request)
+cap(400)  # The samples themselves take 346 MB.
+with pytest.raises(BadRequest, match="at least"):
+    plan(Request([Message("user", [Audio(np.zeros(1800 * 16_000, "float32"), 16_000) for _ in range(3)])]))
+cap(600)  # 100 s at 360p. The frames themselves take 138 MB.
+assert plan(Request([Message("user", [Video(np.ones((200, 360, 640, 3), "uint8"), 2)])])).prompt_tokens > 20_000
 """
     subprocess.run([sys.executable, "-c", code], cwd=pytestconfig.rootpath, check=True)
 
@@ -47,6 +60,27 @@ def test_too_much_sound_is_refused_before_any_features_are_made(qwen):
     with mock.patch.object(PromptWriter, "_hear") as hear, pytest.raises(ContextOverflow):
         prompt_of(family_of(qwen), [Message("user", [silence] * 3)])
     hear.assert_not_called()
+
+
+def test_too_much_video_is_refused_before_any_features_are_made(qwen):
+    video = Video(np.broadcast_to(np.uint8(0), (1200, 360, 640, 3)), 2)
+    with mock.patch.object(PromptWriter, "_see") as see, pytest.raises(ContextOverflow):
+        prompt_of(family_of(qwen), [Message("user", [video])])
+    see.assert_not_called()
+
+
+@pytest.mark.parametrize("part", [picture(), picture(0, 900, 333), film(frames=1), film(frames=16), film(frames=35)])
+def test_pictures_are_counted_and_prepared_as_the_processor_would_in_one_piece(qwen, part):
+    family = family_of(qwen)
+    (item,) = prompt_of(family, [Message("user", [part])]).media
+    assert len(item.indices) == family.frontend()._writer._picture_tokens(part)
+    options, processor = {"return_tensors": "pt", "input_data_format": "channels_last"}, family.processor
+    if item.kind == "image":
+        whole = processor.image_processor(images=[part.pixels], **options)["pixel_values"]
+    else:
+        made = processor.video_processor(videos=[part.frames], size=processor.videos_kwargs["size"], **options)
+        whole = made["pixel_values_videos"]
+    assert item.values.dtype == torch.uint8 and torch.equal(item.features(), whole)
 
 
 @pytest.mark.parametrize("seconds", [0.01, 0.31, 1.0049, 2, 7.777])

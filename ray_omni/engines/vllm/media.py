@@ -46,7 +46,7 @@ def features(prompt: Prompt, salt: int) -> list[MultiModalFeatureSpec]:
         indices = torch.tensor(sorted(i for part in (item, *sound) for i in part.indices))
         start, end = int(indices[0]), int(indices[-1]) + 1
         fields = {
-            VALUES: item.values,
+            VALUES: item.features(),
             "kind": torch.tensor(_KINDS.index(item.kind)),
             "grid": torch.tensor(item.grid),
             "is_sound": torch.isin(indices, torch.tensor(sound[0].indices if sound else [-1])),

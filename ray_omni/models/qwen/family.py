@@ -76,7 +76,7 @@ class QwenFamily(ChatFamily):
         vision_encoder = load(lambda: vision_class(config.vision_config), "thinker.visual.", *where)
 
         def encode(item: MediaItem) -> torch.Tensor:
-            values = item.values.to(*where, copy=True)
+            values = item.features(replica.device).to(replica.dtype)
             if item.kind == "audio":
                 frames = torch.tensor([values.shape[1]], device=replica.device)
                 return audio_encoder(values, feature_lens=frames).last_hidden_state[None]

@@ -16,6 +16,8 @@ from ray_omni.pipeline.protocol.request import Audio, Image, Message, Video
 
 #: Shorter clips are padded with silence, since the encoders need a few frames.
 _SHORTEST_CLIP_S = 0.05
+#: A video goes through its processor this many patches of time at once, since that makes several copies.
+_VIDEO_SLICE = 8
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,10 @@ class PromptWriter:
             raise BadRequest("The model's chat template has no place for some of this media.", "messages")
         sounds = [part.sound if isinstance(part, Video) else part for _, part in media]
         heard = [sound for sound in sounds if isinstance(sound, Audio)]
-        # Before the features are made, since they take many times the memory of the sound.
-        self._chat.check_tokens(len(template_ids) - len(media) + sum(map(self._least_tokens, heard)))
+        # Before the features are made, since they take many times the memory of the media.
+        seen = [part for _, part in media if not isinstance(part, Audio)]
+        least = sum(map(self._least_tokens, heard)) + sum(map(self._picture_tokens, seen))
+        self._chat.check_tokens(len(template_ids) - len(media) + least)
         clips = iter(self._hear(heard))
         parts, layout = iter(media), _Layout()
         for token in template_ids:
@@ -66,12 +70,23 @@ class PromptWriter:
                 self._chat.check_tokens(len(layout.tokens))
             else:
                 layout.add_text(token)
-        seen = any(item.kind != "audio" for item in layout.media)
         return Prompt(layout.tokens, torch.tensor(layout.positions).T.contiguous() if seen else None, layout.media)
 
     def _least_tokens(self, clip: Audio) -> int:
         extractor = self._processor.feature_extractor
         return self._rules.audio_tokens(max(int(clip.seconds * extractor.sampling_rate) // extractor.hop_length - 1, 1))
+
+    def _picture_tokens(self, part: Image | Video) -> int:
+        processor = self._processor
+        try:
+            if isinstance(part, Image):
+                patches = processor.image_processor.get_number_of_image_patches(*part.pixels.shape[:2])
+            else:
+                size = {"size": processor.videos_kwargs["size"]}
+                patches = processor.video_processor.get_num_of_video_patches(*part.frames.shape[:3], size)
+        except ValueError:
+            return 0  # It is refused later, by name.
+        return patches // self._merge**2
 
     def _place(self, layout: "_Layout", param: str, part: Audio | Image | Video, clips: Iterator[MediaItem]) -> None:
         cells: list[tuple[MediaItem, list[float]]] = []
@@ -100,15 +115,30 @@ class PromptWriter:
             layout.next_position -= self._rules.whole_positions
 
     def _see(self, part: Image | Video) -> list[tuple[MediaItem, list[float]]]:
-        options = {"return_tensors": "pt", "input_data_format": "channels_last"}
+        options = {
+            "return_tensors": "pt",
+            "input_data_format": "channels_last",
+            "do_rescale": False,
+            "do_normalize": False,
+        }
         if isinstance(part, Image):
-            made = self._processor.image_processor(images=[part.pixels.copy()], **options)
-            item, seconds = _item("image", made["pixel_values"], made["image_grid_thw"][0].tolist()), 1.0
+            processor, seconds = self._processor.image_processor, 1.0
+            made = processor(images=[part.pixels.copy()], **options)
+            item = _item("image", made["pixel_values"], made["image_grid_thw"][0].tolist())
         else:
-            videos = self._processor.video_processor
-            made = videos(videos=[part.frames.copy()], size=self._processor.videos_kwargs["size"], **options)
-            seconds = videos.temporal_patch_size / part.fps
-            item = _item("video", made["pixel_values_videos"], made["video_grid_thw"][0].tolist(), seconds)
+            processor, size = self._processor.video_processor, self._processor.videos_kwargs["size"]
+            seconds, step = processor.temporal_patch_size / part.fps, _VIDEO_SLICE * processor.temporal_patch_size
+            slices = [
+                processor(videos=[part.frames[start : start + step].copy()], size=size, **options)
+                for start in range(0, len(part.frames), step)
+            ]
+            grids = torch.cat([made["video_grid_thw"] for made in slices])
+            values = torch.cat([made["pixel_values_videos"] for made in slices])
+            item = _item("video", values, [int(grids[:, 0].sum()), *grids[0, 1:].tolist()], seconds)
+        item.mean, item.deviation = (
+            (torch.tensor(own) * (1 / processor.rescale_factor)).tolist()
+            for own in (processor.image_mean, processor.image_std)
+        )
         times = torch.arange(item.grid[0]) * torch.tensor(seconds) * self._per_second
         times = times.floor() if self._rules.whole_positions else times
         rows, columns = (torch.arange(patches // self._merge).float() for patches in item.grid[1:])
