@@ -47,7 +47,7 @@ class Generation:
     forced: list[int] = field(default_factory=list)
     #: Compute the prompt and hand it over as `Output.prefilled`, with no token and no hidden states.
     prefill_only: bool = False
-    #: What a prefill pool computed. It may be read-only, and is loaded again after a preemption.
+    #: What a prefill pool computed. It may be read-only. An engine lets go of it once it is loaded.
     prefilled: Prefilled | None = None
 
 

@@ -171,10 +171,9 @@ class TalkerStage(Stage[TalkerParams, _Speech]):
     def _admit(self, task: _TalkerTask) -> Seq:
         prompt = task.params.prompt
         kept, positions = self.model.prompt_layout(prompt)
-        seq = Seq(task.key, 0, positions)
-        if self.pool_id.kv_stream in task.inputs:
-            (seq.prefilled,) = task.inputs[self.pool_id.kv_stream].read()
-        else:
+        kv = task.inputs.get(self.pool_id.kv_stream)
+        seq = Seq(task.key, 0, positions, prefilled=kv.take()[0] if kv else None)
+        if not kv:
             states: Any = task.inputs[PROMPT_HIDDEN_STATES].read() if PROMPT_HIDDEN_STATES in task.inputs else []
             if len(states) != len(prompt.captured_positions):
                 raise HandoffError(
@@ -199,7 +198,7 @@ class TalkerStage(Stage[TalkerParams, _Speech]):
         """Act on a step's result."""
         state = task.state
         if self._prefill_only and seq.computed == seq.length:
-            self.emit(task, self.pool_id.kv_stream, [self.runner.cache.export(seq)], "stop")
+            self.emit(task, self.pool_id.kv_stream, [self.runner.cache.export(seq, seq.computed)], "stop")
             self.finish(task)
         elif frame and (frame[0] in self.model.stop_codes or frame[0] in task.params.sampling.stop_token_ids):
             self._end(task, "stop")

@@ -92,7 +92,7 @@ class ThinkerStage(Stage[ThinkerParams, _Writing]):
                 return
         kv = task.inputs.get(self.pool_id.kv_stream)
         forced = [] if prefill_only else [token for token, _ in task.state.answer.sampled]
-        prefilled = kv.read()[0] if kv else None
+        prefilled = kv.take()[0] if kv else None
         self.engine.add(Generation(task.key, params.prompt, params.sampling, forced, prefill_only, prefilled))
         task.state.in_engine = True
 

@@ -1,18 +1,20 @@
 """The talker gets one hidden state for every answer token and none for the stop token, however the answer ends."""
 
+import weakref
 from dataclasses import replace
 
 import pytest
 import torch
 
 from ray_omni import Message
+from ray_omni.pipeline.connector import InlineConnector
 from ray_omni.pipeline.errors import HandoffError
 from ray_omni.pipeline.protocol.messages import Chunk
 from ray_omni.stages.streams import ANSWER_HIDDEN_STATES, PROMPT_HIDDEN_STATES, SPEECH_TEXT
 from tests.support.equality import assert_equal, assert_matches_reference
 from tests.support.reference import reference_for
 from tests.support.rig import Rig, edited_copy
-from tests.support.samples import greedy
+from tests.support.samples import endless, greedy
 
 
 async def spoken(folder, request):
@@ -154,6 +156,28 @@ async def test_hidden_states_that_do_not_add_up_fail_their_request(request, fami
     (error,) = await rig.run(greedy("image"))
     assert isinstance(error, HandoffError) and "hidden states for" in str(error)
     await rig.assert_empty()
+
+
+@pytest.mark.parametrize("pool", ["thinker", "talker"])
+async def test_a_prefilled_prompt_is_freed_once_loaded_and_still_survives_a_preemption(qwen3, pool):
+    handed = []
+
+    class Watching(InlineConnector):
+        def unpack(self, parcel):
+            messages = super().unpack(parcel)
+            chunks = [fields for kind, fields in messages if kind == "Chunk" and fields["stream"] == f"{pool}_kv"]
+            handed.extend(weakref.ref(chunk["items"][0]["kv"]) for chunk in chunks)
+            return messages
+
+    request = endless("turns", 30, 30)
+    rig = Rig(qwen3, through=Watching, stages={pool: {"prefill": {}, "prefix_caching": False}})
+    call, scheduler = rig.begin(request), rig.runner(pool).scheduler
+    await rig.until(lambda: scheduler.computed_tokens > 2)
+    assert handed and not any(reference() is not None for reference in handed)
+    scheduler.preempt(*scheduler.seqs.values())
+    await rig.until(call.done)
+    assert scheduler.computed_tokens < 40, "the prompt was computed again"
+    assert_equal(qwen3, request, call.result(), await Rig(qwen3).one(request))
 
 
 @pytest.mark.parametrize("pool", ["thinker", "talker"])

@@ -94,9 +94,9 @@ def test_fractional_positions_are_rounded_down(models):
     check(model, [generation], results)
 
 
-def fill_the_cache(model, seed, sampling):
+def fill_the_cache(model, seed, sampling, kind="image"):
     """Four requests whose prompts fit together in 32 blocks, and whose answers do not."""
-    generations = [ask(model, "image", seed + n, sampling) for n in range(4)]
+    generations = [ask(model, kind, seed + n, sampling) for n in range(4)]
     for generation in generations:
         generation.forced = [5] * (120 - len(generation.prompt.token_ids))
     return generations
@@ -231,7 +231,7 @@ def test_the_decode_side_of_a_split_computes_one_prompt_token(model, seed):
         assert run.counted("computed_tokens") == 3 * len(generations)
 
 
-def test_a_prefilled_prompt_is_loaded_again_after_a_preemption(models):
+def test_a_prefilled_prompt_with_media_is_loaded_again_after_a_preemption(models):
     model = models["qwen25"]
     generations = hand_over(model.vllm, fill_the_cache(model, 100, SAMPLED))
     stripped = [dataclasses.replace(g, prompt=dataclasses.replace(g.prompt)) for g in generations]
@@ -240,6 +240,18 @@ def test_a_prefilled_prompt_is_loaded_again_after_a_preemption(models):
     run = Run(model.other, stripped, count=20)
     check(model, generations, run.finish())
     assert run.counted("preemptions")
+
+
+def test_a_prefilled_text_is_let_go_of_and_computed_after_a_preemption(models):
+    model, counts = models["qwen25"], {}
+    for kind in "text", "image":
+        generations = hand_over(model.vllm, fill_the_cache(model, 120, SAMPLED, kind))
+        run = Run(model.other, generations, count=20)
+        check(model, generations, run.finish())
+        # Each request's last prompt token, its forced tokens and its answer are computed at least once.
+        counts[kind] = run.counted("computed_tokens") - sum(len(g.forced) + 20 for g in generations)
+        assert run.counted("preemptions")
+    assert counts["text"] >= 120 > counts["image"]
 
 
 def test_two_workers_give_what_one_does(models):

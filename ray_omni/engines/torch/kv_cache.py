@@ -52,9 +52,9 @@ class KvCache:
     def read_hidden_states(self, slots: list[int]) -> torch.Tensor:
         return self.hidden_states.index_select(0, upload(slots, self.kv.device)).cpu()
 
-    def export(self, seq: Seq) -> Prefilled:
+    def export(self, seq: Seq, end: int) -> Prefilled:
         """As (layers, positions, keys then values, dim), since the decode pool's kernels may have another layout."""
-        slots = self._slots(seq, 0, seq.computed)
+        slots = self._slots(seq, 0, end)
         kv = torch.cat([part[:, slots // BLOCK_SIZE, slots % BLOCK_SIZE] for part in self._keys_and_values], 2)
         return {"kv": kv.cpu(), "hidden_states": self.hidden_states[slots].cpu()}
 

@@ -75,6 +75,7 @@ class Runner:
         self.decoder, self.graphs, self._kernels = decoder, graphs, decoder.kernels
         self.cache = KvCache(decoder, pool, context, keeps_hidden_states=capture_layer is not None)
         self.scheduler = Scheduler(self.cache.blocks, pool.max_batch_tokens, pool.prefix_caching)
+        self.scheduler.export = self.cache.export
         self.context = min(context, self.cache.blocks * BLOCK_SIZE)
         #: Whether to launch a step before reading the results of the last. On a CPU, nothing would overlap.
         self.looks_ahead = self._kernels.device.type != "cpu"

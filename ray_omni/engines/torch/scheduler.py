@@ -3,7 +3,7 @@
 import hashlib
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
@@ -30,6 +30,7 @@ class Seq:
     positions: torch.Tensor | None = None
     #: The prefix cache's key for each prompt position. Equal keys mean equal inputs.
     identity: list[int] = field(default_factory=list)
+    #: What a prefill pool computed, while it is not in the sequence's blocks.
     prefilled: Prefilled | None = None
 
     computed: int = 0
@@ -38,6 +39,7 @@ class Seq:
     last_runnable: float = 0.0
 
     def __post_init__(self) -> None:
+        self.prefilled_length = len(self.prefilled["kv"][0]) if self.prefilled else 0
         self.shift = 0.0 if self.positions is None else float(self.positions.max()) + 1 - self.positions.shape[1]
 
     @property
@@ -71,6 +73,8 @@ class Scheduler:
         #: In order of arrival. The latest are preempted first.
         self.seqs: dict[str, Seq] = {}
         self.preemptions = self.cached_tokens = self.computed_tokens = 0
+        #: Copies a sequence's first positions out of its blocks.
+        self.export: Callable[[Seq, int], Prefilled] | None = None
         self._max_batch_tokens = max_batch_tokens
         self._prefix_caching = prefix_caching
         self._paced_tokens = _LEAST_PACED_TOKENS
@@ -122,11 +126,16 @@ class Scheduler:
             self._pace(max(time.monotonic() - self._scheduled_at, 1e-6))
             self._scheduled_at = None
         self.computed_tokens += span.end - span.start
-        seq.computed = span.end
+        seq.computed, seq.prefilled = span.end, None
 
     def preempt(self, seq: Seq) -> None:
-        """The sequence keeps its inputs, and computes them again when there is room."""
+        """The sequence keeps its inputs, and computes them again when there is room.
+
+        What it was handed is swapped out instead, since only the prefill pool may have the inputs for that.
+        """
         self.preemptions += 1
+        if seq.prefilled_length and not seq.prefilled and self.export:
+            seq.prefilled = self.export(seq, seq.prefilled_length)
         self._free(seq)
 
     def _schedule_prompts(self, prompts: list[Seq], budget: int, spans: dict[str, Span], now: float) -> None:
@@ -174,7 +183,7 @@ class Scheduler:
         if admitting:
             self.cached_tokens += seq.computed
         seq.blocks += [self.pool.take() for _ in range(blocks_for(seq.length) - len(seq.blocks))]
-        start = max(seq.computed, len(seq.prefilled["kv"][0])) if seq.prefilled else seq.computed
+        start = max(seq.computed, seq.prefilled_length)
         spans[seq.key] = span = Span(seq, start, min(seq.length, start + most))
         return span.end - span.start
 

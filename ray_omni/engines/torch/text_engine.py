@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -59,6 +59,7 @@ class TorchEngine:
                 identity[index] = -1 - int.from_bytes(item.digest[:7], "little")
         length = len(tokens) - generation.prefill_only
         seq = Seq(generation.key, length, prompt.positions, identity, generation.prefilled)
+        generation = replace(generation, prefilled=None)  # Only the sequence keeps it, until it is loaded.
         self._texts[seq.key] = _TextSeq(generation, seq, tokens, History(lambda: tokens, len(prompt.token_ids)))
         self.runner.scheduler.add(seq)
 
@@ -135,7 +136,7 @@ class TorchEngine:
                 text.states_sent += len(wanted)
                 self._captured_slots.append((output, [seq.slot(position) for position in wanted]))
         elif seq.computed == seq.length:
-            output.prefilled = self.runner.cache.export(seq)
+            output.prefilled = self.runner.cache.export(seq, seq.computed)
         if chosen:
             (output.token,) = chosen
             text.tokens += chosen

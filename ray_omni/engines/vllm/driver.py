@@ -191,6 +191,10 @@ class CoreDriver:
             self.counts["cached_tokens"] += new.num_computed_tokens - len(loaded)
             if loaded and self._hidden_states is not None and (prefilled := sequence.generation.prefilled):
                 self._hidden_states[self._slots(sequence, loaded)] = prefilled["hidden_states"][loaded.start :]
+            # After a preemption the prompt is computed here, which only a prompt with no media is sure to fit.
+            if not sequence.generation.prompt.media:
+                sequence.generation.prefilled = None
+                self._connector.offers.pop(new.req_id, None)
         running = scheduled.scheduled_cached_reqs
         for key, blocks in zip(running.req_ids, running.new_block_ids, strict=True):
             self._sequences[key].blocks += blocks[0] if blocks else []
