@@ -4,6 +4,7 @@ import sys
 from contextlib import closing
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -17,6 +18,9 @@ os.environ["RAY_allow_out_of_band_object_ref_serialization"] = "0"  # noqa: SIM1
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 # At its default of 0.1, an idle cluster's controller takes a twentieth of a core.
 os.environ["RAY_SERVE_CONTROL_LOOP_INTERVAL_S"] = "0.25"
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent / "support/startup"), os.environ.get("PYTHONPATH")])
+)
 
 _near_ties_by_worker = []
 

@@ -4,6 +4,8 @@ import base64
 import dataclasses
 import io
 import wave
+from contextlib import nullcontext
+from functools import cache
 
 import numpy as np
 import openai
@@ -66,17 +68,22 @@ def join(pieces, finish_reason):
     return Reply("", "".join(p[0] or "" for p in pieces), tokens, audio, codes, [], finish_reason, 0, len(tokens), {})
 
 
+@cache
+def _sdk(url):
+    """One for each server, since making it takes longer than a short request."""
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, default_headers={"Connection": "close"})
+
+
 def ask(url, request, *, stream=True, on_chunk=lambda chunk: None):
-    body = chat_body(request)
-    with openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
-        model = client.models.list().data[0].id
-        answer = client.chat.completions.create(
-            model=model,
-            messages=body.pop("messages"),
-            stream=stream,
-            extra_body=body,
-            extra_headers={"X-Request-Id": request.request_id} if request.request_id else None,
-        )
+    body, client = chat_body(request), _sdk(url)
+    answer = client.chat.completions.create(
+        model=client.models.list().data[0].id,
+        messages=body.pop("messages"),
+        stream=stream,
+        extra_body=body,
+        extra_headers={"X-Request-Id": request.request_id} if request.request_id else None,
+    )
+    with answer if stream else nullcontext():
         pieces, finishes = [], []
         for chunk in answer if stream else [answer]:
             on_chunk(chunk)
