@@ -29,6 +29,8 @@ __all__ = ["build"]
 
 #: Serve must let far more calls in than `flow.max_requests`, or it would queue what should get a quick 429.
 _SERVE_CALLS_PER_REQUEST = 32
+#: Serve kills an ingress this long after its drain, which is time enough to end its streams with an error.
+_AFTER_DRAIN_S = 4
 
 
 @serve.ingress()
@@ -47,7 +49,7 @@ class Ingress:
         self._metrics = IngressMetrics(self._service.pools)
         self._service.on_outcome = self._metrics.observe
         self._sweeper = Sweeper()
-        self._tender = asyncio.create_task(repeat(1, self._tend))
+        self._duties = [asyncio.create_task(repeat(1, duty)) for duty in (self._tend, self._end_with_serve)]
 
     def __serve_build_asgi_app__(self) -> Any:
         # Serve's proxy sends the request id back by itself.
@@ -67,10 +69,19 @@ class Ingress:
     async def status(self) -> dict[str, Any]:
         return await self._service.status()
 
+    async def _drain(self) -> None:
+        await self._service.drain(self._config.flow.drain_timeout_s)
+
     async def _tend(self) -> None:
         service = self._service
         self._sweeper.sweep_if_idle(service.in_flight, service.channel.counters["messages"])
         self._metrics.update(service.in_flight, service.channel.counters, service.failovers)
+
+    async def _end_with_serve(self) -> None:
+        """Serve sends no new callers to a replica that it stops, so until the end nobody is refused."""
+        if await transport.is_stopping(self._service.channel.address):
+            await asyncio.sleep(self._config.flow.drain_timeout_s)
+            await self._service.drain(0)
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
@@ -91,6 +102,7 @@ def build(args: Mapping[str, Any]) -> serve.Application:
         pools = {pool.id.config_key: pool.settings for pool in family.pools.values()}
         placement.check_fit({"ingress": config.ingress, **pools}, nodes)
     options = deployment_options(config.ingress, config.flow)
+    options["graceful_shutdown_timeout_s"] += _AFTER_DRAIN_S
     calls = _SERVE_CALLS_PER_REQUEST * config.flow.max_requests + 256
     ingress: Any = serve.deployment(name="ingress", max_ongoing_requests=calls, **options)(Ingress)
     return ingress.bind(type(family), config, {pool: bind_pool(family, pool) for pool in family.pools})

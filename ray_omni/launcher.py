@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +23,8 @@ from ray_omni.pipeline.control.service import ModelInfo
 from ray_omni.pipeline.errors import ConfigError
 
 APP_NAME = "omni"
+#: For the last bytes to pass through Serve's proxy.
+_FLUSH_S = 0.5
 
 
 def start_cluster(host: str, port: int, **ray_options: Any) -> None:
@@ -48,13 +51,15 @@ def serve_until_stopped(args: Mapping[str, Any], host: str, port: int, metrics_p
     if metrics_port:
         # Prometheus does not have this private cluster's token.
         os.environ.setdefault("RAY_AUTH_SKIP_METRICS", "1")
+    handle: Any = None
     try:
         start_cluster(host, port, _metrics_export_port=metrics_port)
         # A shell starts a background job with SIGINT ignored.
         for stop in signal.SIGINT, signal.SIGTERM:
             signal.signal(stop, signal.default_int_handler)
         _say("Loading the stages...")
-        _warm_up(serve.run(build({**args, "revisions": config.revisions}), name=APP_NAME), info)
+        handle = serve.run(build({**args, "revisions": config.revisions}), name=APP_NAME)
+        _warm_up(handle, info)
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         _say(
             f"\nReady at {url}. Open it in a browser, point an OpenAI client at {url}/v1, or try:\n\n"
@@ -64,8 +69,10 @@ def serve_until_stopped(args: Mapping[str, Any], host: str, port: int, metrics_p
     except KeyboardInterrupt:
         _say("\nStopping once the running requests have ended. Ctrl-C again stops at once.")
         with contextlib.suppress(KeyboardInterrupt):
-            if ray.is_initialized():
-                serve.delete(APP_NAME)
+            # Not by deleting the application, since Serve would answer new requests with a 404 meanwhile.
+            if handle:
+                handle.broadcast("_drain").results(return_exceptions=True)
+                time.sleep(_FLUSH_S)
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         ray.shutdown()

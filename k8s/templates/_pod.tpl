@@ -61,6 +61,8 @@ containers:
       - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ add $drain 20 | quote }}}
       # Hides a shared pod's GPU from a stage that has `gpus: 0`.
       - {name: RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO, value: "1"}
+      # By default, three failed starts end a deployment that has not yet run, whatever their cause.
+      - {name: RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT, value: "1000000"}
       {{- if $values.podMonitor.enabled }}
       # Otherwise Prometheus would need Ray's token, which also runs code.
       - {name: RAY_AUTH_SKIP_METRICS, value: "1"}

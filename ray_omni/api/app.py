@@ -22,6 +22,7 @@ def create_app(service: Service, config: Config, *, echo_request_id: bool = True
     app = FastAPI(openapi_url=None)  # Its documentation pages load scripts from a CDN.
     app.add_middleware(
         Gate,
+        admission=service.admission,
         api_key=os.environ.get("RAY_OMNI_API_KEY", "").strip(),
         max_body_bytes=config.limits.max_body_bytes,
         echo_request_id=echo_request_id,
@@ -62,6 +63,7 @@ def create_app(service: Service, config: Config, *, echo_request_id: bool = True
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
+        service.admission.check_open()
         if missing := await service.missing_stages():
             message = f"No replica can serve: {', '.join(missing)}."
             error = {"message": message, "type": "server_error", "param": None, "code": Unavailable.code}

@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from ray_omni.api.chat_request import AudioFormat
 from ray_omni.api.errors import renaming
-from ray_omni.api.loader import Loader
+from ray_omni.api.loader import Loader, MediaFile
 from ray_omni.api.wire import (
     Body,
     Streamed,
@@ -110,9 +110,7 @@ def routes(service: Service, config: Config) -> APIRouter:
             if not isinstance(file := fields.get("file"), UploadFile):
                 raise BadRequest("file: Send the recording as a file in multipart/form-data.", "file")
             data = await file.read()
-        loader = Loader(service.info, config.limits)
-        loader.admit("audio", "file")
-        audio = await loader.load("audio", data, "file")
+        (audio,) = await Loader(service, config.limits).load([MediaFile("audio", data, "file")])
         assert isinstance(audio, Audio)
         text = await service.transcribe(audio, form.language or None)
         if form.stream:

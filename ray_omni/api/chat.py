@@ -33,7 +33,7 @@ def routes(service: Service, config: Config) -> APIRouter:
         check_route("chat", service.info)
         body = parse(ChatBody, load_json(await http.body()))
         check_model(body.model, service.info)
-        answer = _Completion(service, body, await body.to_request(service.info, config, http.state.request_id))
+        answer = _Completion(service, body, await body.to_request(service, config, http.state.request_id))
         return Streamed(answer.stream()) if body.stream else JSONResponse(await answer.whole())
 
     return router

@@ -7,11 +7,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from ray_omni.api.errors import blaming, renaming
-from ray_omni.api.loader import Loader
+from ray_omni.api.loader import Loader, MediaFile
 from ray_omni.api.wire import Body, Items, VoiceName, pick_voice
 from ray_omni.config import Config
 from ray_omni.media.fetch import read_inline
-from ray_omni.pipeline.control.service import ModelInfo
+from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.errors import BadRequest
 from ray_omni.pipeline.protocol.request import Message, Part, Request, Sampling
 
@@ -185,15 +185,15 @@ class ChatBody(SamplingBody):
             names["voice"] = "audio.voice" if self.audio and self.audio.voice else "speaker"
         return {**names, "speak": "modalities"}
 
-    async def to_request(self, info: ModelInfo, config: Config, request_id: str) -> Request:
+    async def to_request(self, service: Service, config: Config, request_id: str) -> Request:
         voice = (self.audio and self.audio.voice) or self.voice or self.speaker
         implied = self.audio or voice or any(self.sampling_params_list[1:])
         speak = "audio" in (self.modalities or (["audio"] if implied else config.default_modalities))
         thinker, talker, vocoder = map(self._sampling, range(3))
         return Request(
-            await self._messages(info, config),
+            await self._messages(service, config),
             speak=speak,
-            voice=pick_voice(voice, info) if speak else None,
+            voice=pick_voice(voice, service.info) if speak else None,
             seed=self.seed,
             thinker=thinker,
             talker=talker,
@@ -215,20 +215,17 @@ class ChatBody(SamplingBody):
         with renaming(self.wire_names(stage)):
             return Sampling(**values | self._overrides(stage))
 
-    async def _messages(self, info: ModelInfo, config: Config) -> list[Message]:
-        loader = Loader(info, config.limits, sound_in_video=self.mm_processor_kwargs.use_audio_in_video)
+    async def _messages(self, service: Service, config: Config) -> list[Message]:
+        files = [
+            MediaFile(_KINDS[part.type], part.value.data, f"messages[{i}].content[{j}]")
+            for i, message in enumerate(self.messages)
+            for j, part in enumerate(message.content)
+            if isinstance(part.value, Source)
+        ]
+        loader = Loader(service, config.limits, sound_in_video=self.mm_processor_kwargs.use_audio_in_video)
+        media, messages, room = iter(await loader.load(files)), [], _MAX_TRANSCRIPT_BYTES
         for i, message in enumerate(self.messages):
-            for j, part in enumerate(message.content):
-                if part.type in _KINDS:
-                    loader.admit(_KINDS[part.type], f"messages[{i}].content[{j}]")
-        messages, room = [], _MAX_TRANSCRIPT_BYTES
-        for i, message in enumerate(self.messages):
-            parts: list[Part] = [
-                await loader.load(_KINDS[part.type], part.value.data, f"messages[{i}].content[{j}]")
-                if isinstance(part.value, Source)
-                else part.value
-                for j, part in enumerate(message.content)
-            ]
+            parts: list[Part] = [next(media) if isinstance(p.value, Source) else p.value for p in message.content]
             if message.audio and not any(parts):
                 with blaming(f"messages[{i}].audio.id"):
                     parts = [transcript := _transcript(message.audio.id, room)]

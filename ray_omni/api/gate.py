@@ -1,16 +1,17 @@
-"""What surrounds every route: the request id, the API key, the body limit, disconnects and failures."""
+"""What surrounds every route: the request id, the API key, admission, the body limit, disconnects and failures."""
 
 import asyncio
 import base64
 import hmac
 import uuid
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ray_omni.api.errors import TooLarge, Unauthorized, describe
+from ray_omni.pipeline.control.admission import Admission, Ticket, current_ticket
 from ray_omni.pipeline.errors import BadRequest, OmniError
 
 # A browser cannot set headers on a WebSocket, so OpenAI's clients send the key as a subprotocol.
@@ -18,8 +19,11 @@ _KEY_PROTOCOL = "openai-insecure-api-key."
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, api_key: str, max_body_bytes: int, echo_request_id: bool) -> None:
+    def __init__(
+        self, app: ASGIApp, admission: Admission, api_key: str, max_body_bytes: int, echo_request_id: bool
+    ) -> None:
         self._app = app
+        self._admission = admission
         self._api_key = api_key.encode()
         self._max_body_bytes = max_body_bytes
         self._echo_request_id = echo_request_id
@@ -49,9 +53,10 @@ class Gate:
             if not valid:
                 raise BadRequest("X-Request-Id must be 1 to 128 printable ASCII characters.", "X-Request-Id")
             if scope["type"] == "websocket":
+                self._admission.check_open()
                 await self._app(scope, receive, send_with_id)
-            elif (body := await self._read_body(headers, receive)) is not None:
-                await self._run_until_disconnect(scope, body, receive, send_with_id)
+            else:
+                await self._serve_http(scope, headers, receive, send_with_id)
         except Exception as error:
             content = {"error": describe(error, request_id)}
             if not answered:
@@ -60,6 +65,15 @@ class Gate:
                 if status == 401:  # Basic makes a browser ask for the key, and send it from then on.
                     extra["WWW-Authenticate"] = 'Basic realm="ray-omni"' if path == "/" else "Bearer"
                 await JSONResponse(content, status, extra)(scope, receive, send_with_id)
+
+    async def _serve_http(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
+        """A POST is refused before its body is read, and takes a place only after, since a client may be slow."""
+        is_work = scope["method"] == "POST"
+        if is_work:
+            self._admission.check()
+        if (body := await self._read_body(headers, receive)) is not None:
+            with self._admission.admit() if is_work else nullcontext() as ticket:
+                await self._run_until_disconnect(scope, body, ticket, receive, send)
 
     def _has_key(self, headers: Headers) -> bool:
         scheme, _, secret = headers.get("authorization", "").partition(" ")
@@ -86,11 +100,18 @@ class Gate:
                 return bytes(body)
         return None
 
-    async def _run_until_disconnect(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+    async def _run_until_disconnect(
+        self, scope: Scope, body: bytes, ticket: Ticket | None, receive: Receive, send: Send
+    ) -> None:
         """An ASGI server reports a disconnect but lets the route run on. Cancelling it aborts the request."""
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": body})
-        route = asyncio.ensure_future(self._app(scope, inbox.get, send))
+
+        async def run_route() -> None:
+            current_ticket.set(ticket)
+            await self._app(scope, inbox.get, send)
+
+        route = asyncio.ensure_future(run_route())
         disconnect = asyncio.ensure_future(receive())
         try:
             await asyncio.wait([route, disconnect], return_when=asyncio.FIRST_COMPLETED)

@@ -19,7 +19,8 @@ def deployment_options(placement: Placement, flow: Flow, policy: str | None = No
         "health_check_timeout_s": flow.step_timeout_s / 3,
         "graceful_shutdown_timeout_s": flow.drain_timeout_s,
         "graceful_shutdown_wait_loop_s": 0.5,
-        "max_constructor_retry_count": 3,
+        # Serve still gives up a deployment that has never started: see RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT.
+        "max_constructor_retry_count": 1_000_000,
         "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
     }
     if replicas.min == replicas.max:
@@ -41,5 +42,7 @@ def deployment_options(placement: Placement, flow: Flow, policy: str | None = No
 def bind_pool(family: Family, pool: str) -> serve.Application:
     own = family.pools[pool].settings
     options = deployment_options(own, family.settings.flow, "ray_omni.cluster.scaling:by_runnable_work")
+    if own.replicas.max > 1:
+        options["request_router_config"] = {"request_router_class": "ray_omni.cluster.router:LeaseRouter"}
     deployment: Any = serve.deployment(name=pool, max_ongoing_requests=own.max_requests, **options)(StageReplica)
     return deployment.bind(type(family), family.settings, pool)

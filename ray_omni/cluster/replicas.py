@@ -10,44 +10,61 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from ray_omni.cluster import transport
+from ray_omni.cluster.liveness import CHECK_PERIOD_S, Liveness
+from ray_omni.cluster.periodic import repeat
 from ray_omni.models.family import PoolSpec
 from ray_omni.pipeline.errors import StageLost
 from ray_omni.pipeline.protocol.graph import Affinity
 from ray_omni.pipeline.protocol.messages import Lease
 
-#: Serve keeps a metric for each id that it routes by, so there must not be one for each conversation.
-_CONVERSATION_BUCKETS = 4096
 _REPORT_TIMEOUT_S = 5
+#: How long a turn waits to learn where its conversation is.
+_SEARCH_TIMEOUT_S = 0.5
 
 
 class ServeReplicas:
     def __init__(self, handles: Mapping[str, DeploymentHandle], pools: Mapping[str, PoolSpec]) -> None:
         self._handles = {pool: handle.options(method_name="lease", stream=True) for pool, handle in handles.items()}
-        self._sticky = {
-            name for name, pool in pools.items() if pool.stage.caches_conversations and pool.settings.replicas.max > 1
-        }
         self._app = serve.get_replica_context().app_name
+        self._liveness = {pool: Liveness(self._app, pool) for pool in pools}
+        several = [name for name, pool in pools.items() if pool.settings.replicas.max > 1]
+        self._sticky = {name for name in several if pools[name].stage.caches_conversations}
+        self._checks = [asyncio.create_task(repeat(CHECK_PERIOD_S, self._liveness[name].check)) for name in several]
 
     async def lease(
         self, pool: str, key: str, ingress: str, alone: bool, affinity: Affinity
     ) -> AsyncGenerator[Lease, None]:
-        handle = self._handles[pool]
-        conversation = str(affinity.conversation % _CONVERSATION_BUCKETS) if pool in self._sticky else ""
+        liveness, address = self._liveness[pool], None
+        affinity = affinity if pool in self._sticky else Affinity()
         # A first turn has no prefix anywhere, and goes where there is least load.
-        if conversation and affinity.is_later_turn:
-            handle = handle.options(multiplexed_model_id=conversation)
-        call: Any = handle.remote(key, ingress, alone, conversation)
+        homes = await self._find(liveness, affinity.previous_turn) if affinity.previous_turn else []
+        call: Any = self._handles[pool].remote(
+            key, ingress, alone, affinity.turn, prefer=homes, avoid=list(liveness.silent)
+        )
         try:
-            async for lease in call:
+            while True:
+                async with liveness.watching(address):
+                    if (lease := await anext(call, None)) is None:
+                        return
+                address = lease.address
                 yield lease
         except (RayError, RayServeException) as error:
             raise StageLost(f"The {pool} was lost.") from error
-        except BaseException:
+        except BaseException as error:
             call.cancel()
+            if isinstance(error, TimeoutError):
+                raise StageLost(f"The {pool} has gone silent.") from None
             raise
 
     async def reports(self, pool: str) -> list[dict[str, Any]]:
         # Not through a handle, whose calls would queue behind the leases of a full replica.
-        own = await asyncio.to_thread(transport.addresses, self._app, pool)
+        own = await transport.find_addresses(self._app, pool)
+        own = [address for address in own if address not in self._liveness[pool].silent]
         reports = await asyncio.gather(*(transport.ask_report(name, _REPORT_TIMEOUT_S) for name in own))
         return [report for report in reports if report]
+
+    async def _find(self, liveness: Liveness, turn: int) -> list[str]:
+        """The replicas are asked, since the turn may have come through another ingress a moment ago."""
+        addresses = list(liveness.responsive)
+        found = await asyncio.gather(*(transport.ask(name, _SEARCH_TIMEOUT_S, "has_turn", turn) for name in addresses))
+        return [address for address, has_it in zip(addresses, found, strict=True) if has_it]

@@ -4,13 +4,13 @@ import asyncio
 import logging
 import os
 import time
+from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
 import ray
 import torch
-from ray import serve
 
 from ray_omni.cluster import transport
 from ray_omni.cluster.garbage import Sweeper
@@ -25,7 +25,7 @@ from ray_omni.pipeline.worker.loop import Worker
 logger = logging.getLogger("ray_omni")
 
 _WATCH_PERIOD_S = 0.5
-_REMEMBERED_CONVERSATIONS = 256
+_REMEMBERED_TURNS = 4096
 _MOST_THREADS = 8
 
 
@@ -59,21 +59,22 @@ class StageReplica:
         self._worker.start(threads)
         self._sweeper = Sweeper()
         self._watcher = asyncio.create_task(repeat(_WATCH_PERIOD_S, self._watch))
-        transport.publish_report(self._report)
+        self._turns: deque[int] = deque(maxlen=_REMEMBERED_TURNS)
+        transport.publish(report=self._report, has_turn=self._turns.__contains__)
         logger.info("The %s is ready, after %.0f s.", pool, time.monotonic() - started)
 
-    async def lease(self, key: str, ingress: str, alone: bool, conversation: str) -> AsyncGenerator[Lease, None]:
-        """The call stays open while the request is here, which is how Serve counts, limits and drains requests."""
-        if conversation:
-            await self._remember(conversation)
+    async def lease(
+        self, key: str, ingress: str, alone: bool, turn: int, **routing: Any
+    ) -> AsyncGenerator[Lease, None]:
+        """The call stays open while the request is here, which is how Serve counts, limits and drains requests.
+
+        `routing` is for the `LeaseRouter`.
+        """
+        if turn:
+            self._turns.append(turn)
         async with aclosing(self._worker.lease(key, ingress, alone)) as call:
             async for lease in call:
                 yield lease
-
-    @serve.multiplexed(max_num_models_per_replica=_REMEMBERED_CONVERSATIONS)
-    async def _remember(self, conversation: str) -> str:
-        """Tell Serve's routers that this conversation's prefix is here."""
-        return conversation
 
     def record_autoscaling_stats(self) -> dict[str, float]:
         return {"runnable": self._worker.stage.runnable}

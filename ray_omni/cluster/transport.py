@@ -8,6 +8,7 @@ import asyncio
 import logging
 import pkgutil
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -20,10 +21,12 @@ from ray_omni.pipeline.channel import Channel
 from ray_omni.pipeline.connector import Parcel
 
 _NAMESPACE = "serve"
+#: Not the loop's default executor, since a look-up blocks for as long as Ray's head is down.
+_LOOKUPS = ThreadPoolExecutor(2, thread_name_prefix="ray_omni-lookup")
 
 #: Module state is safe here, since each replica is a process of its own.
 _channel: Channel | None = None
-_report: Callable[[], dict[str, Any]] | None = None
+_published: dict[str, Callable[..., Any]] = {}
 
 
 def open_channel(connector: str) -> Channel:
@@ -43,9 +46,9 @@ def open_channel(connector: str) -> Channel:
     return _channel
 
 
-def publish_report(report: Callable[[], dict[str, Any]]) -> None:
-    global _report
-    _report = report
+def publish(**functions: Callable[..., Any]) -> None:
+    """Let `ask` call these in this replica. They run outside its event loop, and must be quick."""
+    _published.update(functions)
 
 
 def addresses(app: str, deployment: str) -> list[str]:
@@ -54,17 +57,30 @@ def addresses(app: str, deployment: str) -> list[str]:
     return sorted(name for name in actors if f"::{app}#{deployment}#" in name)
 
 
-async def ask_report(address: str, timeout_s: float) -> dict[str, Any] | None:
-    """What a replica has published, or None if it is starting, stuck or gone."""
+async def find_addresses(app: str, deployment: str) -> list[str]:
+    return await asyncio.get_running_loop().run_in_executor(_LOOKUPS, addresses, app, deployment)
+
+
+async def ask(address: str, timeout_s: float | None, name: str, *args: Any) -> Any:
+    """The result of a function that the replica has published, or None if it is starting, stuck or gone."""
     with suppress(ValueError, RayError, TimeoutError):
-        return await asyncio.wait_for(_caller(address).remote(_give_report), timeout_s)
+        return await asyncio.wait_for(_caller(address).remote(_answer, name, *args), timeout_s)
     return None
+
+
+async def ask_report(address: str, timeout_s: float | None) -> dict[str, Any] | None:
+    return await ask(address, timeout_s, "report")
+
+
+async def is_stopping(address: str) -> bool:
+    """Whether Serve has begun to drain a replica."""
+    return await _caller(address).remote(_is_stopping)
 
 
 async def is_dead(address: str) -> bool:
     """Only a certain death counts: a replica that is slow to answer may still be serving."""
     try:
-        await asyncio.wait_for(_caller(address).remote(_give_report), 1)
+        await asyncio.wait_for(_caller(address).remote(_answer, "report"), 1)
     except (ValueError, ActorDiedError):
         return True
     except (RayError, TimeoutError):
@@ -89,5 +105,10 @@ def _receive(replica: object, keys: list[str], body: bytes, references: list[Any
         _channel.receive(keys, Parcel(body, references))
 
 
-def _give_report(replica: object) -> dict[str, Any] | None:
-    return _report() if _report else None
+def _answer(replica: object, name: str, *args: Any) -> Any:
+    return _published[name](*args) if name in _published else None
+
+
+def _is_stopping(replica: Any) -> bool:
+    # Serve has no public way to tell.
+    return replica._replica_impl._shutting_down

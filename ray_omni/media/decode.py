@@ -12,6 +12,7 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 
+from ray_omni.media.fetch import read_inline
 from ray_omni.media.limits import Limits
 from ray_omni.pipeline.errors import BadRequest
 from ray_omni.pipeline.protocol.request import Audio, Image, Video
@@ -21,6 +22,14 @@ _CONTAINERS = "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,amr,mov,matroska,avi,asf,flv
 _IMAGES = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 # Tags after the last frame of an mp3, or between two joined ones, reach the decoder as bad packets.
 _MAX_BAD_PACKETS = 2
+
+
+def decode(kind: str, source: str | bytes, limits: Limits, fps: float, sound: bool) -> Audio | Image | Video:
+    """`source` is a file's bytes, base64 or a data URL. `fps` and `sound` are for a video."""
+    data = read_inline(source) if isinstance(source, str) else source
+    if kind == "video":
+        return decode_video(data, limits, fps, sound=sound)
+    return decode_audio(data, limits) if kind == "audio" else decode_image(data, limits)
 
 
 def decode_audio(data: bytes, limits: Limits) -> Audio:
@@ -98,15 +107,6 @@ def decode_video(data: bytes, limits: Limits, fps: float, *, sound: bool = False
     frames = np.stack([np.rot90(pixels, quarter_turns) for pixels in kept])
     rest = limits.model_copy(update={"max_decoded_bytes": limits.max_decoded_bytes - frames.nbytes})
     return Video(frames, fps, decode_audio(data, rest) if sound else None)
-
-
-def decoded_bytes(part: str | Audio | Image | Video) -> int:
-    """What a part counts towards `Limits.max_decoded_bytes`."""
-    if isinstance(part, Video):
-        return part.frames.nbytes + (decoded_bytes(part.sound) if part.sound else 0)
-    if isinstance(part, str):
-        return len(part)
-    return part.samples.nbytes if isinstance(part, Audio) else part.pixels.nbytes
 
 
 @contextmanager

@@ -45,7 +45,8 @@ def plan_thinking(
     """The thinker writes the answer, or takes a `given` one. If it is to be spoken, the caller adds a talker."""
     params = ThinkerParams(prompt, stage_sampling(request, "thinker", defaults), given)
     new_tokens = (request.thinker.max_tokens, "max_tokens") if given is None else (len(given), "say")
-    work = Work(params, len(prompt.token_ids), *new_tokens, has_media=bool(prompt.media))
+    media_bytes = sum(item.values.nbytes for item in prompt.media)
+    work = Work(params, len(prompt.token_ids), *new_tokens, media_bytes)
     work.check_fit(PoolId("thinker"), context)  # Now, so that it need not wait for a lease to be refused.
     streams = [StreamSpec(ANSWER, "thinker", journaled=True, window=flow.tokens_ahead, to_event=text_delta)]
     if request.speak:
@@ -82,15 +83,15 @@ def at_rate(audio: Audio, rate: int) -> torch.Tensor:
 
 
 def _affinity(request: Request) -> Affinity:
-    """A conversation is known by how it opens."""
-    digest = hashlib.blake2b(digest_size=8)
+    """A turn is known by all its messages. The turn before it ended where the last answer begins."""
+    digest, turn, previous_turn = hashlib.blake2b(digest_size=7), 0, 0
     for message in request.messages:
+        if message.role == "assistant":
+            previous_turn = turn
         for part in message.parts:
             digest.update(part.encode() if isinstance(part, str) else _fingerprint(part))
-        if message.role == "user":
-            break
-    is_later_turn = any(message.role == "assistant" for message in request.messages)
-    return Affinity(int.from_bytes(digest.digest(), "little"), is_later_turn)
+        turn = int.from_bytes(digest.digest(), "little")
+    return Affinity(turn, previous_turn)
 
 
 def _fingerprint(part: Audio | Image | Video) -> bytes:

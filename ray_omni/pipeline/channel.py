@@ -36,7 +36,8 @@ class Channel:
         self.counters: Any = Counter()  # Of seconds too, which its annotations forbid.
         self._connector = connector
         self._transport = transport
-        self._fetchers = ThreadPoolExecutor(4, thread_name_prefix="ray_omni-fetch")
+        # Many, since a fetch from a frozen replica holds its thread until that replica is gone.
+        self._fetchers = ThreadPoolExecutor(64, thread_name_prefix="ray_omni-fetch")
 
     def send(self, address: str, messages: Sequence[StageMessage]) -> float:
         """Send messages as one message, and return the seconds that took."""

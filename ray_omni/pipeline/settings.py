@@ -91,6 +91,8 @@ class Flow(Section):
 
     #: Per ingress replica. Past it, the answer is 429.
     max_requests: PositiveInt = 128
+    #: Per ingress replica. While the media of its requests take this much, no more are prepared.
+    max_media_bytes: PositiveInt = 2 * 2**30
     #: How far a stage may run ahead of whoever reads its output.
     tokens_ahead: PositiveInt = 512
     seconds_ahead: PositiveFloat = 30

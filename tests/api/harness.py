@@ -15,10 +15,12 @@ from pydantic import TypeAdapter
 
 from ray_omni.api import create_app
 from ray_omni.config import parse_config
+from ray_omni.pipeline.control.admission import Admission
 from ray_omni.pipeline.control.service import ModelInfo
 from ray_omni.pipeline.errors import BadRequest, ContextOverflow
 from ray_omni.pipeline.protocol.events import AudioDelta, CodesDelta, Done, Started, TextDelta
 from ray_omni.pipeline.protocol.request import Audio
+from ray_omni.pipeline.settings import Flow
 from tests.media.files import tone
 
 RATE = 22_050
@@ -37,6 +39,7 @@ class Scripted:
         self.info = ModelInfo("scripted", frozenset(abilities), frozenset(inputs), voices, RATE, 1000)
         #: The replica's, which may be less than the model's.
         self.context = context
+        self.admission = Admission(Flow())
         self.requests, self.transcribed, self.missing = [], [], []
         self.running = self.steps = 0
         self.repeats = 1

@@ -2,7 +2,6 @@
 
 import base64
 import signal
-from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
@@ -78,17 +77,16 @@ def test_it_talks_only_to_this_machine_and_stops_cleanly(server):
     living = [psutil.Process(server.pid), *(p for p in processes if p.is_running() and p.status() != "zombie")]
     peers = {connection.raddr.ip for p in living for connection in p.net_connections() if connection.raddr}
     assert peers and peers <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-    signals = [signal.SIGINT]
-    with ThreadPoolExecutor(1) as threads:
-        running = threads.submit(
-            converse,
-            server,
-            "Describe a river.",
-            lambda: signals and server.send_signal(signals.pop()),
-            max_tokens=60,
-            extra_body={"ignore_eos": True},
-        )
-        assert running.result()[0]
+    refusals = []
+
+    def stop():
+        if not refusals:
+            server.send_signal(signal.SIGINT)
+            wait_until(lambda: httpx.get(f"{server.url}/health").status_code != 200, 30)
+            refusals.append(httpx.post(f"{server.url}/v1/audio/speech", json={"input": "Too late."}))
+
+    assert converse(server, "Describe a river.", stop, max_tokens=100, extra_body={"ignore_eos": True})[0]
+    assert (refusals[0].status_code, refusals[0].json()["error"]["code"]) == (503, "unavailable")
     try:
         assert server.wait(120) == 0
     finally:

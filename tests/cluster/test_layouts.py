@@ -3,12 +3,12 @@
 import asyncio
 import os
 import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import httpx
 import openai
+import psutil
 import pytest
 import ray
 
@@ -147,6 +147,10 @@ class TestTalkerSplit:
         assert_as_in_process(qwen3, requests, service.ask_through(lambda: hang(pid), requests))
         assert pid not in [replica["pid"] for replica in service.replicas("vocoder")]
 
+    def test_a_stream_that_outlasts_the_drain_ends_with_an_error_event(self, service, cluster):
+        with pytest.raises(openai.APIError, match="shutting down"):
+            service.ask_through(cluster.undeploy, [endless(tokens=20, frames=30_000)])
+
 
 class TestTwoOfEverything:
     @pytest.fixture(scope="class")
@@ -169,14 +173,40 @@ class TestTwoOfEverything:
         )
 
     def test_a_conversation_returns_to_its_prefix(self, service):
-        openings = [Message("user", f"{n} " + "and so on " * 20) for n in range(8)]
-        for opening in openings:
-            service.client.generate(greedy([opening], 1, 0))
-        threading.Event().wait(3)  # Serve tells its routers where each conversation is about once a second.
+        """At once, and through either ingress."""
         before = service.total("thinker", "cached_tokens")
-        for opening in openings:
+        for n in range(12):
+            opening = Message("user", f"{n:x} " + "and so on " * 20)
+            service.client.generate(greedy([opening], 1, 0))
             service.client.generate(greedy([opening, Message("assistant", "Yes."), Message("user", "More?")], 1, 0))
-        assert service.total("thinker", "cached_tokens") - before == 8 * 208
+        assert service.total("thinker", "cached_tokens") - before == 12 * 208
+
+    def test_a_silent_nodes_streams_move_and_it_serves_again_once_it_answers(self, service, cluster, qwen3):
+        def on_worker():
+            replicas = [replica for stage in service.status()["stages"].values() for replica in stage["replicas"]]
+            return [replica for replica in replicas if replica["node"] == cluster.worker.node_id]
+
+        assert len(on_worker()) == 3, "Serve has not spread the replicas"
+        raylet = psutil.Process(on_worker()[0]["pid"]).parent()
+        processes, requests = [raylet, *raylet.children(recursive=True)], [endless("text", 20, 900)] * 2
+
+        def freeze():
+            assert any(replica["leases"] for replica in on_worker())
+            for process in processes:
+                process.suspend()
+
+        try:
+            replies = service.ask_through(freeze, requests)
+            with ThreadPoolExecutor(6) as threads:
+                assert all(reply.audio for reply in threads.map(ask, [service.url] * 6, [greedy()] * 6))
+            assert all(node["Alive"] for node in ray.nodes() if node["NodeID"] == cluster.worker.node_id)
+        finally:
+            for process in processes:
+                process.resume()
+        assert_as_in_process(qwen3, requests, replies)
+        wait_until(lambda: len(on_worker()) == 3 and service.is_idle(), 30)
+        before = sum(replica["steps"] for replica in on_worker())
+        wait_until(lambda: ask(service.url, greedy()) and sum(r["steps"] for r in on_worker()) > before, 60)
 
     def test_a_dead_ingress_frees_its_requests(self, service):
         with httpx.stream(

@@ -7,11 +7,13 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from ray_omni import Message, Request, TextDelta
 from ray_omni.cluster import transport
 from tests.support.cluster import wait_until
+from tests.support.connectors import failed_starts
 from tests.support.toy import assert_woven
 
 pytestmark = pytest.mark.slow
@@ -56,6 +58,16 @@ def test_it_is_held_to_its_credit_and_survives_a_kill(service):
             os.kill(service.busy_pid("shouter"), signal.SIGKILL)
     assert_woven("".join(heard), 3 * TEXT)
     assert 0 < max(leads) <= WINDOW and service.status()["ingress"]["failovers"] == {"shouter": 1}
+
+
+def test_a_stage_that_fails_to_start_four_times_still_comes_back(service):
+    pid = service.replicas("shouter")[0]["pid"]
+    (folder := failed_starts(psutil.Process(pid).ppid())).mkdir()
+    for number in range(4):
+        (folder / str(number)).touch()
+    os.kill(pid, signal.SIGKILL)
+    chat(service, TEXT[:20])
+    folder.rmdir()  # Only an empty one can be removed.
 
 
 def test_the_slow_stage_scales_up_and_back_alone(service):

@@ -136,6 +136,7 @@ def test_the_options_reach_the_objects_that_need_them():
     monitor = objects["PodMonitor"]["spec"]
     for name, pod in release.pods.items():
         container = release.container(name)
+        assert {"name": "RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT", "value": "1000000"} in container["env"]
         secrets = {variable["name"] for variable in container["env"] if "valueFrom" in variable}
         assert secrets == ({"HF_TOKEN", "RAY_OMNI_API_KEY"} if name == "ingress" else {"HF_TOKEN"})
         assert monitor["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()

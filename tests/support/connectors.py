@@ -1,15 +1,28 @@
 """Connectors as a user would write them."""
 
+import os
 import pickle
 import zlib
+from pathlib import Path
+from tempfile import gettempdir
 
 import torch
 
 from ray_omni.pipeline.connector import InlineConnector, Parcel
 
 
+def failed_starts(raylet_pid):
+    """Each file in this folder fails the start of one replica on that node."""
+    return Path(gettempdir(), f"ray-omni-test-failed-starts-{raylet_pid}")
+
+
 class Zipped:
     """A connector from scratch."""
+
+    def __init__(self):
+        for file in failed_starts(os.getppid()).glob("*"):
+            file.unlink()
+            raise OSError("This start is to fail.")
 
     def pack(self, value):
         return Parcel(zlib.compress(pickle.dumps(value), 1), [])

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ray_omni.api.errors import blaming
-from ray_omni.api.loader import Loader
+from ray_omni.api.loader import Loader, MediaFile
 from ray_omni.api.realtime.schema import NewItem
-from ray_omni.media.decode import decoded_bytes
 from ray_omni.media.fetch import read_inline
 from ray_omni.media.limits import Limits
 from ray_omni.media.turns import InputBuffer
 from ray_omni.pipeline.errors import BadRequest, quoted
-from ray_omni.pipeline.protocol.request import Audio, Part
+from ray_omni.pipeline.protocol.request import Audio, Part, decoded_bytes
 
 _MAX_ITEMS = 1000
 _CHARACTERS_PER_SECOND = 15
@@ -64,10 +63,9 @@ async def load_item(new: NewItem, param: str, loader: Loader, audio_format: str,
         where = f"{param}.content[{index}]"
         text = content.transcript if content.text is None else content.text
         if content.type == "input_image" and content.image_url:
-            loader.admit("image", where)
-            parts.append(await loader.load("image", content.image_url, where))
+            parts += await loader.load([MediaFile("image", content.image_url, where)])
         elif content.type == "input_audio" and content.audio:
-            loader.admit("audio", where)
+            loader.count("audio", where)
             with blaming(where):
                 buffer = InputBuffer(audio_format, limits.max_audio_seconds)
                 buffer.append(read_inline(content.audio))

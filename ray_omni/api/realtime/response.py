@@ -87,6 +87,9 @@ class Response:
         """Abort the answer if it is still running, and wait until `response.done` is sent."""
         self._cancelled_for = reason
         self._answering.cancel()
+        await self.ended()
+
+    async def ended(self) -> None:
         await asyncio.wait([self._closing])
 
     async def _answer(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from fastapi import APIRouter, WebSocket
+from fastapi import APIRouter, WebSocket, status
 
 from ray_omni.api.errors import TooLarge, blaming, describe
 from ray_omni.api.loader import Loader
@@ -15,6 +15,7 @@ from ray_omni.config import Config
 from ray_omni.media.fetch import read_inline
 from ray_omni.media.limits import Limits
 from ray_omni.media.turns import Boundary, InputBuffer
+from ray_omni.pipeline.control.admission import shutting_down
 from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.errors import BadRequest, Overloaded
 from ray_omni.pipeline.protocol.request import Audio
@@ -79,11 +80,21 @@ class _Session:
         await self._send_settings("session.created")
         try:
             async with self._tasks:
+                self._tasks.create_task(self._end_with_server())
                 while (message := await self._connection.socket.receive())["type"] == "websocket.receive":
                     await self._handle(message.get("bytes") or (message.get("text") or "").encode())
                 raise _Closed
         except* _Closed:
             pass
+
+    async def _end_with_server(self) -> None:
+        connection = self._connection
+        await connection.service.admission.closed.wait()
+        if self._response:
+            await self._response.ended()
+        await connection.send("error", error=describe(shutting_down(), connection.request_id))
+        await connection.socket.close(status.WS_1012_SERVICE_RESTART)
+        raise _Closed
 
     async def _handle(self, data: bytes) -> None:
         event_id = None
@@ -125,7 +136,7 @@ class _Session:
     async def _append(self, event: ClientEvent) -> None:
         encoded = parse(schema.Append, event).audio
         detection = self._settings.audio.input.turn_detection
-        self._loader().admit("audio", "audio")
+        self._loader().count("audio", "audio")
         with blaming("audio"):
             rules = detection.rules if detection else None
             boundaries = await asyncio.to_thread(lambda: self._buffer.append(read_inline(encoded), rules))
@@ -191,7 +202,7 @@ class _Session:
             await self._connection.send(f"{prefix}.completed", **place, transcript=text, usage=usage)
 
     def _loader(self) -> Loader:
-        return Loader(self._info, self._limits)
+        return Loader(self._connection.service, self._limits)
 
     async def _add(self, item: Item, after: str | None = None) -> None:
         await self._connection.announce_deleted(self._conversation.add(item, after))

@@ -30,8 +30,11 @@ class CascadeFrontend(Frontend):
     def plan_chat(self, request: Request) -> Plan:
         def think(transcripts: list[str]) -> Plan:
             heard = iter(transcripts)
-            prompt = Prompt(self._chat.prompt([Message(m.role, _with_transcripts(m, heard)) for m in request.messages]))
-            return plan_thinking(request, prompt, self._defaults, self.info.context, self._flow)
+            written = replace(
+                request, messages=[Message(m.role, _with_transcripts(m, heard)) for m in request.messages]
+            )
+            prompt = Prompt(self._chat.prompt(written.messages))
+            return plan_thinking(written, prompt, self._defaults, self.info.context, self._flow)
 
         return self._listen_and_speak(request, think)
 

@@ -40,8 +40,9 @@ class Whisper:
         return replace(plan, then=lambda streams: then(streams[TRANSCRIPTS].read()))
 
     def _plan(self, clips: Sequence[Audio], language: str | None, stream: StreamSpec) -> Plan:
-        params = ListenerParams([at_rate(clip, SAMPLE_RATE) for clip in clips], language)
-        return Plan({"listener": Work(params, has_media=True)}, [stream])
+        waves = [at_rate(clip, SAMPLE_RATE) for clip in clips]
+        work = Work(ListenerParams(waves, language), media_bytes=sum(wave.nbytes for wave in waves))
+        return Plan({"listener": work}, [stream])
 
     def _build(self, replica: Replica) -> WhisperListener:
         return WhisperListener(self.checkpoint, replica)

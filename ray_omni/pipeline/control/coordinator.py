@@ -6,30 +6,38 @@ import logging
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from ray_omni.pipeline.channel import Channel
+from ray_omni.pipeline.control.admission import Admission, Ticket, shutting_down
 from ray_omni.pipeline.control.attempt import Attempt, ReplicaSet
 from ray_omni.pipeline.control.feed import Feed
 from ray_omni.pipeline.control.frontend import Frontend
 from ray_omni.pipeline.control.journal import Journal
 from ray_omni.pipeline.control.routing import Routing
 from ray_omni.pipeline.control.suspicion import Suspicion
-from ray_omni.pipeline.errors import BadRequest, OmniError, Overloaded, StageLost, TimedOut
+from ray_omni.pipeline.errors import BadRequest, OmniError, StageLost, TimedOut
 from ray_omni.pipeline.faults import isolate, public_error
 from ray_omni.pipeline.protocol.events import Done, Event, Started, TextDelta
 from ray_omni.pipeline.protocol.graph import INGRESS, Plan, PoolId
 from ray_omni.pipeline.protocol.messages import Failed, Outbox, StageMessage
-from ray_omni.pipeline.protocol.request import Audio, Request
+from ray_omni.pipeline.protocol.request import Audio, Part, Request, decoded_bytes
 from ray_omni.pipeline.settings import Flow
 
 logger = logging.getLogger("ray_omni")
 
 _MAX_ATTEMPTS = 20
 _RETRY_PAUSE_S = 0.05
+#: Media up to this size, such as a spoken turn, are prepared without waiting for a turn.
+_LITTLE_MEDIA_BYTES = 4 * 2**20
+#: How long the errors that end a drain may take to be sent.
+_LAST_WORDS_S = 1
+#: Not the loop's default executor, which encodes live audio.
+_PLANNERS = ThreadPoolExecutor(8, thread_name_prefix="ray_omni-plan")
 
 
 @dataclass
@@ -39,6 +47,7 @@ class _Admitted:
     #: Messages are routed by this. The caller's own id is only a label, since it need not be unique.
     id: str
     label: str
+    ticket: Ticket
     journal: Journal = field(default_factory=Journal)
     attempt: Attempt | None = None
     attempt_numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
@@ -57,6 +66,8 @@ class Coordinator:
         #: Called with each request's outcome (a finish reason, an error code or "cancelled") and its timings.
         self.on_outcome: Callable[[str, dict[str, Any]], None] = lambda outcome, timings: None
         self.failovers: Counter[str] = Counter()
+        self.admission = Admission(flow)
+        self.admission.on_refusal = lambda error: self.on_outcome(error.code, {})
         self._frontend, self._pool_ids, self._flow, self._replicas = frontend, pools, flow, replicas
         self._requests: dict[str, _Admitted] = {}
         self._outbox: Outbox = defaultdict(list)
@@ -65,20 +76,22 @@ class Coordinator:
 
     @property
     def in_flight(self) -> int:
-        return len(self._requests)
+        return self.admission.in_flight
 
     async def stream(self, request: Request, more: AsyncIterable[str] | None = None) -> AsyncGenerator[Event, None]:
         if not isinstance(request, Request):
             raise BadRequest(f"Expected a ray_omni.Request, not a {type(request).__name__}.", "request")
         make_plan = partial(self._frontend.plan, request, more)
-        async with aclosing(self._events(make_plan, request.request_id, request.timeout_s)) as events:
+        parts = [part for message in request.messages for part in message.parts]
+        async with aclosing(self._events(make_plan, parts, request.request_id, request.timeout_s)) as events:
             async for event in events:
                 yield event
 
     async def transcribe(self, audio: Audio, language: str | None = None) -> str:
         if not isinstance(audio, Audio):
             raise BadRequest(f"Expected a ray_omni.Audio, not a {type(audio).__name__}.", "audio")
-        async with aclosing(self._events(partial(self._frontend.plan_transcription, audio, language))) as events:
+        make_plan = partial(self._frontend.plan_transcription, audio, language)
+        async with aclosing(self._events(make_plan, [audio])) as events:
             return "".join([event.text async for event in events if isinstance(event, TextDelta)]).strip()
 
     async def status(self) -> dict[str, Any]:
@@ -87,6 +100,7 @@ class Coordinator:
             "model": self.info.name,
             "ingress": {
                 "in_flight": self.in_flight,
+                "media_bytes": self.admission.media_bytes,
                 "failovers": dict(self.failovers),
                 "link": dict(self.channel.counters),
             },
@@ -96,12 +110,23 @@ class Coordinator:
     async def missing_stages(self) -> list[str]:
         return [pool for pool, stage in (await self.status())["stages"].items() if not stage["replicas"]]
 
+    async def drain(self, timeout_s: float) -> None:
+        """Refuse new requests, and end with an error any that are still running after this long."""
+        await self.admission.drain(timeout_s)
+        for request in self._requests.values():
+            request.journal.tell(shutting_down())
+        await self.admission.until_empty(_LAST_WORDS_S)
+
     async def _events(
-        self, make_plan: Callable[[], Plan], label: str | None = None, timeout_s: float | None = None
+        self,
+        make_plan: Callable[[], Plan],
+        parts: Sequence[Part],
+        label: str | None = None,
+        timeout_s: float | None = None,
     ) -> AsyncGenerator[Event, None]:
         with self._admit(label) as request:
             # A task of its own, so that timeouts and failover go on while the caller is not reading.
-            driver = asyncio.create_task(self._drive(request, make_plan, timeout_s))
+            driver = asyncio.create_task(self._drive(request, make_plan, parts, timeout_s))
             try:
                 while True:
                     event, stream = await request.journal.take()
@@ -117,30 +142,33 @@ class Coordinator:
     @contextmanager
     def _admit(self, label: str | None) -> Iterator[_Admitted]:
         """Count a request in and out."""
-        outcome, own_id = "cancelled", uuid.uuid4().hex
-        request = self._requests[own_id] = _Admitted(own_id, label or own_id)
-        journal = request.journal
-        try:
-            if self.in_flight > self._flow.max_requests:
-                raise Overloaded("Too many requests are in flight. Try again shortly.")
-            yield request
-            outcome = journal.finish_reason
-        except OmniError as error:
-            outcome = error.code
-            raise
-        finally:
-            del self._requests[own_id]
-            journal.timings.setdefault("total_s", journal.age())
-            self.on_outcome(outcome, journal.timings)
+        with self.admission.admit() as ticket:
+            outcome, own_id = "cancelled", uuid.uuid4().hex
+            request = self._requests[own_id] = _Admitted(own_id, label or own_id, ticket)
+            journal = request.journal
+            try:
+                yield request
+                outcome = journal.finish_reason
+            except OmniError as error:
+                outcome = error.code
+                raise
+            finally:
+                del self._requests[own_id]
+                self.admission.finish(ticket)
+                journal.timings.setdefault("total_s", journal.age())
+                self.on_outcome(outcome, journal.timings)
 
-    async def _drive(self, request: _Admitted, make_plan: Callable[[], Plan], timeout_s: float | None) -> None:
+    async def _drive(
+        self, request: _Admitted, make_plan: Callable[[], Plan], parts: Sequence[Part], timeout_s: float | None
+    ) -> None:
         """Whatever happens, the caller's stream ends with `Done` or an error."""
         journal, deadline = request.journal, asyncio.timeout(timeout_s)
         try:
             async with deadline:
-                await self._run(request, plan := await asyncio.to_thread(make_plan))
+                await self._run(request, plan := await self._prepare(request.ticket, make_plan, parts))
                 while plan.then:
-                    await self._run(request, plan := await asyncio.to_thread(plan.then, journal.streams))
+                    plan = await self._loop.run_in_executor(_PLANNERS, plan.then, journal.streams)
+                    await self._run(request, plan)
             journal.timings["total_s"] = journal.age()
             journal.tell(Done(journal.finish_reason, plan.prompt_tokens, journal.completion_tokens, journal.timings))
         except Exception as error:
@@ -148,6 +176,15 @@ class Coordinator:
             shown = late if deadline.expired() else public_error(error, INGRESS, request.label)
             logger.info("request %s failed: %s", request.label, shown.code)
             journal.tell(shown)
+
+    async def _prepare(self, ticket: Ticket, make_plan: Callable[[], Plan], parts: Sequence[Part]) -> Plan:
+        if (size := sum(map(decoded_bytes, parts))) > _LITTLE_MEDIA_BYTES:
+            await self.admission.begin_preparing(ticket)
+        ticket.media_bytes = size
+        plan = await self._loop.run_in_executor(_PLANNERS, make_plan)
+        ticket.media_bytes += sum(work.media_bytes for work in plan.work.values())
+        self.admission.end_preparing(ticket)
+        return plan
 
     async def _run(self, request: _Admitted, plan: Plan) -> None:
         """Make attempts at a plan until one ends without losing a stage."""
@@ -190,8 +227,8 @@ class Coordinator:
         for name, pool in pools:
             work, address = plan.work[pool.stage], attempt.leases[name].address
             job = attempt.job(name, request.label, work.params)
-            if work.has_media:
-                await asyncio.to_thread(self.channel.send, address, [job])
+            if work.media_bytes:
+                await self._loop.run_in_executor(_PLANNERS, self.channel.send, address, [job])
             else:
                 self._send_soon(address, job)
 

@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterable
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+from ray_omni.pipeline.control.admission import Admission
 from ray_omni.pipeline.errors import BadRequest, quoted
 from ray_omni.pipeline.protocol.events import Event
 from ray_omni.pipeline.protocol.request import Audio, Request
@@ -42,6 +43,7 @@ class ModelInfo:
 
 class Service(Protocol):
     info: ModelInfo
+    admission: Admission
 
     def stream(self, request: Request, more: AsyncIterable[str] | None = None) -> AsyncGenerator[Event, None]:
         """Answer a request. Closing the generator aborts it in every stage.

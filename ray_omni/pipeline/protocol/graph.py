@@ -2,11 +2,13 @@
 
 from collections.abc import AsyncIterable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ray_omni.pipeline.errors import ContextOverflow
 from ray_omni.pipeline.protocol.events import Event
-from ray_omni.pipeline.protocol.stream import Stream
+
+if TYPE_CHECKING:  # It imports torch, which a process that only decodes media can do without.
+    from ray_omni.pipeline.protocol.stream import Stream
 
 INGRESS = "ingress"
 
@@ -62,8 +64,8 @@ class Work:
     prompt_tokens: int = 0
     new_tokens: int | None = None
     new_tokens_param: str = "max_tokens"
-    #: Whether `params` holds large tensors, which are packed off the event loop.
-    has_media: bool = False
+    #: The size of the media in `params`. A job that has any is packed off the event loop.
+    media_bytes: int = 0
 
     def check_fit(self, pool: PoolId, context: int | None) -> int | None:
         """Refuse a request that could never finish in this context. Returns the room for new tokens, if limited."""
@@ -82,10 +84,10 @@ class Work:
 
 
 class Affinity(NamedTuple):
-    """Which conversation a request belongs to, so that it can return to the replica that has its prefix."""
+    """Digests by which a conversation returns to the replica that has its prefix. 0 stands for none."""
 
-    conversation: int = 0
-    is_later_turn: bool = False
+    turn: int = 0
+    previous_turn: int = 0
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,7 @@ class Plan:
     prompt_tokens: int = 0
     transcripts: Sequence[str] = ()
     #: Makes a plan to run after this one, from the journaled streams. `Started` and `Done` tell only of the last.
-    then: Callable[[Mapping[str, Stream]], "Plan"] | None = None
+    then: Callable[[Mapping[str, "Stream"]], "Plan"] | None = None
 
     def __add__(self, part: "Plan") -> "Plan":
         """This plan, with the work, streams and inputs of another that runs beside it."""

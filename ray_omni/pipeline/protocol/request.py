@@ -84,6 +84,14 @@ class Video:
 Part = str | Audio | Image | Video
 
 
+def decoded_bytes(part: Part) -> int:
+    if isinstance(part, Video):
+        return part.frames.nbytes + (decoded_bytes(part.sound) if part.sound else 0)
+    if isinstance(part, str):
+        return len(part)
+    return part.samples.nbytes if isinstance(part, Audio) else part.pixels.nbytes
+
+
 @dataclass(frozen=True)
 class Message:
     role: Literal["system", "user", "assistant"]

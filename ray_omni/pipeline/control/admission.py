@@ -1,0 +1,129 @@
+"""Which requests an ingress takes, when their media may be prepared, and how it stops."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from ray_omni.pipeline.errors import OmniError, Overloaded, Unavailable
+from ray_omni.pipeline.settings import Flow
+
+#: How many requests have their media prepared at once. With two, one large video holds up nobody.
+_PREPARERS = 2
+_DRAIN_POLL_S = 0.05
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One admitted request."""
+
+    #: Its decoded media and their features, which it keeps to its end so that it can be tried again.
+    media_bytes: int = 0
+
+
+#: Set by a caller that admits a request before it builds it, so that the request is not counted twice.
+current_ticket: ContextVar[Ticket | None] = ContextVar("current_ticket", default=None)
+
+
+def shutting_down() -> Unavailable:
+    return Unavailable("The server is shutting down. Try again shortly.")
+
+
+class Admission:
+    def __init__(self, flow: Flow) -> None:
+        self.on_refusal: Callable[[OmniError], None] = lambda error: None
+        #: Set when a drain is over. Whatever is still open must then end.
+        self.closed = asyncio.Event()
+        self._flow = flow
+        self._is_draining = False
+        self._open: set[Ticket] = set()
+        self._in_flight: set[Ticket] = set()
+        self._preparing: set[Ticket] = set()
+        self._waiting: dict[Ticket, asyncio.Event] = {}
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._in_flight)
+
+    @property
+    def media_bytes(self) -> int:
+        return sum(ticket.media_bytes for ticket in self._open)
+
+    def check_open(self) -> None:
+        if self._is_draining:
+            raise shutting_down()
+
+    def check(self) -> None:
+        """Raise what `admit` would."""
+        try:
+            self.check_open()
+            if self.in_flight >= self._flow.max_requests:
+                raise Overloaded("Too many requests are in flight. Try again shortly.")
+        except OmniError as error:
+            self.on_refusal(error)
+            raise
+
+    @contextmanager
+    def admit(self) -> Iterator[Ticket]:
+        if ticket := current_ticket.get():
+            if self.closed.is_set():
+                raise shutting_down()
+            yield ticket
+            return
+        self.check()
+        ticket = Ticket()
+        self._open.add(ticket)
+        self._in_flight.add(ticket)
+        try:
+            yield ticket
+        finally:
+            self._open.remove(ticket)
+            self.finish(ticket)
+
+    def finish(self, ticket: Ticket) -> None:
+        """Give up the request's place now: a client may send its next request the moment this one's reply ends."""
+        self._in_flight.discard(ticket)
+        self.end_preparing(ticket)
+
+    async def begin_preparing(self, ticket: Ticket) -> None:
+        """Wait for a turn, and for the others' media to be within the budget.
+
+        A request that has begun never waits again, so none can deadlock, and the last to begin may pass the budget.
+        """
+        if ticket in self._preparing:
+            return
+        turn = self._waiting[ticket] = asyncio.Event()
+        self._give_turns()
+        try:
+            async with asyncio.timeout(self._flow.stall_timeout_s):
+                await turn.wait()
+        except TimeoutError:
+            raise Overloaded("Other requests' media fill the server (flow.max_media_bytes). Try again.") from None
+        finally:
+            self._waiting.pop(ticket, None)
+        if self.closed.is_set():
+            raise shutting_down()
+
+    def end_preparing(self, ticket: Ticket) -> None:
+        self._preparing.discard(ticket)
+        self._give_turns()
+
+    async def drain(self, timeout_s: float) -> None:
+        """Refuse new requests, and give the open ones this long to end."""
+        self._is_draining = True
+        await self.until_empty(timeout_s)
+        self.closed.set()
+        for turn in self._waiting.values():
+            turn.set()
+
+    async def until_empty(self, timeout_s: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while self._open:  # noqa: ASYNC110
+                    await asyncio.sleep(_DRAIN_POLL_S)
+
+    def _give_turns(self) -> None:
+        while self._waiting and len(self._preparing) < _PREPARERS and self.media_bytes < self._flow.max_media_bytes:
+            self._preparing.add(ticket := next(iter(self._waiting)))
+            self._waiting.pop(ticket).set()
