@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import platform
 import tempfile
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from bench.bursts import bursts, growth
 from bench.comparison import Comparison, Setup, Side
 from bench.overheads import overhead, scale, transfer
 from bench.scenarios import cpu, failover, first_audio, int8, qwen3, qwen25, split
@@ -17,7 +19,7 @@ from ray_omni.load import spread
 
 SCENARIOS = {
     scenario.__name__: scenario
-    for scenario in (qwen3, qwen25, cpu, int8, overhead, transfer, scale, first_audio, split, failover)
+    for scenario in (qwen3, qwen25, cpu, int8, overhead, transfer, scale, first_audio, split, failover, bursts, growth)
 }
 
 
@@ -30,7 +32,7 @@ def gains(comparison: Comparison) -> dict[str, float]:
     if not comparison.baseline:
         return {}
     ours, theirs = summarise(comparison.ours), summarise(comparison.baseline)
-    ratios = {name: theirs[name]["median"] / ours[name]["median"] for name in ours if name in theirs}
+    ratios = {name: theirs[name]["median"] / (ours[name]["median"] or math.nan) for name in ours if name in theirs}
     return {name: 1 / ratio if name == "tokens_per_s" else ratio for name, ratio in ratios.items()}
 
 

@@ -121,10 +121,10 @@ def split(setup: Setup) -> Iterator[Comparison]:
 
 
 def failover(setup: Setup) -> Iterator[Comparison]:
-    """The longest wait for sound in a stream whose stage is killed, with a spare replica at hand."""
+    """The longest wait for sound in a stream whose stage is killed or frozen, with a spare replica at hand."""
     pools = ("thinker", "talker", "vocoder")
 
-    async def pause(server: Server, pool: str) -> float:
+    async def pause(server: Server, pool: str, disaster: signal.Signals) -> float:
         while any(len(server.replicas(name)) < 2 for name in pools):  # noqa: ASYNC110
             await asyncio.sleep(1)
         await asyncio.sleep(2)
@@ -134,14 +134,22 @@ def failover(setup: Setup) -> Iterator[Comparison]:
             while sum(seconds for _, seconds in trace.audio) < 8 and not stream.done():  # noqa: ASYNC110
                 await asyncio.sleep(0.005)
             (victim,) = (replica for replica in await asyncio.to_thread(server.replicas, pool) if replica["leases"])
-            os.kill(victim["pid"], signal.SIGKILL)
-            await stream
+            os.kill(victim["pid"], disaster)
+            try:
+                await stream
+            finally:
+                if disaster == signal.SIGSTOP:
+                    os.kill(victim["pid"], signal.SIGCONT)
         return max(after[0] - before[0] for before, after in pairwise(trace.audio))
 
     with servers.ray_omni(
         write_qwen3(setup.folder / "qwen3"), *(f"stages.{pool}.replicas=2" for pool in pools)
     ) as server:
-        rounds = [{f"{pool}_pause_s": asyncio.run(pause(server, pool)) for pool in pools} for _ in range(setup.rounds)]
-        failovers = server.status()["ingress"]["failovers"]
-    assert failovers == dict.fromkeys(pools, setup.rounds), f"some kills missed their stream: {failovers}"
-    yield Comparison("Tiny Qwen3-Omni, pause after SIGKILL", Side("ray_omni", rounds), None)
+        for number, disaster in enumerate([signal.SIGKILL, signal.SIGSTOP], 1):
+            rounds = [
+                {f"{pool}_pause_s": asyncio.run(pause(server, pool, disaster)) for pool in pools}
+                for _ in range(setup.rounds)
+            ]
+            failovers = server.status()["ingress"]["failovers"]
+            assert failovers == dict.fromkeys(pools, number * setup.rounds), f"some missed their stream: {failovers}"
+            yield Comparison(f"Tiny Qwen3-Omni, pause after {disaster.name}", Side("ray_omni", rounds), None)

@@ -1,13 +1,19 @@
-"""python -m bench.soak: many requests with random kills, disconnects and slow readers. Exits 1 on any fault."""
+"""python -m bench.soak: many requests with random kills, freezes, disconnects and slow readers.
+
+It exits with 1 on any fault.
+"""
 
 import argparse
+import os
 import random
+import signal
 import sys
 import tempfile
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -23,6 +29,10 @@ from tests.support.wire import ask
 POOLS = ("thinker", "talker", "vocoder")
 REQUESTS = varied(40)
 CLIENTS = 8
+#: Where replicas start too slowly for this, more requests are sent.
+REQUESTS_PER_KILL = 200
+#: A process's memory counts as flat if the second half of the soak adds less than this share of it.
+FLAT = 0.03
 
 
 class Left(Exception):
@@ -54,20 +64,45 @@ def client(service: Service, model: Path, expected: list[Reply], seed: int) -> s
     return "right"
 
 
-def kill_at_random(service: Service, done: threading.Event, kills: Counter[str]) -> None:
+def strike_at_random(service: Service, spared: set[int], done: threading.Event, strikes: Counter[str]) -> None:
     dice = random.Random(0)
-    while not done.wait(dice.uniform(1, 4)):
-        pool = dice.choice(POOLS)
-        if len(replicas := service.replicas(pool)) == 2:
-            service.kill(dice.choice(replicas)["pid"])
-            kills[pool] += 1
-            wait_until(lambda: time.sleep(1) or service.is_healthy(), 300)
+    while not done.wait(dice.uniform(5, 15)):
+        manner = dice.choices(["kill", "pair of kills", "freeze"], [2, 2, 1])[0]
+        whole = [pids for pool in POOLS if len(pids := [replica["pid"] for replica in service.replicas(pool)]) == 2]
+        if len(whole) < (count := 2 if manner == "pair of kills" else 1):
+            continue
+        victims = [pid for pids in dice.sample(whole, count) for pid in pids]
+        for pid in set(victims) - spared:
+            if manner == "freeze":
+                os.kill(pid, signal.SIGSTOP)
+                time.sleep(dice.uniform(2, 8))
+                os.kill(pid, signal.SIGCONT)
+            else:
+                service.kill(pid)
+                strikes["processes killed"] += 1
+                time.sleep(dice.uniform(0, 0.5))
+        strikes[manner] += 1
 
 
-def memory_mb() -> float:
-    """The private memory of all the cluster's processes."""
-    children = [child for child in psutil.Process().children(recursive=True) if child.status() != psutil.STATUS_ZOMBIE]
-    return sum(child.memory_full_info().uss for child in children) / 1e6
+def memory_mb() -> dict[psutil.Process, float]:
+    """The private memory of each of the cluster's processes."""
+    found = {}
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            found[child] = child.memory_full_info().uss / 1e6
+    return found
+
+
+def is_flat(samples: list[dict[psutil.Process, float]]) -> bool:
+    """Print the memory of the processes that lived through the soak, warm and after each quarter."""
+    flat = True
+    for process in sorted(set(samples[0]).intersection(*samples), key=lambda process: process.pid):
+        sizes = [sample[process] for sample in samples]
+        name = " ".join(Path(word).name for word in process.cmdline()[:3])
+        grew = sizes[-1] - sizes[len(sizes) // 2] > max(FLAT * sizes[-1], 10)
+        print(f"{name:<50.50}" + "".join(f"{size:7.0f}" for size in sizes) + " MB" + "  STILL RISING" * grew)
+        flat &= not grew
+    return flat
 
 
 def soak(service: Service, model: Path, count: int) -> bool:
@@ -79,30 +114,37 @@ def soak(service: Service, model: Path, count: int) -> bool:
 
     objects = stored_objects()
     run(range(-100, 0))
-    warm, kills, done = memory_mb(), Counter[str](), threading.Event()
+    # One replica of each stage lives through it all, so that a leak can show.
+    spared = {service.replicas(pool)[0]["pid"] for pool in POOLS}
+    samples, outcomes, strikes, done = [memory_mb()], Counter[str](), Counter[str](), threading.Event()
     with ThreadPoolExecutor(1) as threads:
-        killer = threads.submit(kill_at_random, service, done, kills)
+        striker = threads.submit(strike_at_random, service, spared, done, strikes)
         try:
-            outcomes = run(range(count))
+            for quarter in range(4):
+                outcomes += run(range(quarter * count // 4, (quarter + 1) * count // 4))
+                while strikes["processes killed"] < (quarter + 1) * count // 4 // REQUESTS_PER_KILL:
+                    assert not striker.done(), striker.exception()
+                    outcomes += run(range(outcomes.total() + count, outcomes.total() + count + 100))
+                samples.append(memory_mb())
+                print(f"{dict(outcomes)}, {dict(strikes)}", flush=True)
         finally:
             done.set()
-        killer.result()
-    print(f"outcomes: {dict(outcomes)}, of which near-ties: {len(near_ties)}")
-    print(f"kills: {dict(kills)}, failovers: {service.failovers()}")
+        striker.result()
+    print(f"near-ties: {len(near_ties)}, failovers: {service.failovers()}")
+    flat = is_flat(samples) and spared <= {process.pid for process in samples[-1]}
+    wait_until(service.is_healthy)
     try:
         wait_until(lambda: service.is_idle() and stored_objects() <= objects, 30)
     except AssertionError:
         print(f"Something is left.\n{service.status()}\n{memory_summary(line_wrap=False)}", file=sys.stderr)
         return False
-    after = memory_mb()
     print("leases, requests in flight, KV blocks and stored objects are back at their start")
-    print(f"memory: {warm:.0f} MB warm, {after:.0f} MB after ({after / warm - 1:+.1%})")
-    return not outcomes["wrong or missing"] and service.failovers() > 0 and after <= 1.1 * warm
+    return not outcomes["wrong or missing"] and service.failovers() > 0 and flat
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.soak", description=__doc__)
-    parser.add_argument("--requests", type=int, default=1000)
+    parser.add_argument("--requests", type=int, default=10_000)
     count = parser.parse_args().requests
     with tempfile.TemporaryDirectory() as folder:
         model, cluster = write_qwen3(Path(folder)), SharedCluster()
