@@ -8,7 +8,6 @@ from contextlib import closing
 
 import httpx
 import openai
-import psutil
 import pytest
 import ray
 
@@ -187,8 +186,8 @@ class TestTwoOfEverything:
             return [replica for replica in replicas if replica["node"] == cluster.worker.node_id]
 
         assert len(on_worker()) == 3, "Serve has not spread the replicas"
-        raylet = psutil.Process(on_worker()[0]["pid"]).parent()
-        processes, requests = [raylet, *raylet.children(recursive=True)], [endless("text", 20, 900)] * 2
+        processes, requests = cluster.worker_processes(), [endless("text", 20, 900)] * 2
+        assert {replica["pid"] for replica in on_worker()} < {process.pid for process in processes}
 
         def freeze():
             assert any(replica["leases"] for replica in on_worker())

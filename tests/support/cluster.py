@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+import psutil
 import ray
 from ray import serve
 from ray._private.internal_api import memory_summary
@@ -115,6 +116,11 @@ class SharedCluster:
     def add_worker(self, **options):
         self.worker = self.nodes.add_node(**(options or WORKER), object_store_memory=1 << 28)
         return self.worker
+
+    def worker_processes(self):
+        (started,) = self.worker.all_processes["raylet"]
+        raylet = psutil.Process(started.process.pid)
+        return [raylet, *raylet.children(recursive=True)]
 
     def remove_worker(self, node=None):
         node = node or self.worker

@@ -161,7 +161,8 @@ def test_a_request_can_stall_inside_its_media(model):
 
 
 def test_a_bad_request_fails_alone(model):
-    nan, misshapen, misplaced, far = (ask(model, "image", seed=60 + n) for n in range(4))
+    nan = ask(model, "audio", seed=60)
+    misshapen, misplaced, far = (ask(model, "image", seed=61 + n) for n in range(3))
     nan.prompt.media[0].values[0, 0] = torch.nan
     misshapen.prompt.media[0].grid[1] += 2
     misplaced.prompt.media[0].indices[-1] = 10_000
