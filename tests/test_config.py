@@ -113,6 +113,7 @@ def test_defaults_fit_the_cluster(qwen3, gpus, stages, expected):
         ({"thinker": {"prefill": {"accelerator_type": "H100"}}}, "stages.thinker.prefill.accelerator_type"),
         ({"vocoder": {"resources": {"audio": 1}}}, "stages.vocoder.resources"),
         ({"vocoder": {"cpus": 5}}, "stages.vocoder.cpus"),
+        ({"talker": {"replicas": 3, "max_replicas_per_node": 1}}, "talker.max_replicas_per_node.* replica 3 of 3"),
     ],
 )
 def test_a_placement_that_cannot_fit_names_its_key(qwen3, stages, key):

@@ -14,6 +14,7 @@ def deployment_options(placement: Placement, flow: Flow, policy: str | None = No
     replicas = placement.replicas
     options: dict[str, Any] = {
         "ray_actor_options": actor_options(placement),
+        "max_replicas_per_node": placement.max_replicas_per_node,
         # A dead replica is replaced at its next check. A frozen one has to miss three.
         "health_check_period_s": 1,
         "health_check_timeout_s": flow.step_timeout_s / 3,

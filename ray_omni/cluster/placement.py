@@ -18,6 +18,9 @@ from ray_omni.pipeline.settings import Placement, Pool
 
 Resources = dict[str, float]
 
+#: Where nodes lack different things, the error names the last of these.
+_KEYS_OF_FIT = ["accelerator_type", "resources", "max_replicas_per_node", "cpus", "gpus"]
+
 
 def survey_cluster() -> tuple[list[Resources], bool]:
     """Each node's resources, and whether more nodes may come."""
@@ -83,8 +86,10 @@ class _Node:
         #: A fraction cannot span two GPUs.
         self.gpus = [1.0] * int(resources.get("GPU", 0))
 
-    def lacks(self, placement: Placement, gpus: float) -> str | None:
-        """The key that asks for more than this node has left."""
+    def lacks(self, placement: Placement, gpus: float, held: int) -> str | None:
+        """The key that asks for more than this node has left, with `held` replicas of the same pool on it."""
+        if held == placement.max_replicas_per_node:
+            return "max_replicas_per_node"
         if placement.accelerator_type and f"accelerator_type:{placement.accelerator_type}" not in self.free:
             return "accelerator_type"
         if any(self.free.get(name, 0) < amount - 1e-6 for name, amount in placement.resources.items()):
@@ -109,14 +114,16 @@ def check_fit(placements: Mapping[str, Placement], nodes: Sequence[Resources]) -
     gpus = {name: actor_options(placement).get("num_gpus", 0) for name, placement in placements.items()}
     pickiness = {name: len(p.resources) + bool(p.accelerator_type) for name, p in placements.items()}
     for name in sorted(placements, key=lambda name: (pickiness[name], gpus[name]), reverse=True):
-        placement = placements[name]
+        placement, held = placements[name], [0] * len(cluster)
         for number in range(1, placement.replicas.min + 1):
-            lacking = [node.lacks(placement, gpus[name]) for node in cluster]
+            lacking = [node.lacks(placement, gpus[name], count) for node, count in zip(cluster, held, strict=True)]
             if None not in lacking:
-                key = max(map(str, lacking), key=["accelerator_type", "resources", "cpus", "gpus"].index)
+                key = max(map(str, lacking), key=_KEYS_OF_FIT.index)
+                wanted = "a place" if key == "max_replicas_per_node" else getattr(placement, key)
                 raise ConfigError(
-                    f"{name}.{key}: no node has {getattr(placement, key)} left for replica {number} of "
+                    f"{name}.{key}: no node has {wanted} left for replica {number} of "
                     f"{placement.replicas.min}. The cluster has {sum(len(node.gpus) for node in cluster)} GPUs on "
                     f"{len(cluster)} nodes, and cannot grow."
                 )
             cluster[lacking.index(None)].take(placement, gpus[name])
+            held[lacking.index(None)] += 1

@@ -62,6 +62,8 @@ class Placement(Section):
     cpus: NonNegativeFloat = 0
     accelerator_type: str | None = None
     resources: dict[str, PositiveFloat] = {}
+    #: Serve takes no more than 100.
+    max_replicas_per_node: Annotated[int, Field(ge=1, le=100)] | None = None
 
 
 class Pool(Placement):

@@ -157,7 +157,7 @@ class TestTwoOfEverything:
     def service(cls, cluster, qwen3):
         cluster.undeploy()
         cluster.add_worker(num_cpus=2)
-        stages = {stage: {"replicas": 2} for stage in ("thinker", "talker", "vocoder")}
+        stages = {stage: {"replicas": 2, "max_replicas_per_node": 1} for stage in ("thinker", "talker", "vocoder")}
         yield cluster.deploy(qwen3, stages=stages, ingress={"replicas": 2, "resources": {"near": 1}})
         cluster.undeploy()
         if cluster.worker:
@@ -185,7 +185,7 @@ class TestTwoOfEverything:
             replicas = [replica for stage in service.status()["stages"].values() for replica in stage["replicas"]]
             return [replica for replica in replicas if replica["node"] == cluster.worker.node_id]
 
-        assert len(on_worker()) == 3, "Serve has not spread the replicas"
+        assert len(on_worker()) == 3
         processes, requests = cluster.worker_processes(), [endless("text", 20, 900)] * 2
         assert {replica["pid"] for replica in on_worker()} < {process.pid for process in processes}
 
