@@ -2,13 +2,12 @@
 
 import os
 import time
-from importlib.resources import files
 
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
-from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.responses import JSONResponse, Response
 
-from ray_omni.api import audio, chat, realtime
+from ray_omni.api import audio, chat, playground, realtime
 from ray_omni.api.errors import describe
 from ray_omni.api.gate import Gate
 from ray_omni.api.wire import check_model, served_routes
@@ -29,8 +28,8 @@ def create_app(service: Service, config: Config, *, echo_request_id: bool = True
     )
     for module in (chat, audio, realtime):
         app.include_router(module.routes(service, config))
+    app.include_router(playground.routes())
     created = int(time.time())
-    page = files("ray_omni.api").joinpath("playground.html").read_bytes()
 
     def card() -> dict[str, object]:
         info = service.info
@@ -47,10 +46,6 @@ def create_app(service: Service, config: Config, *, echo_request_id: bool = True
     async def no_such_route(http: Request, error: HTTPException) -> Response:
         fault = BadRequest(f"{http.method} {http.url.path[:100]}: {error.detail}")
         return JSONResponse({"error": describe(fault, http.state.request_id)}, error.status_code, error.headers)
-
-    @app.get("/")
-    async def playground() -> Response:
-        return HTMLResponse(page)
 
     @app.get("/v1/models")
     async def models() -> Response:

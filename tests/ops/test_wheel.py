@@ -19,5 +19,5 @@ def test_the_wheel_holds_the_whole_package_and_its_command(tmp_path):
     # The builder obeys .gitignore, so a pattern there can drop a file that works in the checkout.
     files = [file for file in (ROOT / "ray_omni").rglob("*") if file.is_file() and "__pycache__" not in file.parts]
     assert packed == {file.relative_to(ROOT).as_posix() for file in files}
-    assert {"ray_omni/api/playground.html", "ray_omni/py.typed"} <= packed
+    assert {"ray_omni/api/playground/index.html", "ray_omni/py.typed"} <= packed
     assert entry_points["console_scripts"]["ray-omni"] == "ray_omni.cli:main"
