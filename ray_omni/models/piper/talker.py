@@ -1,14 +1,11 @@
 """The first half of Piper, which turns each clause into latent frames."""
 
-import re
-import threading
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from ray_omni.models.piper.clauses import next_cut, speakable
 from ray_omni.models.piper.voice import FRAME_SAMPLES, Voice, load_onnxruntime
 from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.protocol.graph import PoolId
@@ -16,13 +13,11 @@ from ray_omni.pipeline.worker.stage import Stage, Task, most_urgent
 from ray_omni.stages.noise import noise_by_position
 from ray_omni.stages.streams import AUDIO, CODES, SPEECH_TEXT
 
+if TYPE_CHECKING:
+    from ray_omni.models.piper.clauses import Clauses
+
 #: A stream with [frames, utterances] so far after each clause, by which a replay skips the speech that was heard.
 CLAUSES = "clauses"
-#: espeak-ng keeps its voice in a global.
-_ESPEAK = threading.Lock()
-#: Long numbers swell into many phonemes, and Piper's memory grows with the square of their count.
-_MOST_PHONEMES = 500
-_BLANKS = re.compile(r"[^\S\n]{2,}")
 
 
 @dataclass
@@ -34,9 +29,9 @@ class PiperParams:
 
 @dataclass
 class _Reading:
-    #: What has come and is not yet spoken, and where its first clause ends, once that is known.
-    text: str = ""
-    cut: int | None = None
+    #: What has come and is not yet spoken, and its first clause, once that is known.
+    text: "Clauses"
+    clause: str | None = None
     clauses: int = 0
     utterances: int = 0
 
@@ -53,33 +48,35 @@ class PiperTalker(Stage[PiperParams, _Reading]):
         super().__init__(pool)
         load_onnxruntime()
         try:
-            from piper.phoneme_ids import phonemes_to_ids
-            from piper.phonemize_espeak import EspeakPhonemizer
+            # Only the talker needs the libraries behind these.
+            from ray_omni.models.piper.clauses import Clauses
+            from ray_omni.models.piper.language import VoiceLanguage
+            from ray_omni.models.piper.phonemes import Phonemiser
         except ImportError as error:
             raise ConfigError(
                 'stages.talker: Piper needs its phonemiser, which is GPL-3.0. Install the "voice" extra of ray-omni.'
             ) from error
-        self._phonemiser: Any = EspeakPhonemizer()
-        self._to_ids = phonemes_to_ids
+        self._new_text = Clauses
+        self._languages = {name: VoiceLanguage(voice.language) for name, voice in voices.items()}
+        self._phonemisers = {name: Phonemiser(voice) for name, voice in voices.items()}
         self._voices = voices
         self._halves = {name: voice.talker_half(threads) for name, voice in voices.items()}
         self._frame_seconds = FRAME_SAMPLES / sample_rate
 
     def _open(self, task: _PiperTask) -> None:
-        task.state = _Reading()
+        task.state = _Reading(self._new_text(self._languages[task.params.voice].is_english))
         self.emit(task, CLAUSES, task.job.replay(CLAUSES).items)
 
     def _ready(self, task: _PiperTask) -> bool:
         state, incoming = task.state, task.inputs[SPEECH_TEXT]
-        while state.cut is None and incoming.start < incoming.length:
-            # Blank runs are shortened, or a long one would be searched again for each token.
-            state.text = _BLANKS.sub(" ", state.text + incoming.take(1)[0][1]).lstrip()
-            state.cut = next_cut(state.text, state.clauses, final=False)
-        if state.cut is None:
-            state.cut = next_cut(state.text, state.clauses, final=incoming.complete)
-        if state.cut is None and incoming.complete:
-            state.cut = 0
-        return state.cut is not None
+        while state.clause is None:
+            if incoming.complete and incoming.start == incoming.length:
+                state.text.end()
+            state.clause = state.text.cut(state.clauses)
+            if state.clause is not None or incoming.start == incoming.length:
+                break
+            state.text.add(incoming.take(1)[0][1])
+        return state.clause is not None
 
     def _advance(self, tasks: list[_PiperTask]) -> list[_PiperTask]:
         # Padding a batch would change the durations, so a step is one clause, for the emptiest playback buffer.
@@ -88,11 +85,11 @@ class PiperTalker(Stage[PiperParams, _Reading]):
         return batch
 
     def _speak_next(self, task: _PiperTask) -> None:
-        state, limit = task.state, task.params.max_frames
-        clause, state.text, state.cut = state.text[: state.cut], state.text[state.cut :], None
+        state, voice, limit = task.state, task.params.voice, task.params.max_frames
+        clause, state.clause = state.clause or "", None
         finish = None if clause else "stop"
-        if (text := speakable(clause)) and not self._skip_if_heard(task):
-            utterances = [self._utter(task, ids) for ids in self._phonemes(text, task.params.voice)]
+        if (text := self._languages[voice].speakable(clause)) and not self._skip_if_heard(task):
+            utterances = [self._utter(task, ids) for ids in self._phonemisers[voice].utterances(text)]
             frames = torch.cat(utterances or [torch.empty(0)])
             state.clauses += 1
             if limit and len(frames) > limit - task.sent[CODES]:
@@ -117,14 +114,6 @@ class PiperTalker(Stage[PiperParams, _Reading]):
         state.clauses, state.utterances = state.clauses + 1, utterances
         task.skip(CODES, frames)
         return True
-
-    def _phonemes(self, text: str, voice: str) -> list[list[int]]:
-        config = self._voices[voice].config
-        with _ESPEAK:
-            sentences = self._phonemiser.phonemize(config["espeak"]["voice"], text)
-        table = config["phoneme_id_map"]
-        known = [phoneme for sentence in sentences for phoneme in (" ", *sentence) if phoneme in table][1:]
-        return [self._to_ids(known[at : at + _MOST_PHONEMES], table) for at in range(0, len(known), _MOST_PHONEMES)]
 
     def _utter(self, task: _PiperTask, ids: list[int]) -> torch.Tensor:
         half, tuning = self._halves[task.params.voice], self._voices[task.params.voice].config["inference"]

@@ -31,10 +31,18 @@ def load_onnxruntime() -> Any:
 
 class Voice:
     def __init__(self, name_or_path: str, key: str = "stages.talker.voices", revision: str | None = None) -> None:
-        self._source, self._key, self._hub = name_or_path, key, Checkpoint(HUB, revision)
+        self._source, self.key, self._hub = name_or_path, key, Checkpoint(HUB, revision)
         self.name = Path(name_or_path).name.removesuffix(".onnx")
         self.config = json.loads(self.file(".onnx.json").read_text(encoding="utf-8"))
         self.sample_rate: int = self.config["audio"]["sample_rate"]
+        espeak_voice = self.config.get("espeak", {}).get("voice", "")
+        self.language: str = self.config.get("language", {}).get("code") or espeak_voice
+        # Some voices were saved with the name of the enum's member, "PhonemeType.ESPEAK".
+        self.phoneme_type = str(self.config.get("phoneme_type") or "espeak").rpartition(".")[2].lower()
+        if self.phoneme_type not in ("espeak", "text"):
+            raise ConfigError(
+                f'{key}: {self.name} has phoneme_type "{self.phoneme_type}". Only "espeak" and "text" are supported.'
+            )
 
     def talker_half(self, threads: int) -> "Half":
         """Takes `input`, `input_lengths`, `scales`, `duration_noise` and `latent_noise`. Gives (1, channels, time)."""
@@ -65,7 +73,7 @@ class Voice:
             if type(error) is ConfigError:
                 raise  # The voice may well exist, and the error says why it cannot be had.
             raise ConfigError(
-                f"{self._key}: {self._source} is neither a voice of {HUB} nor an .onnx file with its .json"
+                f"{self.key}: {self._source} is neither a voice of {HUB} nor an .onnx file with its .json"
             ) from error
 
     def commit(self) -> dict[str, str]:

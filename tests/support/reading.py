@@ -1,0 +1,23 @@
+"""What Piper's talker makes of a text, without its models."""
+
+from functools import cache
+
+from ray_omni.models.piper.clauses import Clauses
+from ray_omni.models.piper.language import VoiceLanguage
+
+language = cache(VoiceLanguage)
+
+
+def pieces(chunks, code="en_US", *, ends=True):
+    """What is spoken of a text that arrives in these chunks."""
+    voice, spoken = language(code), []
+    clauses = Clauses(voice.is_english)
+    for chunk in [*chunks, *[None] * ends]:
+        clauses.end() if chunk is None else clauses.add(chunk)
+        while clause := clauses.cut(len(spoken)):
+            spoken += filter(None, [voice.speakable(clause)])
+    return spoken
+
+
+def said(text, code="en_US"):
+    return " ".join(pieces([text], code))
