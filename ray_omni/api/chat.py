@@ -62,7 +62,8 @@ class _Completion:
             message["audio"] = {**self._audio_label(reply.text), "data": b64(data), "transcript": reply.text}
         choice = self._choice(reply.finish_reason, reply.token_ids, reply.codes) | {"message": message}
         timings = {"timings": reply.timings} if self._body.return_timings else {}
-        return {**self._head, "object": "chat.completion", "choices": [choice], **self._usage(), **timings}
+        extras = self._usage() | timings | self._heard(reply.transcripts)
+        return {**self._head, "object": "chat.completion", "choices": [choice], **extras}
 
     async def stream(self) -> AsyncGenerator[bytes, None]:
         speak, text = self._request.speak, ""
@@ -72,7 +73,7 @@ class _Completion:
                 async for event in events:
                     if isinstance(event, Started):
                         self._prompt_tokens = event.prompt_tokens
-                        yield sse(self._chunk({"role": "assistant", "content": ""}))
+                        yield sse(self._chunk({"role": "assistant", "content": ""}) | self._heard(event.transcripts))
                     elif isinstance(event, TextDelta):
                         text += event.text
                         self._completion_tokens += len(event.token_ids)
@@ -126,6 +127,9 @@ class _Completion:
             "total_tokens": prompt + completion,
         }
         return {"usage": counts}
+
+    def _heard(self, transcripts: list[str]) -> dict[str, Any]:
+        return {"transcripts": transcripts} if self._body.return_transcripts else {}
 
     def _audio_label(self, transcript: str) -> dict[str, Any]:
         return {"id": audio_id(transcript), "expires_at": self._created + _ID_LIFETIME_S}

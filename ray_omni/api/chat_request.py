@@ -175,6 +175,7 @@ class ChatBody(SamplingBody):
     return_token_ids: bool = False
     return_codes: bool = False
     return_timings: bool = False
+    return_transcripts: bool = False
 
     def wire_names(self, stage: int = 0) -> dict[str, str]:
         """Where this body set the fields of a `Request`, if under another name."""

@@ -118,6 +118,15 @@ async def test_token_ids_codes_timings_and_running_usage(api):
     assert sorted({chunk["usage"]["completion_tokens"] for chunk in chunks}) == [0, 1, 2, 3, 4, 5]
 
 
+@pytest.mark.parametrize(("has_listener", "expected"), [(True, ["heard", "heard"]), (False, [])])
+async def test_transcripts_come_on_request_and_before_the_answer(api, service, has_listener, expected):
+    service.has_listener, clips = has_listener, [audio_part(audio_file(SPEECH, RATE))] * 2
+    assert (await api.chat(clips, return_transcripts=True)).json()["transcripts"] == expected
+    first, *rest = events(await api.chat(clips, return_transcripts=True, stream=True))
+    unasked = [(await api.chat(clips)).json(), *events(await api.chat(clips, stream=True))]
+    assert first["transcripts"] == expected and not any("transcripts" in reply for reply in rest + unasked)
+
+
 async def test_media_are_known_by_content_and_keep_their_places(api, service):
     clip = video_file([grey(9)] * 10, np.arange(10) / 10, sound=SPEECH)
     content = [audio_part(audio_file(SPEECH, RATE, "webm")), {"type": "text", "text": ""}]
