@@ -10,6 +10,7 @@ from starlette.responses import HTMLResponse, Response
 _TYPES = {".js": "text/javascript", ".css": "text/css"}
 # After an upgrade, a browser must not mix old scripts with new ones.
 _HEADERS = {"Cache-Control": "no-cache"}
+_POLICY = {"Content-Security-Policy": "default-src 'self'; img-src blob: data:; media-src blob:"}
 
 
 def routes() -> APIRouter:
@@ -19,7 +20,7 @@ def routes() -> APIRouter:
 
     @router.get("/")
     async def playground() -> Response:
-        return HTMLResponse(page, headers=_HEADERS)
+        return HTMLResponse(page, headers=_HEADERS | _POLICY)
 
     @router.get("/playground/{name}")
     async def asset(name: str) -> Response:

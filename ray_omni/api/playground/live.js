@@ -1,0 +1,84 @@
+// A live call: the microphone, the connection and the session's settings.
+
+import { connect } from "./live-socket.js";
+import { LiveTurns, OPTIONAL } from "./live-turns.js";
+import { capture, openMicrophone } from "./microphone.js";
+import { $, announce, changed, dismiss, notify } from "./page.js";
+import { toBase64 } from "./pcm.js";
+import { isPlaying } from "./speaker.js";
+import { VoiceClock } from "./voice-clock.js";
+
+/** It exists from the click on, so that a second click cannot start a second call. */
+let call = null;
+
+export const isOn = () => call !== null;
+export const isMuted = () => call?.track?.enabled === false;
+export const isAnswering = () => Boolean(call?.turns.isAnswering);
+
+export function phase() {
+  if (!call?.isReady) return "Connecting…";
+  if (call.turns.isHearing) return "Hearing you";
+  if (isPlaying()) return "Speaking";
+  if (isAnswering()) return "Thinking…";
+  return isMuted() ? "Muted" : "Listening";
+}
+
+export async function start() {
+  if (call) return;
+  const life = new AbortController(), { signal } = life, clock = new VoiceClock();
+  const own = (call = { life, turns: new LiveTurns((...event) => own.send?.(...event), clock) });
+  const fail = problem => {
+    if (signal.aborted) return;
+    end();
+    notify(problem, { "Go live again": start });
+  };
+  dismiss();
+  try {
+    const stream = await openMicrophone(signal);
+    [own.track] = stream.getAudioTracks();
+    own.track.onended = () => fail("The microphone stopped, so the call has ended.");
+    const onLost = () => fail("The connection to the server was lost. The conversation is kept.");
+    own.send = await connect(signal, event => own.turns.handle(event), onLost);
+    configure();
+    // On its own, so that a server which gives no timings still takes the other settings.
+    own.send("session.update", { event_id: OPTIONAL, session: { type: "realtime", return_timings: true } });
+    await own.turns.catchUp();
+    signal.throwIfAborted();
+    await capture(stream, signal, frame => {
+      clock.note(frame);
+      $("level").style.setProperty("--level", Math.min(1, 2 * Math.sqrt(frame.level)));
+      own.send("input_audio_buffer.append", { audio: toBase64(frame.samples) });
+    });
+    own.isReady = true;
+    announce("Live. Start talking.");
+    changed();
+  } catch (error) {
+    fail(error.message);
+  }
+}
+
+/** Sends the page's settings, which hold from the next turn. */
+export function configure() {
+  const [type, eagerness] = $("turns").value.split(" ");
+  const input = { transcription: {}, turn_detection: { type, eagerness } }, output = { voice: $("voice").value || undefined };
+  const output_modalities = [$("speak").checked ? "audio" : "text"];
+  call?.send?.("session.update", { session: { type: "realtime", output_modalities, audio: { input, output } } });
+}
+
+/** A muted microphone sends silence, so a turn that has begun still ends. */
+export function toggleMute() {
+  if (call?.track) call.track.enabled = !call.track.enabled;
+  changed();
+}
+
+export function interrupt() {
+  call?.turns.interrupt();
+}
+
+export function end() {
+  const ended = call;
+  call = null;
+  ended?.life.abort();
+  ended?.turns.close();
+  changed();
+}

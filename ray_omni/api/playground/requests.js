@@ -1,0 +1,83 @@
+// Gets an answer from whichever route the model has. Each function returns `{ reason, timings, usage }`.
+
+import { $ } from "./page.js";
+import { events, Failure, serves, transcribe } from "./server.js";
+
+export function dataUrl(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(new Failure({ message: "The file can no longer be read." }));
+    // A recording's type can hold a comma, which would end a data URL's header early.
+    reader.readAsDataURL(file.slice());
+  });
+}
+
+/** Marks a failure as the fault of one attachment, and takes the API's name for it out of the message. */
+function blame(error, part) {
+  if (part?.file) Object.assign(error, { part, message: error.message.replace(`${error.param}: `, "") });
+  return error;
+}
+
+async function toWire(part) {
+  // A model with a listener reads only the transcript, so it need not hear a clip twice.
+  if (!part.file || part.isTranscribed) return { type: "text", text: part.text ?? `${part.heard}\n` };
+  part.url ??= await dataUrl(part.file).catch(error => Promise.reject(blame(error, part)));
+  return { type: `${part.kind}_url`, [`${part.kind}_url`]: { url: part.url } };
+}
+
+export const ownerOf = (turns, part) => turns.flatMap(turn => turn.messages).find(({ parts }) => parts.includes(part));
+
+async function chat(turns, answer, signal) {
+  const spoken = $("speak").checked && { modalities: ["text", "audio"], audio: { voice: $("voice").value, format: "pcm16" } };
+  const toMessage = async ({ role, parts }) => ({ role, content: await Promise.all(parts.map(toWire)) });
+  const body = {
+    messages: await Promise.all(turns.map(toMessage)),
+    modalities: ["text"],
+    ...spoken,
+    stream: true,
+    stream_options: { include_usage: true },
+    return_timings: true,
+    return_transcripts: true,
+  };
+  const clips = turns.flatMap(turn => turn.parts).filter(part => part.kind === "audio" && !part.isTranscribed);
+  const ending = {};
+  try {
+    for await (const { choices: [choice], transcripts, timings, usage } of events("chat/completions", body, signal)) {
+      transcripts?.forEach((text, index) => {
+        ownerOf(turns, clips[index]).showHeard(clips[index], text);
+        Object.assign(clips[index], { isTranscribed: true, url: undefined });
+      });
+      if (choice?.delta.content) answer.addText(choice.delta.content);
+      if (choice?.delta.audio?.data) answer.addSound(choice.delta.audio.data);
+      Object.assign(ending, { reason: choice?.finish_reason ?? ending.reason, timings, usage });
+    }
+  } catch (error) {
+    const [, turn, part] = error.param?.match(/^messages\[(\d+)]\.content\[(\d+)]/) ?? [];
+    throw blame(error, turns[turn]?.parts[part]);
+  }
+  return ending;
+}
+
+async function readAloud([{ text }], answer, signal) {
+  const body = { input: text, voice: $("voice").value, response_format: "pcm", stream_format: "sse", return_timings: true };
+  for await (const { audio, finish_reason: reason, timings } of events("audio/speech", body, signal)) {
+    if (reason) return { reason, timings };
+    answer.addSound(audio);
+  }
+}
+
+async function writeDown(parts, answer, signal) {
+  const texts = [];
+  for (const part of parts) {
+    texts.push(await transcribe(part.file, signal).catch(error => Promise.reject(blame(error, part))));
+  }
+  answer.addText(texts.map(text => text || "(no words)").join("\n"));
+  return {};
+}
+
+/** Fills `answer`. A model that does not chat reads the question aloud, or writes its recordings down. */
+export function respond(turns, question, answer, signal) {
+  if (serves("chat/completions")) return chat(turns, answer, signal);
+  return (serves("audio/speech") ? readAloud : writeDown)(question.parts, answer, signal);
+}
