@@ -189,16 +189,25 @@ async def test_a_question_stopped_before_its_first_word_stays_in_the_conversatio
 
 
 async def test_a_bad_file_in_a_stopped_question_does_not_spoil_the_chat(page, service):
-    await page.route("**/completions", lambda route: None, times=1)  # It never reaches the server.
-    await attach(page, ("cut.png", "image/png", PNG[:60]))
-    async with page.expect_request("**/completions"):
-        await send(page, "First")
-    await page.keyboard.press("Escape")
+    async def stop_on_its_way(name):
+        await page.route("**/completions", lambda route: None)  # It never reaches the server.
+        await attach(page, (name, "image/png", PNG[:60]))
+        async with page.expect_request("**/completions"):
+            await send(page, "First")
+        await page.keyboard.press("Escape")
+        await page.unroute("**/completions")
+
+    await stop_on_its_way("cut.png")
     await send(page, "Second")
     await expect(problem(page)).to_contain_text("cut.png: The image is damaged")
     await button(page, "Send again").click()
     await expect(answer(page)).to_contain_text("Finished")
     assert said(service.requests[0]) == [("user", "First\nSecond")]
+
+    await stop_on_its_way("torn.png")
+    await button(page, "Go live").click()
+    await expect(problem(page)).to_contain_text("torn.png: The image is damaged")
+    await expect(page.locator("article.user", has_text="torn.png")).to_contain_text("no longer sees")
 
 
 async def test_a_refused_message_returns_to_the_box_and_names_its_file(page, service):
@@ -249,20 +258,31 @@ async def test_what_was_heard_in_a_clip_is_shown(page, service):
     await expect(page.locator(".heard")).to_have_text("transcribed")  # The model took the sound directly.
 
     service.has_listener = True
-    await attach(page, ("a.wav", "audio/wav", WAV))
+    await page.evaluate(
+        """bytes => {
+          const dataTransfer = new DataTransfer();
+          dataTransfer.items.add(new File([Uint8Array.from(bytes)], "dropped.wav"));
+          document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
+        }""",
+        list(WAV[:2044]),
+    )
     await ask(page, "")
     await expect(page.locator(".heard")).to_have_text(["transcribed", "heard"])
     await ask(page, "And?")
     assert said(service.requests[1])[::2] == [("user", "<Audio>")] * 2
-    assert said(service.requests[2])[2] == ("user", "heard\n")  # A listener hears each clip once.
+    assert said(service.requests[2])[2] == ("user", "heard")  # A listener hears each clip once.
 
 
 async def test_a_recording_is_sent_or_discarded_and_the_microphone_goes_off(page, service):
     await button(page, "Record").dblclick()
     await expect(page.get_by_role("timer")).to_have_text(re.compile(r"00:(?!00)"))
+    await page.evaluate("spy.tracks[0].stop()")  # As if it were unplugged.
+    await expect(problem(page)).to_have_text("The microphone stopped. What it recorded is attached.")
+    await button(page, "Record").click()
+    await expect(page.get_by_role("timer")).to_have_text(re.compile(r"00:(?!00)"))
     await button(page, "Finish and send").dblclick()
     await expect(answer(page)).to_contain_text("Finished")
-    assert said(service.requests[0]) == [("user", "<Audio>")] and await microphones(page) == ["ended"]
+    assert said(service.requests[0]) == [("user", "<Audio>" * 2)] and await microphones(page) == ["ended"] * 2
 
     for discard in (button(page, "Discard").click, lambda: page.keyboard.press("Escape")):
         await button(page, "Record").click()
@@ -273,9 +293,9 @@ async def test_a_recording_is_sent_or_discarded_and_the_microphone_goes_off(page
     await page.keyboard.press("Enter")
     await button(page, "Discard").click()
     await page.evaluate("spy.allow()")
-    await until(page, "spy.tracks.length > 3")
+    await until(page, "spy.tracks.length > 4")
     await ask(page, "Only this")
-    assert await microphones(page) == ["ended"] * 4
+    assert await microphones(page) == ["ended"] * 5
     assert len(service.requests) == 2 and said(service.requests[1])[-1] == ("user", "Only this")
 
 
@@ -317,6 +337,12 @@ async def test_a_stopped_server_is_called_that(page, service, network):
     service.midway = None
     await ask(page, "")
     assert said(service.requests[-1])[-1] == ("user", "Hello?")
+
+    await page.route("**/models", lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"), times=1)
+    await page.reload()
+    await expect(problem(page)).to_have_text("The server answered with status 502.")
+    await button(page, "Try again").click()
+    await expect(page.locator("#model")).to_have_text("scripted")
 
 
 @pytest.mark.parametrize("service", [Scripted(context=12)])

@@ -53,9 +53,11 @@ export async function send() {
 }
 
 function finish(answer, { reason, timings, usage }) {
-  answer.end(`${reason === "length" ? "Reached the length limit" : "Finished"} in ${seconds(now() - answer.origin)}.`, timings);
+  const ending = reason === "length" ? "Reached the length limit" : "Finished";
+  answer.end(`${ending} in ${seconds(now() - answer.origin)}.`, timings);
   if (reason === "length" && model.max_model_len && usage?.total_tokens >= model.max_model_len - 1) {
-    notify(`${TOO_LONG} The answer was cut short.`, { "Forget the older half": conversation.forgetOlderHalf, "Start a new chat": startAgain });
+    const remedies = { "Forget the older half": conversation.forgetOlderHalf, "Start a new chat": startAgain };
+    notify(`${TOO_LONG} The answer was cut short.`, remedies);
   }
 }
 
@@ -73,7 +75,8 @@ function fail(error, turns, question, answer, parts) {
 /** What to tell the user about a message that got no answer, and what to offer. */
 function advise(error, turns, question) {
   const { code, message, part } = error;
-  const isOverLimit = ["context_length_exceeded", "request_too_large"].includes(code) || /max_items|max_decoded_bytes/.test(message);
+  const isOverLimit =
+    ["context_length_exceeded", "request_too_large"].includes(code) || /max_items|max_decoded_bytes/.test(message);
   if (isOverLimit && serves("chat/completions") && turns[0].messages[0] !== question) {
     const makeRoom = () => {
       conversation.forgetOlderHalf();

@@ -2,7 +2,7 @@
 
 import * as chat from "./chat.js";
 import * as live from "./live.js";
-import { $, add } from "./page.js";
+import { $ } from "./page.js";
 import * as recorder from "./recorder.js";
 import { model, serves } from "./server.js";
 import { isPlaying } from "./speaker.js";
@@ -46,7 +46,6 @@ export function draw() {
   $("live").classList.toggle("on", isLive);
   $("record").classList.toggle("on", isRecording);
   $("mute").ariaPressed = live.isMuted();
-  $("send").disabled = !model.id;
   $("stop").disabled = !(chat.isAnswering() || live.isAnswering() || isPlaying());
   if (focused && !isUsable(focused) && [focused, document.body].includes(document.activeElement)) focusForm();
 }
@@ -54,7 +53,8 @@ export function draw() {
 function hint() {
   if (serves("audio/speech") && !serves("chat/completions")) return "Type a text to hear it read aloud.";
   if (!serves("chat/completions")) return model.id ? "Record or attach speech to see it written down." : "";
-  return model.inputs.includes("audio") ? "Type, record or attach a question.\nOr go live, and just talk." : "Type a question.";
+  if (!model.inputs.includes("audio")) return "Type a question.";
+  return "Type, record or attach a question.\nOr go live, and just talk.";
 }
 
 /** Sets what depends only on the model. */
@@ -64,7 +64,7 @@ export function fitToModel() {
   const kinds = model.inputs.flatMap(kind => ({ text: [], audio: ["audio", "video"] })[kind] ?? kind);
   $("picker").accept = [...new Set(kinds)].map(kind => `${kind}/*`).join();
   $("speak").checked = model.voices.length > 0;
-  model.voices.forEach(voice => add($("voice"), "option", { textContent: voice }));
+  $("voice").replaceChildren(...model.voices.map(voice => new Option(voice)));
   if (!serves("chat/completions")) $("text").placeholder = "A text to read aloud";
   draw();
 }

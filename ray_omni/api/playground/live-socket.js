@@ -19,7 +19,7 @@ export async function connect(signal, onEvent, onLost) {
   if (socket.readyState !== WebSocket.OPEN) {
     // A browser does not say why a WebSocket failed, but a plain request may.
     await get("models");
-    throw new Error("The server refused the live connection. It may be shutting down, or a proxy may not pass WebSockets.");
+    throw new Error("The live connection was refused. The server may be stopping, or a proxy may block WebSockets.");
   }
   socket.addEventListener("close", onLost, { signal });
   let waiting = 0, movedAt = now();

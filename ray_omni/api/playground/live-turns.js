@@ -4,17 +4,27 @@ import { Answer } from "./answer.js";
 import { turns } from "./conversation.js";
 import { $, changed, notify, seconds } from "./page.js";
 import { SpokenQuestion } from "./question.js";
-import { dataUrl } from "./requests.js";
+import { blame, dataUrl, textOf } from "./requests.js";
 import { silence } from "./speaker.js";
 
 /** The id of events that may be refused without harm, such as a cancel that crosses the answer's end. */
 export const OPTIONAL = "optional";
 // A WebSocket message may hold 16 MiB, and base64 adds a third.
 const MAX_IMAGE_BYTES = 11 * 2 ** 20;
+const ENDINGS = {
+  cancelled: "Interrupted.",
+  incomplete: "Reached the length limit.",
+  failed: "Cut short by an error.",
+};
 
-async function toContent(role, { text, heard, kind, file }) {
-  if (kind === "image" && file.size <= MAX_IMAGE_BYTES) return { type: "input_image", image_url: await dataUrl(file) };
-  return { type: role === "user" ? "input_text" : "output_text", text: text ?? `${heard ?? `[${file.name}]`}\n` };
+function toContent({ role, parts }) {
+  const toEntry = async (part, index) => {
+    const isSent = part.kind === "image" && part.file.size <= MAX_IMAGE_BYTES;
+    const image_url = isSent && (part.url ?? (await dataUrl(part.file).catch(() => null)));
+    if (image_url) return { type: "input_image", image_url };
+    return { type: role === "user" ? "input_text" : "output_text", text: textOf(part, index, parts) };
+  };
+  return Promise.all(parts.map(toEntry));
 }
 
 export class LiveTurns {
@@ -23,6 +33,8 @@ export class LiveTurns {
   #clock;
   /** The messages that each of the server's items stands for. */
   #items = new Map();
+  /** The turns from before the call, by the id of the event that sent them. */
+  #earlier = new Map();
   #turnStartMs = 0;
   #voiceEnd = null;
   /** The latest answer, its item's `id`, and whether it `isSpoken` or `wasCut`. */
@@ -39,10 +51,11 @@ export class LiveTurns {
 
   /** Gives the server the conversation so far. */
   async catchUp() {
-    for (const [index, { role, parts, messages }] of turns().entries()) {
-      const id = `earlier_${index}`, content = await Promise.all(parts.map(part => toContent(role, part)));
-      this.#items.set(id, messages);
-      this.#send("conversation.item.create", { item: { id, type: "message", role, content } });
+    for (const [index, turn] of turns().entries()) {
+      const id = `earlier_${index}`, item = { id, type: "message", role: turn.role, content: await toContent(turn) };
+      this.#items.set(id, turn.messages);
+      this.#earlier.set(id, turn);
+      this.#send("conversation.item.create", { event_id: id, item });
     }
   }
 
@@ -83,13 +96,19 @@ export class LiveTurns {
     "response.output_audio_transcript.delta": ({ delta }) => this.#reply.answer.addText(delta),
     "response.output_audio.delta": ({ delta }) => this.#reply.answer.addSound(delta),
     "response.done": ({ response }) => this.#end(response.status, response.timings),
-    error: ({ error }) => error.event_id === OPTIONAL || notify(error.message),
+    error: ({ error }) => error.event_id === OPTIONAL || this.#report(error),
   };
+
+  #report(error) {
+    const turn = this.#earlier.get(error.event_id);
+    turn?.messages.forEach(message => message.forget());
+    const { part, message } = blame(error, turn?.parts[error.param?.match(/^item\.content\[(\d+)]/)?.[1]]);
+    notify(part ? `${part.file.name}: ${message}` : message);
+  }
 
   #end(status, timings) {
     const { answer, wasCut } = this.#reply;
-    const endings = { cancelled: "Interrupted.", incomplete: "Reached the length limit.", failed: "Cut short by an error." };
-    answer.end(this.#describe(wasCut ? "Interrupted." : endings[status]), timings);
+    answer.end(this.#describe(ENDINGS[wasCut ? "cancelled" : status]), timings);
     // The user went on speaking, so there was no answer.
     if (answer.isEmpty && status === "cancelled") answer.remove();
   }
@@ -105,11 +124,12 @@ export class LiveTurns {
     const { answer, id, isSpoken, wasCut } = this.#reply ?? {};
     if (answer && !wasCut && (!answer.ended || answer.playback.playing)) {
       this.#reply.wasCut = true;
-      if (answer.ended) answer.note = this.#describe("Interrupted.");
+      if (answer.ended) answer.note = this.#describe(ENDINGS.cancelled);
       else this.#send("response.cancel", { event_id: OPTIONAL });
       // An answer that was silenced is being read, and stays whole.
       if (id && isSpoken && !answer.playback.stopped) {
-        const item = { item_id: id, event_id: OPTIONAL }, audio_end_ms = Math.floor(1000 * answer.playback.secondsPlayed);
+        const item = { item_id: id, event_id: OPTIONAL };
+        const audio_end_ms = Math.floor(1000 * answer.playback.secondsPlayed);
         this.#send("conversation.item.truncate", { ...item, content_index: 0, audio_end_ms });
         this.#send("conversation.item.retrieve", item);
       }

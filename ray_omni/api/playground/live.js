@@ -60,7 +60,8 @@ export async function start() {
 /** Sends the page's settings, which hold from the next turn. */
 export function configure() {
   const [type, eagerness] = $("turns").value.split(" ");
-  const input = { transcription: {}, turn_detection: { type, eagerness } }, output = { voice: $("voice").value || undefined };
+  const input = { transcription: {}, turn_detection: { type, eagerness } };
+  const output = { voice: $("voice").value || undefined };
   const output_modalities = [$("speak").checked ? "audio" : "text"];
   call?.send?.("session.update", { session: { type: "realtime", output_modalities, audio: { input, output } } });
 }

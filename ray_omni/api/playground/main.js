@@ -4,7 +4,7 @@ import * as chat from "./chat.js";
 import { draw, fitToModel, focusForm } from "./controls.js";
 import { attach } from "./draft.js";
 import * as live from "./live.js";
-import { $, notify } from "./page.js";
+import { $, dismiss, notify } from "./page.js";
 import * as recorder from "./recorder.js";
 import { loadModel, model } from "./server.js";
 import { silence, wake } from "./speaker.js";
@@ -13,6 +13,7 @@ function submit() {
   wake();
   if (recorder.state() !== "idle") recorder.finish(chat.send);
   else if (model.id) chat.send();
+  else load();
 }
 
 function stop() {
@@ -86,8 +87,8 @@ addEventListener("keydown", event => {
 addEventListener("statechange", draw);
 
 function load() {
+  dismiss();
   loadModel().then(fitToModel, error => notify(error.message, { "Try again": load }));
 }
 
-draw();
 load();

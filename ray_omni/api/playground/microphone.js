@@ -30,8 +30,8 @@ export async function capture(stream, signal, onFrame) {
   signal.addEventListener("abort", () => context.close());
   await context.audioWorklet.addModule(new URL("capture-worklet.js", import.meta.url));
   signal.throwIfAborted();
-  const options = { numberOfOutputs: 0, channelCount: 1, channelCountMode: "explicit", processorOptions: { rate: RATE } };
-  const worklet = new AudioWorkletNode(context, "capture", options);
+  const mono = { numberOfOutputs: 0, channelCount: 1, channelCountMode: "explicit" };
+  const worklet = new AudioWorkletNode(context, "capture", { ...mono, processorOptions: { rate: RATE } });
   const latency = stream.getAudioTracks()[0].getSettings().latency ?? 0;
   worklet.port.onmessage = ({ data: { samples, level, time } }) => {
     if (!signal.aborted) onFrame({ samples, level, time: now() - (context.currentTime - time) - latency });

@@ -13,15 +13,20 @@ export function dataUrl(file) {
   });
 }
 
+/** A part as text, on a line of its own if it stands for a file. */
+export function textOf({ text, heard, file }, index, parts) {
+  return text ?? (heard ?? `[${file.name}]`) + (index + 1 < parts.length ? "\n" : "");
+}
+
 /** Marks a failure as the fault of one attachment, and takes the API's name for it out of the message. */
-function blame(error, part) {
+export function blame(error, part) {
   if (part?.file) Object.assign(error, { part, message: error.message.replace(`${error.param}: `, "") });
   return error;
 }
 
-async function toWire(part) {
+async function toWire(part, index, parts) {
   // A model with a listener reads only the transcript, so it need not hear a clip twice.
-  if (!part.file || part.isTranscribed) return { type: "text", text: part.text ?? `${part.heard}\n` };
+  if (!part.file || part.isTranscribed) return { type: "text", text: textOf(part, index, parts) };
   part.url ??= await dataUrl(part.file).catch(error => Promise.reject(blame(error, part)));
   return { type: `${part.kind}_url`, [`${part.kind}_url`]: { url: part.url } };
 }
@@ -29,12 +34,11 @@ async function toWire(part) {
 export const ownerOf = (turns, part) => turns.flatMap(turn => turn.messages).find(({ parts }) => parts.includes(part));
 
 async function chat(turns, answer, signal) {
-  const spoken = $("speak").checked && { modalities: ["text", "audio"], audio: { voice: $("voice").value, format: "pcm16" } };
+  const audio = { voice: $("voice").value, format: "pcm16" };
   const toMessage = async ({ role, parts }) => ({ role, content: await Promise.all(parts.map(toWire)) });
   const body = {
     messages: await Promise.all(turns.map(toMessage)),
-    modalities: ["text"],
-    ...spoken,
+    ...($("speak").checked ? { modalities: ["text", "audio"], audio } : { modalities: ["text"] }),
     stream: true,
     stream_options: { include_usage: true },
     return_timings: true,
@@ -60,7 +64,8 @@ async function chat(turns, answer, signal) {
 }
 
 async function readAloud([{ text }], answer, signal) {
-  const body = { input: text, voice: $("voice").value, response_format: "pcm", stream_format: "sse", return_timings: true };
+  const voice = $("voice").value;
+  const body = { input: text, voice, response_format: "pcm", stream_format: "sse", return_timings: true };
   for await (const { audio, finish_reason: reason, timings } of events("audio/speech", body, signal)) {
     if (reason) return { reason, timings };
     answer.addSound(audio);

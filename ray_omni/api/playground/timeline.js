@@ -27,7 +27,8 @@ export function drawTimeline(element, ticks, { stages = {}, turn_end_s: turnEnd 
   const rows = stageRows(stages, delayOnly);
   if (turnEnd != null) {
     const help = "The wait to be sure that the turn is over. The stages work during it.";
-    rows.unshift({ name: "silence", spans: [["silence", 0, turnEnd]], label: `0.00 to ${seconds(turnEnd)}`, reach: turnEnd, help });
+    const spans = [["silence", 0, turnEnd]], label = `0.00 to ${seconds(turnEnd)}`;
+    rows.unshift({ name: "silence", spans, label, reach: turnEnd, help });
   }
   for (const [name, times] of Object.entries(ticks)) {
     if (!times.length) continue;
@@ -44,7 +45,8 @@ export function drawTimeline(element, ticks, { stages = {}, turn_end_s: turnEnd 
     for (const [className, start, end] of spans) {
       const left = Math.round((1000 * (start - from)) / length) / 10;
       if (left > 100 || (className === "tick" && left === drawn)) continue;
-      Object.assign(add(track, "i", { className }).style, { left: `${left}%`, width: `${(100 * (end - start)) / length}%` });
+      const width = (100 * (end - start)) / length;
+      Object.assign(add(track, "i", { className }).style, { left: `${left}%`, width: `${width}%` });
       drawn = left;
     }
     add(element, "span", { className: "span", textContent: label });
