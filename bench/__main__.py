@@ -13,13 +13,18 @@ from matplotlib.figure import Figure
 
 from bench.bursts import bursts, growth
 from bench.comparison import Comparison, Setup, Side
+from bench.hearing import hearing
 from bench.overheads import overhead, scale, transfer
+from bench.realtime import conversation
 from bench.scenarios import cpu, failover, first_audio, int8, qwen3, qwen25, split
 from ray_omni.load import spread
 
 SCENARIOS = {
     scenario.__name__: scenario
-    for scenario in (qwen3, qwen25, cpu, int8, overhead, transfer, scale, first_audio, split, failover, bursts, growth)
+    for scenario in (
+        *(conversation, hearing, qwen3, qwen25, cpu, int8),
+        *(overhead, transfer, scale, first_audio, split, failover, bursts, growth),
+    )
 }
 
 

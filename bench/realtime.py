@@ -1,8 +1,9 @@
-"""How quickly a running service answers a spoken turn, and how quickly it stops when interrupted.
+"""How quickly a service answers a spoken turn, and how quickly it stops when interrupted.
 
-    python bench/realtime.py --url http://127.0.0.1:8000
+    python -m bench conversation             # the CPU default, beside one plain Whisper pass
+    python -m bench.realtime --url URL       # any running service
 
-The questions are spoken by the service itself, so it needs a trained model. They are sent at the pace of a microphone.
+Recorded human speech is sent at the pace of a microphone.
 """
 
 import argparse
@@ -12,113 +13,140 @@ import os
 import statistics
 import time
 from collections import defaultdict
-from random import randrange
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
+import transformers
 from openai import AsyncOpenAI
+
+from bench.comparison import Comparison, Setup, Side
+from bench.hearing import plain_whisper
+from bench.servers import ray_omni
+from ray_omni import Audio
+from ray_omni.models.planning import at_rate
+from tests.support import speech
+from tests.support.hearing import CPU_DEFAULT
 
 RATE = 24_000
 FRAME = RATE // 50
-# Each run asks something new, so that no cache answers for a stage.
-QUESTION = "Please tell me a very long story about {} brave dragons and a castle."
-INTERRUPTION = "Wait, stop, I have a different question for you."
+SILENCE_S = 0.5
+TURNS_A_SESSION = 3
+#: Single sentences of 1 to 4 s, and then the LibriVox ones of 3 to 7 s, none with a pause that would end the turn.
+_PROMPTS = "conf-onlyperson all-circuits-busy-now check-number-dial-again auth-thankyou vm-nomore conf-getpin vm-sorry"
 
 
 class Microphone:
-    """Sends a frame every 20 ms, as soon as it would have been recorded: speech if any is queued, else silence."""
+    """Sends a frame every 20 ms, as soon as it would have been recorded: speech if any is queued, over a faint hiss."""
 
     def __init__(self, connection: Any) -> None:
-        self._connection = connection
-        self._queued = np.zeros(0, "<i2")
+        self._connection, self._noise = connection, np.random.default_rng()
+        self._queued = np.zeros(0)
         self._position = time.perf_counter()
 
-    def say(self, speech: np.ndarray) -> tuple[float, float]:
-        """The times at which the speech begins and ends."""
-        self._queued = speech
-        return self._position, self._position + len(speech) / RATE
+    def say(self, audio: Audio) -> tuple[float, float]:
+        """The times at which the speech itself begins and ends."""
+        self._queued = at_rate(audio, RATE).numpy()
+        loud = np.flatnonzero(np.abs(self._queued) > 0.05 * np.abs(self._queued).max())
+        return self._position + loud[0] / RATE, self._position + loud[-1] / RATE
 
     async def run(self) -> None:
         while True:
             await asyncio.sleep(self._position + FRAME / RATE - time.perf_counter())
             frame, self._queued = self._queued[:FRAME], self._queued[FRAME:]
             self._position += FRAME / RATE
-            audio = base64.b64encode(frame.tobytes().ljust(2 * FRAME, b"\0")).decode()
+            # With the hiss, no two turns are the same to a cache.
+            frame = np.pad(frame, (0, FRAME - len(frame))) + self._noise.normal(0, 2e-4, FRAME)
+            audio = base64.b64encode((frame.clip(-1, 1) * 32767).astype("<i2").tobytes()).decode()
             await self._connection.input_audio_buffer.append(audio=audio)
 
 
-async def spoken(client: AsyncOpenAI, model: str, text: str) -> np.ndarray:
-    """Without the silence at either end, so that times count from the speech itself."""
-    reply = await client.audio.speech.create(
-        model=model, input=text, voice="alloy", response_format="pcm", extra_body={"seed": 0}
-    )
-    samples = np.frombuffer(reply.content, "<i2")
-    loud = np.flatnonzero(np.abs(samples / 32768) > 0.02)
-    return samples[loud[0] : loud[-1]]
+def turns() -> list[Audio]:
+    return [clip.audio for clip in (*map(speech.prompt, _PROMPTS.split()), *speech.read_aloud())]
 
 
-async def is_busy(client: AsyncOpenAI) -> bool:
-    status: Any = await client.get("/status", cast_to=object)
-    return any(replica["in_flight"] for stage in status["stages"].values() for replica in stage["replicas"])
+async def hold_call(client: AsyncOpenAI, clips: Sequence[Audio], name: str, found: dict[str, list[float]]) -> None:
+    """The caller hears the first second of each answer, and then interrupts it with the next turn."""
 
-
-async def trial(client: AsyncOpenAI, model: str, clips: list[np.ndarray], session: Any) -> dict[str, float]:
     async def until(*kinds: str) -> Any:
         while (event := await connection.recv()).type not in kinds:
             if event.type == "error":
-                raise SystemExit(event.error.message)
+                raise RuntimeError(event.error.message)
         return event
 
-    seconds = {}
+    model = (await client.models.list()).data[0].id
     async with asyncio.timeout(300), client.realtime.connect(model=model) as connection:
-        await connection.session.update(session=session)
+        detection = {"type": "server_vad", "silence_duration_ms": round(1000 * SILENCE_S)}
+        # Each call has its own name, so that the prefix cache knows only what it would in use.
+        session = {"instructions": f"You answer call {name}.", "audio": {"input": {"turn_detection": detection}}}
+        await connection.session.update(session={"type": "realtime", "seed": 0, **session})
         await until("session.updated")
         microphone = Microphone(connection)
         sending = asyncio.create_task(microphone.run())
         try:
-            _, end = microphone.say(clips[0])
-            await until("input_audio_buffer.speech_stopped")
-            seconds["end of speech to turn detected"] = time.perf_counter() - end
-            if (await until("response.output_audio.delta", "response.done")).type == "response.done":
-                return seconds
-            seconds["end of speech to first audio"] = time.perf_counter() - end
-            start, _ = microphone.say(clips[1])
-            # A client stops its loudspeaker at this event.
-            if (await until("input_audio_buffer.speech_started", "response.done")).type == "response.done":
-                return seconds  # The answer was over too soon to be interrupted.
-            seconds["barge-in to silence"] = time.perf_counter() - start
-            await until("response.done")
-            seconds["barge-in to response.done"] = time.perf_counter() - start
+            for number, clip in enumerate(clips):
+                start, end = microphone.say(clip)
+                await until("input_audio_buffer.speech_started")  # A client stops its loudspeaker at this event.
+                found["barge-in"] += [time.perf_counter() - start] if number else []
+                await until("input_audio_buffer.speech_stopped")
+                assert time.perf_counter() > end, "the turn was ended at a pause within it"
+                found["turn detected"].append(time.perf_counter() - end)
+                if (await until("response.output_audio.delta", "response.done")).type != "response.done":
+                    found["first audio"].append(time.perf_counter() - end)
+                await asyncio.sleep(1)
         finally:
             sending.cancel()
-        while await is_busy(client):  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
-        seconds["barge-in to every stage idle"] = time.perf_counter() - start
-    return seconds
 
 
-async def main() -> None:
+async def measure(url: str, sessions: int, rounds: int) -> dict[str, list[float]]:
+    """In a round, each session says every turn once. Each begins with another."""
+    clips, found = turns(), defaultdict[str, list[float]](list)
+
+    async def calls(first: int) -> None:
+        order = (clips[first:] + clips[:first]) * rounds
+        for at in range(0, len(order), TURNS_A_SESSION):
+            await hold_call(client, order[at : at + TURNS_A_SESSION], os.urandom(3).hex(), found)
+
+    base_url = url.rstrip("/").removesuffix("/v1") + "/v1"
+    async with AsyncOpenAI(base_url=base_url, api_key=os.environ.get("RAY_OMNI_API_KEY") or "unused") as client:
+        await hold_call(client, clips[:1], "zero", defaultdict(list))
+        await asyncio.gather(*(calls(n * len(clips) // sessions) for n in range(sessions)))
+    return found
+
+
+def summary(found: dict[str, list[float]]) -> dict[str, float]:
+    medians = {name: statistics.median(values) for name, values in found.items()}
+    return medians | {"first audio, 95th": float(np.percentile(found["first audio"], 95))}
+
+
+def conversation(setup: Setup) -> Iterator[Comparison]:
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(os.cpu_count() or 1)
+    recognise, passes = plain_whisper(), []
+    with ray_omni(CPU_DEFAULT) as server:
+        for sessions in 1, 2:
+            found = asyncio.run(measure(server.url, sessions, setup.rounds))
+            time.sleep(2)  # Until the stages are idle.
+            for clip in turns():
+                began = time.perf_counter()
+                recognise(at_rate(clip, 16_000).numpy())
+                passes.append(time.perf_counter() - began)
+            measures = summary(found) | {"a Whisper pass": statistics.median(passes)}
+            measures["beyond / pass"] = (measures["first audio"] - SILENCE_S) / measures["a Whisper pass"]
+            title = f"Seconds from the end of speech, in {len(found['first audio'])} turns, {sessions} at once"
+            yield Comparison(title, Side("ray_omni", [measures], dict(found)), None)
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--url", default="http://127.0.0.1:8000")
-    parser.add_argument("--runs", type=int, default=7, help="counted, after one to warm up")
-    parser.add_argument("--silence-ms", type=int, default=500, help="the pause that ends a turn")
+    parser.add_argument("--sessions", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=1, help=f"of {len(turns())} turns")
     args = parser.parse_args()
-    base_url = args.url.rstrip("/").removesuffix("/v1") + "/v1"
-    async with AsyncOpenAI(base_url=base_url, api_key=os.environ.get("RAY_OMNI_API_KEY") or "unused") as client:
-        model = (await client.models.list()).data[0].id
-        detection = {"type": "server_vad", "silence_duration_ms": args.silence_ms}
-        results: dict[str, list[float]] = defaultdict(list)
-        for run in range(args.runs + 1):
-            clips = [await spoken(client, model, text) for text in (QUESTION.format(randrange(2, 999)), INTERRUPTION)]
-            session = {"type": "realtime", "seed": run, "audio": {"input": {"turn_detection": detection}}}
-            for name, value in (await trial(client, model, clips, session)).items():
-                results[name] += [1000 * value] if run else []
-    print(f"{model}; a turn ends after {args.silence_ms} ms of silence, which the first two rows include")
-    print(f"{'ms':32}{'median':>8}{'min':>8}{'max':>8}{'runs':>6}")
-    for name, values in results.items():
-        if values:
-            print(f"{name:32}{statistics.median(values):8.0f}{min(values):8.0f}{max(values):8.0f}{len(values):6}")
+    for name, seconds in summary(asyncio.run(measure(args.url, args.sessions, args.rounds))).items():
+        print(f"{name:20}{seconds:.2f} s")
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    main()

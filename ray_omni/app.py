@@ -48,12 +48,15 @@ class Ingress:
         self._service = Coordinator(family.frontend(), pools, config.flow, replicas, channel)
         self._metrics = IngressMetrics(self._service.pools)
         self._service.on_outcome = self._metrics.observe
+        self._turn_model = config.open_turn_model()
+        if "audio" in self._service.info.inputs:
+            self._turn_model.load()
         self._sweeper = Sweeper()
         self._duties = [asyncio.create_task(repeat(1, duty)) for duty in (self._tend, self._end_with_serve)]
 
     def __serve_build_asgi_app__(self) -> Any:
         # Serve's proxy sends the request id back by itself.
-        return create_app(self._service, self._config, echo_request_id=False)
+        return create_app(self._service, self._config, echo_request_id=False, turn_model=self._turn_model)
 
     async def generate(self, request: Request) -> Reply:
         return await collect(self._service.stream(request))
@@ -67,7 +70,7 @@ class Ingress:
         return await self._service.transcribe(audio, language)
 
     async def status(self) -> dict[str, Any]:
-        return await self._service.status()
+        return await self._service.status() | self._turn_model.status()
 
     async def _drain(self) -> None:
         await self._service.drain(self._config.flow.drain_timeout_s)

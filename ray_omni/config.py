@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from ray_omni.media.limits import Limits
+from ray_omni.models.smart_turn import TurnModel
 from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.settings import Placement, Settings, parse_section
 
@@ -13,6 +14,11 @@ class Config(Settings):
     #: What a chat request gets if it does not say.
     default_modalities: tuple[Literal["text", "audio"], ...] = ("text",)
     limits: Limits = Limits()
+    #: Smart Turn, for `semantic_vad`: a hub id or an .onnx file. With None, a silence timer stands in.
+    turn_model: str | None = "pipecat-ai/smart-turn-v3"
+
+    def open_turn_model(self) -> TurnModel:
+        return TurnModel(self.turn_model, self.revision_of(self.turn_model or ""))
 
 
 def parse_config(args: Mapping[str, Any]) -> Config:

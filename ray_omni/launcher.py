@@ -85,7 +85,7 @@ def _warm_up(handle: Any, info: ModelInfo) -> None:
         handle.generate.remote(Request([Message("user", "Hello")], speak=bool(info.voices), **brief)).result()
     elif "speech" in info.abilities:
         handle.generate.remote(Request(say="Hello", speak=True, **brief)).result()
-    else:
+    if info.reads_transcripts or not info.abilities & {"chat", "speech"}:
         handle.transcribe.remote(Audio(np.sin(np.arange(8000) / 8), 16_000)).result()
 
 

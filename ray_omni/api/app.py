@@ -7,16 +7,19 @@ from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
-from ray_omni.api import audio, chat, playground, realtime
+from ray_omni.api import chat, playground, realtime, speech, transcription
 from ray_omni.api.errors import describe
 from ray_omni.api.gate import Gate
 from ray_omni.api.wire import check_model, served_routes
 from ray_omni.config import Config
+from ray_omni.models.smart_turn import TurnModel
 from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.errors import BadRequest, Unavailable
 
 
-def create_app(service: Service, config: Config, *, echo_request_id: bool = True) -> FastAPI:
+def create_app(
+    service: Service, config: Config, *, echo_request_id: bool = True, turn_model: TurnModel | None = None
+) -> FastAPI:
     """Turn `echo_request_id` off behind Ray Serve's proxy, which adds that header itself."""
     app = FastAPI(openapi_url=None)  # Its documentation pages load scripts from a CDN.
     app.add_middleware(
@@ -26,8 +29,10 @@ def create_app(service: Service, config: Config, *, echo_request_id: bool = True
         max_body_bytes=config.limits.max_body_bytes,
         echo_request_id=echo_request_id,
     )
-    for module in (chat, audio, realtime):
+    for module in (chat, speech, transcription):
         app.include_router(module.routes(service, config))
+    turn_model = turn_model or config.open_turn_model()
+    app.include_router(realtime.routes(service, config, turn_model))
     app.include_router(playground.routes())
     created = int(time.time())
 
@@ -67,6 +72,6 @@ def create_app(service: Service, config: Config, *, echo_request_id: bool = True
 
     @app.get("/v1/status")
     async def status() -> Response:
-        return JSONResponse(await service.status())
+        return JSONResponse(await service.status() | turn_model.status())
 
     return app

@@ -18,11 +18,13 @@ from ray_omni.pipeline.errors import BadRequest, quoted
 _OPENAI_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
 # Millions of tiny values fit in a body, and checking them would hold up the event loop for minutes.
 _MAX_COMMAS = 250_000
+#: Each is served by a model that has one of these abilities.
 _ROUTES = {
-    "/v1/chat/completions": "chat",
-    "/v1/realtime": "chat",
-    "/v1/audio/speech": "speech",
-    "/v1/audio/transcriptions": "transcription",
+    "/v1/chat/completions": {"chat"},
+    "/v1/realtime": {"chat", "transcription"},
+    "/v1/audio/speech": {"speech"},
+    "/v1/audio/transcriptions": {"transcription"},
+    "/v1/audio/translations": {"transcription"},
 }
 
 T = TypeVar("T")
@@ -88,7 +90,7 @@ def check_route(ability: Ability, info: ModelInfo) -> None:
 
 
 def served_routes(info: ModelInfo) -> list[str]:
-    return [route for route, ability in _ROUTES.items() if ability in info.abilities]
+    return [route for route, abilities in _ROUTES.items() if abilities & info.abilities]
 
 
 def pick_voice(name: str | None, info: ModelInfo) -> str | None:
@@ -99,6 +101,11 @@ def pick_voice(name: str | None, info: ModelInfo) -> str | None:
 
 def b64(data: bytes) -> str:
     return base64.b64encode(data).decode()
+
+
+def timings_header(timings: dict[str, Any]) -> dict[str, str]:
+    """For a reply whose body is not JSON."""
+    return {"X-Timings": json.dumps(timings, separators=(",", ":"))}
 
 
 def sse(event: dict[str, Any]) -> bytes:

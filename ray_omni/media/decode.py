@@ -12,6 +12,7 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 
+from ray_omni.media.downmix import Downmix
 from ray_omni.media.fetch import read_inline
 from ray_omni.media.limits import Limits
 from ray_omni.pipeline.errors import BadRequest
@@ -45,16 +46,11 @@ def decode_audio(data: bytes, limits: Limits) -> Audio:
             ticks += packet.duration or 0
             if ticks > most:
                 _check_audio(float(ticks * stream.time_base), rate, limits)
-    with _open(data, "audio", limits) as (container, stream):
-        pieces, count = [], 0
-        for piece in _mono(_frames(container, stream), rate):
-            pieces.append(piece)
-            count += len(piece)
-            _check_audio(count / rate, rate, limits)
-        _check_complete(container, stream, count / rate)
-    if not count:
-        raise BadRequest("The audio is empty.")
-    samples = np.concatenate(pieces)
+    downmix = Downmix()
+    samples = _decode_mono(data, limits, rate, downmix)
+    if downmix.invert_opposed_channels():
+        del samples
+        samples = _decode_mono(data, limits, rate, downmix)
     if not np.isfinite(samples).all():
         raise BadRequest("The audio is damaged: it holds samples that are not numbers.")
     return Audio(samples.clip(-1, 1, out=samples), rate)
@@ -145,13 +141,26 @@ def _frames(container: Any, stream: Any) -> Iterator[Any]:
                 raise
 
 
-def _mono(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[np.ndarray]:
+def _decode_mono(data: bytes, limits: Limits, rate: int, downmix: Downmix) -> np.ndarray:
+    with _open(data, "audio", limits) as (container, stream):
+        pieces, count = [], 0
+        for piece in map(downmix, _channels(_frames(container, stream), rate)):
+            pieces.append(piece)
+            count += len(piece)
+            _check_audio(count / rate, rate, limits)
+        _check_complete(container, stream, count / rate)
+    if not count:
+        raise BadRequest("The audio is empty.")
+    return np.concatenate(pieces)
+
+
+def _channels(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[np.ndarray]:
     # Joined recordings change their format part of the way through.
     for _, run in itertools.groupby(frames, lambda f: (f.format.name, f.layout.name, f.sample_rate)):
         resampler = av.AudioResampler("flt", rate=rate)
         for frame in itertools.chain(run, [None]):
             for converted in resampler.resample(frame):
-                yield converted.to_ndarray().reshape(converted.samples, -1).mean(axis=1)
+                yield converted.to_ndarray().reshape(converted.samples, -1)
 
 
 def _measure_video(container: Any, stream: Any, limits: Limits) -> float:

@@ -1,24 +1,24 @@
-"""A live microphone signal, cut into turns by the client or by Silero's voice detector."""
+"""A live microphone signal, cut into turns by the client or by a voice detector."""
 
-import functools
-import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from importlib.metadata import distribution
-from typing import Any
+from typing import Literal
 
 import av
 import numpy as np
 import soxr
 
 from ray_omni.media.encode import FORMATS, PCM_RATE
+from ray_omni.models import silero, smart_turn
 from ray_omni.pipeline.errors import BadRequest
 from ray_omni.pipeline.protocol.request import Audio
 
-# Silero scores 512 samples at 16 kHz, and wants the 64 before them.
-_RATE, _WINDOW, _CONTEXT = 16_000, 512, 64
 # A click or a knock is shorter than this, and should not interrupt an answer.
 _MIN_SPEECH_S = 0.09
+# A silence of this length is a pause. The turn's audio ends there, so that work on it can begin before it is confirmed.
+_PAUSE_S = 0.09
+# How much of a pause Smart Turn was trained to hear.
+_JUDGED_PAUSE_S = 0.2
 # How much is kept while nobody speaks, for the padding and for a client that commits anyway.
 _IDLE_S = 10
 
@@ -28,13 +28,20 @@ class TurnRules:
     threshold: float
     padding_s: float
     silence_s: float
+    #: Asked after `silence_s`. If it says no, the turn ends only after `longest_silence_s`.
+    has_finished: Callable[[Audio], bool] | None = None
+    longest_silence_s: float = 0
 
 
 @dataclass(frozen=True)
 class Boundary:
-    """Speech began at `seconds` or, if there is `audio`, a turn ended there."""
+    """A turn is "started", may be "paused", "unfinished" and "resumed" many times, and is "ended" in a pause."""
 
+    kind: Literal["started", "paused", "unfinished", "resumed", "ended"]
     seconds: float
+    #: When the speech was last heard.
+    speech_end: float = 0
+    #: Of an ended turn.
     audio: Audio | None = None
 
 
@@ -43,14 +50,20 @@ class InputBuffer:
 
     def __init__(self, format: str, max_seconds: float, start: float = 0) -> None:
         self.format = format
+        self.is_speaking = False
         self._rate = FORMATS[format].rate or PCM_RATE
         self._max_seconds = max_seconds
         self._pcm = bytearray()
         self._first = round(start * self._rate)
         self._detector: _Detector | None = None
-        self._speaking = False
-        #: When the detector last agreed with `_speaking`.
+        #: When the detector last agreed with `is_speaking`.
         self._agreed = start
+        self._paused_at: float | None = None
+        self._is_unfinished = False
+
+    @property
+    def start(self) -> float:
+        return self._first / self._rate
 
     @property
     def end(self) -> float:
@@ -64,71 +77,80 @@ class InputBuffer:
         if rules is None:
             self._detector = None
         elif self._detector is None:
-            self._detector, self._agreed = _Detector(self._rate, self.end), self.end
+            self._detector, self._agreed, self._paused_at = _Detector(self._rate, self.end), self.end, None
         seen = len(self._pcm) // 2 * 2  # A message may end in the middle of a sample.
         self._pcm += data
         if rules is None or self._detector is None:
             return []
-        boundaries = list(self._follow(self._detector.scores(_floats(self._pcm[seen:])), rules))
-        if not self._speaking:
+        boundaries: list[Boundary] = []
+        for now, score in self._detector.scores(_floats(self._pcm[seen:])):
+            boundaries += (self._follow_turn if self.is_speaking else self._wait_for_speech)(now, score, rules)
+        if not self.is_speaking:
             self._cut(self.end - min(_IDLE_S, self._max_seconds / 2))
         return boundaries
 
+    def read(self, until: float, since: float = 0) -> Audio | None:
+        first, last = self._count(since), self._count(until)
+        return Audio(_floats(self._pcm[2 * first : 2 * last]), self._rate) if last > first else None
+
     def take(self) -> Audio | None:
         """Everything that is held."""
-        self._speaking, self._agreed = False, self.end
+        self.is_speaking, self._agreed, self._paused_at = False, self.end, None
         return self._cut(self.end)
 
-    def _follow(self, scores: Iterator[tuple[float, float]], rules: TurnRules) -> Iterator[Boundary]:
-        for now, score in scores:
-            # Speech must fall well below the threshold to count as over, or it would flicker.
-            if (score >= rules.threshold * (0.7 if self._speaking else 1)) == self._speaking:
-                self._agreed = now
-            elif now - self._agreed >= (rules.silence_s if self._speaking else _MIN_SPEECH_S):
-                if not self._speaking:
-                    self._cut(self._agreed - rules.padding_s)
-                    yield Boundary(self._first / self._rate)
-                elif audio := self._cut(now):
-                    yield Boundary(now, audio)
-                self._speaking, self._agreed = not self._speaking, now
+    def _wait_for_speech(self, now: float, score: float, rules: TurnRules) -> Iterator[Boundary]:
+        if score < rules.threshold:
+            self._agreed = now
+        elif now - self._agreed >= _MIN_SPEECH_S:
+            self._cut(self._agreed - rules.padding_s)
+            self.is_speaking, self._agreed = True, now
+            yield Boundary("started", self.start)
+
+    def _follow_turn(self, now: float, score: float, rules: TurnRules) -> Iterator[Boundary]:
+        # Speech must fall well below the threshold to count as over, or it would flicker.
+        if score >= 0.7 * rules.threshold:
+            if self._paused_at is not None:
+                yield Boundary("resumed", now)
+            self._agreed, self._paused_at = now, None
+            return
+        silence = now - self._agreed
+        if self._paused_at is None and silence >= min(_PAUSE_S, rules.silence_s):
+            self._paused_at, self._is_unfinished = now, False
+            yield Boundary("paused", now, self._agreed)
+        if self._paused_at is None or silence < (rules.longest_silence_s if self._is_unfinished else rules.silence_s):
+            return
+        if rules.has_finished and not self._is_unfinished:
+            until = self._agreed + _JUDGED_PAUSE_S
+            if (ending := self.read(until, until - smart_turn.HEARS_S)) and not rules.has_finished(ending):
+                self._is_unfinished = True
+                yield Boundary("unfinished", now)
+                return
+        if audio := self._cut(self._paused_at):
+            yield Boundary("ended", now, self._agreed, audio)
+        self.is_speaking, self._agreed, self._paused_at = False, now, None
+
+    def _count(self, until: float) -> int:
+        return min(max(0, round(until * self._rate) - self._first), len(self._pcm) // 2)
 
     def _cut(self, until: float) -> Audio | None:
-        count = min(max(0, round(until * self._rate) - self._first), len(self._pcm) // 2)
-        samples = _floats(self._pcm[: 2 * count])
+        audio, count = self.read(until), self._count(until)
         del self._pcm[: 2 * count]
         self._first += count
-        return Audio(samples, self._rate) if count else None
+        return audio
 
 
 class _Detector:
     def __init__(self, rate: int, start: float) -> None:
         # The better filters hold back more sound, which would delay a barge-in.
-        self._resampler = soxr.ResampleStream(rate, _RATE, 1, quality="QQ")
-        self._pending = np.zeros(_CONTEXT, np.float32)
-        self._state = np.zeros((2, 1, 128), np.float32)
+        self._resampler = soxr.ResampleStream(rate, silero.RATE, 1, quality="QQ")
+        self._voice = silero.VoiceDetector()
         self._now = start
 
     def scores(self, samples: np.ndarray) -> Iterator[tuple[float, float]]:
-        """The end time of each complete window, and the chance that it is speech."""
-        self._pending = np.concatenate([self._pending, self._resampler.resample_chunk(samples)])
-        while len(self._pending) >= _CONTEXT + _WINDOW:
-            window = self._pending[None, : _CONTEXT + _WINDOW]
-            score, self._state = _silero().run(None, {"input": window, "state": self._state, "sr": np.array(_RATE)})
-            self._pending = self._pending[_WINDOW:]
-            self._now += _WINDOW / _RATE
-            yield self._now, score.item()
-
-
-@functools.cache
-def _silero() -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It must be set before the import.
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    # Importing silero_vad would load torch and limit it to one thread, for the whole process.
-    path = distribution("silero-vad").locate_file("silero_vad/data/silero_vad.onnx")
-    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+        """The end time of each complete frame, and the chance that it is speech."""
+        for score in self._voice.scores(self._resampler.resample_chunk(samples)):
+            self._now += silero.FRAME_S
+            yield self._now, score
 
 
 def _floats(pcm: bytearray) -> np.ndarray:

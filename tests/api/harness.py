@@ -5,6 +5,7 @@ import base64
 import json
 import socket
 from contextlib import asynccontextmanager, nullcontext
+from dataclasses import replace
 
 import httpx
 import numpy as np
@@ -20,6 +21,7 @@ from ray_omni.pipeline.control.service import ModelInfo
 from ray_omni.pipeline.errors import BadRequest, ContextOverflow
 from ray_omni.pipeline.protocol.events import AudioDelta, CodesDelta, Done, Started, TextDelta
 from ray_omni.pipeline.protocol.request import Audio
+from ray_omni.pipeline.protocol.transcription import TranscriptDelta, TranscriptSegment
 from ray_omni.pipeline.settings import Flow
 from tests.media.files import tone
 
@@ -27,7 +29,10 @@ RATE = 22_050
 WORDS = ["One", " twö", "", " 三\u2028", " four."]
 TEXT = "".join(WORDS)
 SPEECH = tone(1, RATE)
-STAGES = {"thinker": {"start_s": 0, "first_output_s": 0.01, "end_s": 0.02}, "talker": {"end_s": 0.03}}
+STAGES = {
+    "thinker": {"start_s": 0, "first_output_s": 0.01, "end_s": 0.02, "busy_s": 0.01},
+    "talker": {"start_s": 0, "end_s": 0.03, "busy_s": 0.01},
+}
 _SERVER_EVENT = TypeAdapter(RealtimeServerEvent)
 
 
@@ -44,8 +49,11 @@ class Scripted:
         self.running = self.steps = 0
         self.repeats = 1
         #: An exception to raise, or an asyncio.Event to wait for, before `Started` or after two words.
-        self.before = self.midway = None
-        self.has_listener = False
+        self.before = self.midway = self.before_hearing = None
+
+    def with_listener(self):
+        self.info = replace(self.info, reads_transcripts=True)
+        return self
 
     async def stream(self, request):
         self.requests.append(request)
@@ -58,7 +66,7 @@ class Scripted:
                 raise ContextOverflow("The prompt is too long.", "messages")
             if request.voice and request.voice.title() not in self.info.voices:
                 raise BadRequest("voice must be Ethan or Nova.", "voice")
-            transcripts = ["heard" for p in parts if isinstance(p, Audio) and self.has_listener]
+            transcripts = ["heard" for p in parts if isinstance(p, Audio) and self.info.reads_transcripts]
             yield Started("id", tokens, transcripts, self.context - tokens)
             words = WORDS[: request.thinker.max_tokens] * self.repeats
             for index, word in enumerate(words):
@@ -79,9 +87,16 @@ class Scripted:
             raise obstacle
         await (obstacle.wait() if obstacle else asyncio.sleep(0))
 
-    async def transcribe(self, audio, language=None):
-        self.transcribed.append((audio, language))
-        return "transcribed"
+    async def listen(self, request):
+        self.transcribed.append(request)
+        await self._meet(self.before_hearing)
+        yield Started("id", 0, [])
+        for delta in self.heard(request):
+            yield delta
+        yield Done("stop", 0, 1, {"stages": {"listener": {"start_s": 0, "end_s": 0.01, "busy_s": 0.01}}})
+
+    def heard(self, request):
+        return [TranscriptDelta(" transcribed", [1], "en", [TranscriptSegment(" transcribed", 0, 1)])]
 
     async def status(self):
         return {"stages": {"thinker": {"replicas": [{"in_flight": self.running}]}}}
@@ -174,7 +189,7 @@ class _Server(uvicorn.Server):
 
 @asynccontextmanager
 async def serving(service, key="unused", **config):
-    app = create_app(service, parse_config({"model": service.info.name, **config}))
+    app = create_app(service, parse_config({"model": service.info.name, "turn_model": None, **config}))
     server = _Server(uvicorn.Config(app, log_config=None, lifespan="off"))
     server.config.load()
     server.lifespan = server.config.lifespan_class(server.config)

@@ -6,25 +6,27 @@ import websockets
 from tests.api.harness import RATE, SPEECH, Scripted, refusal, serving
 from tests.media.files import audio_file
 
-CHAT, REALTIME, SPEAK, TRANSCRIBE = (
+CHAT, REALTIME, SPEAK, TRANSCRIBE, TRANSLATE = (
     "/v1/chat/completions",
     "/v1/realtime",
     "/v1/audio/speech",
     "/v1/audio/transcriptions",
+    "/v1/audio/translations",
 )
 CALLS = {
     CHAT: {"json": {"messages": [{"role": "user", "content": "Hi"}]}},
     SPEAK: {"json": {"input": "Hi"}},
     TRANSCRIBE: {"files": {"file": audio_file(SPEECH, RATE)}},
+    TRANSLATE: {"files": {"file": audio_file(SPEECH, RATE)}},
 }
 
 
 @pytest.mark.parametrize(
     ("abilities", "media", "inputs", "outputs", "routes"),
     [
-        (["transcription"], ["audio"], ["audio"], ["text"], [TRANSCRIBE]),
+        (["transcription"], ["audio"], ["audio"], ["text"], [REALTIME, TRANSCRIBE, TRANSLATE]),
         (["speech"], [], ["text"], ["audio"], [SPEAK]),
-        (["chat", "transcription"], ["audio"], ["text", "audio"], ["text"], [CHAT, REALTIME, TRANSCRIBE]),
+        (["chat", "transcription"], ["audio"], ["text", "audio"], ["text"], [CHAT, REALTIME, TRANSCRIBE, TRANSLATE]),
         (["chat", "speech"], ["image"], ["text", "image"], ["text", "audio"], [CHAT, REALTIME, SPEAK]),
     ],
 )
@@ -38,7 +40,7 @@ async def test_the_card_lists_what_works_and_the_other_routes_point_there(abilit
         if REALTIME not in routes:
             with pytest.raises(websockets.InvalidStatus) as denial:
                 await websockets.connect(api.url.replace("http", "ws") + REALTIME)
-            assert denial.value.response.status_code == 400 and b"cannot chat" in denial.value.response.body
+            assert denial.value.response.status_code == 400 and b"can only read" in denial.value.response.body
 
 
 async def test_a_text_over_the_limit_names_the_key():

@@ -7,9 +7,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ray_omni.api.audio import SpeechBody, TranscriptionForm
 from ray_omni.api.chat_request import ChatBody, audio_id
 from ray_omni.api.realtime import schema as realtime
+from ray_omni.api.speech import SpeechBody
+from ray_omni.api.transcription import TranscriptionForm
 from ray_omni.config import parse_config
 from ray_omni.local import open_pipeline
 from tests.api.harness import RATE, SPEECH, b64, events, serving

@@ -1,4 +1,4 @@
-"""The protocol, against a scripted service. Voice detection needs real speech: see test_cpu_default.py."""
+"""The protocol, against a scripted service. test_turn_taking.py has what needs real speech."""
 
 import asyncio
 import json
@@ -29,7 +29,7 @@ async def test_a_turn_ended_by_the_client(api, service):
         heard = await call.until("conversation.item.input_audio_transcription.completed")
         call.events.clear()
         response = await call.answer(metadata={"turn": "1"})
-    assert (heard.transcript, service.transcribed[0][1]) == ("transcribed", "en")
+    assert (heard.transcript, service.transcribed[0].language) == ("transcribed", "en")
     system, (_, sound) = prompt(service)
     assert system == ("system", "Be brief.") and service.requests[0].voice == "ethan"
     np.testing.assert_array_equal(sound.samples * 32768, np.frombuffer(PCM, "<i2"))
@@ -79,8 +79,8 @@ async def test_items_are_inserted_retrieved_and_deleted(api, service):
         await call.sdk.conversation.item.retrieve(item_id="mine")
         assert (await call.until("conversation.item.retrieved")).item.content[0].type == "input_image"
         await call.answer()
-    (_, picture, sound), last = prompt(service)
-    assert (picture.pixels.mean(), sound.seconds, last) == (7, 1, ("user", "last"))
+    ((_, picture, sound, last),) = prompt(service)
+    assert (picture.pixels.mean(), sound.seconds, last) == (7, 1, "last")
 
 
 async def test_cancel_stops_the_service_and_keeps_what_was_said(api, service):
@@ -143,14 +143,14 @@ async def test_trimming_can_be_turned_off():
 
 @pytest.mark.parametrize("has_listener", [True, False])
 async def test_old_audio_becomes_its_transcript_or_is_dropped_at_the_limit(service, has_listener):
-    service.has_listener = has_listener
+    service = service.with_listener() if has_listener else service
     async with serving(service, limits={"max_items": 2}) as api, api.realtime(audio=MANUAL) as call:
         for _ in range(3):
             await call.say(PCM)
             await call.sdk.input_audio_buffer.commit()
             await call.answer()
     turns = [part for role, part in prompt(service) if role == "user"]
-    assert turns[:-1] == ["heard", "heard"] * has_listener and turns[-1].seconds == 1
+    assert turns == 3 * ["transcribed"] if has_listener else [turn.seconds for turn in turns] == [1]
 
 
 async def test_turns_are_dropped_rarely_and_many_at_a_time(service):

@@ -48,6 +48,18 @@ def test_nothing_is_dropped_at_any_rate_or_length(rate, seconds):
     assert (audio.sample_rate, len(audio.samples)) == (rate, rate * seconds)
 
 
+@pytest.mark.parametrize("gain", [1, 0.9])
+def test_a_channel_that_is_wired_the_wrong_way_round_cancels_nothing(gain):
+    audio = decode_audio(audio_file(np.stack([TONE, -gain * TONE]), 16_000, "float"), LIMITS)
+    np.testing.assert_allclose(audio.samples, (1 + gain) / 2 * TONE, atol=2**-15)
+
+
+def test_channels_that_only_differ_are_mixed_as_they_are():
+    left, right = np.random.default_rng(0).normal(0, 0.1, (2, 8000))
+    audio = decode_audio(audio_file(np.stack([left, right - 0.2 * left]), 16_000, "float"), LIMITS)
+    np.testing.assert_allclose(audio.samples, (0.8 * left + right) / 2, atol=2**-15)
+
+
 def test_a_voice_on_one_channel_is_heard():
     audio = decode_audio(audio_file(np.stack([0 * TONE, TONE]), 16_000), LIMITS)
     np.testing.assert_allclose(audio.samples, TONE / 2, atol=1e-4)

@@ -17,7 +17,8 @@ from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.pauses import split_at_pauses
 from ray_omni.models.piper.voice import Voice, load_onnxruntime
 from ray_omni.models.replica import Replica
-from ray_omni.models.whisper.listener import SAMPLE_RATE, WINDOW_S
+from ray_omni.models.whisper.listener import WINDOW_S
+from ray_omni.models.whisper.recogniser import SAMPLE_RATE
 from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.protocol.graph import PoolId
 from ray_omni.pipeline.protocol.messages import Chunk

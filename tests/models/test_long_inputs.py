@@ -92,6 +92,7 @@ def test_a_clips_tokens_are_never_overestimated(qwen, seconds):
 
 async def test_a_recording_beyond_the_context_is_transcribed_in_windows(qwen, monkeypatch):
     monkeypatch.setattr(frontend, "_WINDOW_S", 9)
+    monkeypatch.setattr(frontend, "_TOKENS_PER_SECOND", 1)  # A random model does not stop by itself.
     rig, rate = Rig(qwen, stages={"thinker": {"kv_cache_tokens": 320}}), 16_000
     pause = np.zeros(rate // 5, "float32")
     parts = [np.concatenate([pause[1600:], gain * clip(8).samples, pause[1600:]]) for gain in (1, 0.5, 0.8, 0.3)]

@@ -1,5 +1,6 @@
 """The items of a conversation, and the prompt that they make."""
 
+import asyncio
 import uuid
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -15,10 +16,25 @@ from ray_omni.pipeline.protocol.request import Audio, Part, decoded_bytes
 
 _MAX_ITEMS = 1000
 _CHARACTERS_PER_SECOND = 15
+#: What the model reads for a turn with no words. Given an empty turn, it would go on with its last answer.
+_NO_WORDS = "(silence)"
 
 
 def new_id(kind: str) -> str:
     return f"{kind}_{uuid.uuid4().hex[:24]}"
+
+
+@dataclass(frozen=True)
+class Heard:
+    """A turn's transcript, up to the end of one of its pieces."""
+
+    text: str = ""
+    #: The end of `text` that this piece gave.
+    added: str = ""
+    language: str | None = None
+    #: This piece's timings, on the wall clock.
+    stages: dict[str, dict[str, float]] = field(default_factory=dict)
+    error: dict[str, Any] | None = None
 
 
 @dataclass(eq=False)
@@ -30,6 +46,8 @@ class Item:
     id: str = field(default_factory=lambda: new_id("item"))
     status: str = "completed"
     transcripts: dict[int, str] = field(default_factory=dict)
+    #: For a spoken turn that is transcribed.
+    heard: asyncio.Task[Heard] | None = None
     #: How much of an answer's speech was sent, and how fast it reads its text.
     seconds: float = 0
     characters_per_second: float = _CHARACTERS_PER_SECOND
@@ -39,9 +57,15 @@ class Item:
         for index, (entry, part) in enumerate(zip(content, self.parts, strict=True)):
             if entry["type"] != "input_image":
                 key = "text" if entry["type"].endswith("text") else "transcript"
-                entry[key] = part if isinstance(part, str) else self.transcripts.get(index)
+                entry[key] = self.transcripts.get(index, part if isinstance(part, str) else None)
         head = {"id": self.id, "object": "realtime.item", "type": "message"}
         return {**head, "role": self.role, "status": self.status, "content": content}
+
+    def hear(self, transcript: str, in_place: bool) -> None:
+        """With `in_place`, the model is given the transcript from now on, and not the sound."""
+        self.transcripts[0] = transcript
+        if in_place:
+            self.parts[0] = transcript or _NO_WORDS
 
     def truncate(self, seconds: float) -> None:
         """Keep the words that were heard. No model aligns text with speech, so this goes by its pace."""

@@ -6,9 +6,12 @@ from pydantic import BeforeValidator, ConfigDict, Field
 
 from ray_omni.api.wire import Body, Items, VoiceName
 from ray_omni.media.turns import TurnRules
+from ray_omni.models.smart_turn import SmartTurn
 
 Milliseconds = Annotated[int, Field(ge=0, le=10_000)]
 Identifier = Annotated[str, Field(min_length=1, max_length=128)]
+#: The silence before Smart Turn is asked, the chance that it must give, and OpenAI's longest wait if it does not.
+_EAGERNESS = {"high": (0.2, 0.35, 2), "medium": (0.3, 0.5, 4), "auto": (0.3, 0.5, 4), "low": (0.6, 0.8, 8)}
 
 
 class WireFormat(Body):
@@ -21,29 +24,32 @@ class WireFormat(Body):
 
 
 class TurnDetection(Body):
-    unsupported: ClassVar = {"idle_timeout_ms": ()}
-
-    #: Both end a turn at a silence.
     type: Literal["server_vad", "semantic_vad"] = "server_vad"
     threshold: Annotated[float, Field(ge=0, le=1)] = 0.5
     prefix_padding_ms: Milliseconds = 300
     silence_duration_ms: Milliseconds = 500
+    eagerness: Literal["low", "medium", "high", "auto"] = "auto"
+    idle_timeout_ms: Annotated[int, Field(ge=100, le=3_600_000)] | None = None
     create_response: bool = True
     interrupt_response: bool = True
 
-    @property
-    def rules(self) -> TurnRules:
-        return TurnRules(self.threshold, self.prefix_padding_ms / 1000, self.silence_duration_ms / 1000)
+    def rules(self, model: SmartTurn | None) -> TurnRules:
+        padding_s = self.prefix_padding_ms / 1000
+        if model is None:
+            return TurnRules(self.threshold, padding_s, self.silence_duration_ms / 1000)
+        silence_s, chance, longest_s = _EAGERNESS[self.eagerness]
+        return TurnRules(self.threshold, padding_s, silence_s, lambda turn: model.finished(turn) > chance, longest_s)
 
 
-class Transcription(Body):
+class TranscriptionSettings(Body):
     model: str | None = None
     language: str | None = None
+    prompt: str | None = None
 
 
 class InputSettings(Body):
     format: WireFormat = WireFormat()
-    transcription: Transcription | None = None
+    transcription: TranscriptionSettings | None = None
     turn_detection: TurnDetection | None = None
 
 
@@ -71,7 +77,7 @@ class SessionSettings(Body):
         "include": (),
     }
 
-    type: Literal["realtime"] = "realtime"
+    type: Literal["realtime", "transcription"] = "realtime"
     object: str = "realtime.session"
     id: str | None = None
     model: str | None = None
@@ -87,8 +93,23 @@ class SessionSettings(Body):
     ] = "auto"
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    return_timings: bool = False
     tracing: Any = Field(None, exclude=True)
     parallel_tool_calls: bool | None = None
+
+    @property
+    def answers(self) -> bool:
+        return self.type == "realtime"
+
+    @property
+    def speaks(self) -> bool:
+        return "audio" in self.output_modalities
+
+    def wire(self) -> dict[str, Any]:
+        if self.answers:
+            return self.model_dump()
+        shown = self.model_dump(include={"type": True, "return_timings": True, "audio": {"input"}})
+        return shown | {"object": "realtime.transcription_session"}
 
     def changed_by(self, changes: dict[str, Any]) -> dict[str, Any]:
         return _merge(self.model_dump(), changes)

@@ -12,6 +12,7 @@ from ray_omni.pipeline.control.frontend import Frontend
 from ray_omni.pipeline.control.service import ModelInfo
 from ray_omni.pipeline.protocol.graph import Plan
 from ray_omni.pipeline.protocol.request import Audio, Message, Part, Request
+from ray_omni.pipeline.protocol.transcription import Transcription
 
 
 class CascadeFrontend(Frontend):
@@ -25,6 +26,7 @@ class CascadeFrontend(Frontend):
             tuple(piper.voices),
             piper.sample_rate,
             family.chat.context,
+            reads_transcripts=True,
         )
 
     def plan_chat(self, request: Request) -> Plan:
@@ -41,8 +43,8 @@ class CascadeFrontend(Frontend):
     def plan_speech(self, request: Request, more: AsyncIterable[str] | None) -> Plan:
         return self._listen_and_speak(request, lambda _: plan_reading(request, more, self._chat.split, self._flow))
 
-    def plan_transcription(self, audio: Audio, language: str | None) -> Plan:
-        return self._whisper.plan_transcription(audio, language)
+    def plan_transcription(self, request: Transcription) -> Plan:
+        return self._whisper.plan_transcription(request)
 
     def _listen_and_speak(self, request: Request, plan_text: Callable[[list[str]], Plan]) -> Plan:
         def answer(transcripts: list[str]) -> Plan:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import AsyncIterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
 
 from ray_omni.engines.prompt import Prompt
 from ray_omni.models.pauses import split_at_pauses
@@ -15,9 +16,9 @@ from ray_omni.models.qwen.speech import SAMPLE_RATE
 from ray_omni.pipeline.control.frontend import Frontend
 from ray_omni.pipeline.control.service import ModelInfo
 from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.protocol.events import TextDelta
 from ray_omni.pipeline.protocol.graph import Plan, Work
 from ray_omni.pipeline.protocol.request import Audio, Message, Request, Sampling
+from ray_omni.pipeline.protocol.transcription import TranscriptDelta, Transcription, TranscriptSegment
 from ray_omni.stages.streams import codes_delta, speech_streams, text_delta
 from ray_omni.stages.talker import TalkerParams
 from ray_omni.stages.vocoder import VocoderParams
@@ -27,6 +28,10 @@ if TYPE_CHECKING:
 
 #: A recording is transcribed in windows of up to this long, so that its length is not bound by the context.
 _WINDOW_S = 300
+#: The model tells no times, so a segment is a window of its own.
+_SEGMENT_S = 12
+#: It ends a model that loops. Indic scripts take about a token for each letter, so it is over twice a fast speaker's.
+_TOKENS_PER_SECOND = 40
 
 
 class QwenFrontend(Frontend):
@@ -57,25 +62,33 @@ class QwenFrontend(Frontend):
         reading = plan_reading(request, None, chat.split, self._flow)
         return replace(reading + speaking, prompt_tokens=len(prompt.token_ids))
 
-    def plan_transcription(self, audio: Audio, language: str | None) -> Plan:
-        rate = audio.sample_rate
-        windows = [Audio(window.numpy(), rate) for window in split_at_pauses(at_rate(audio, rate), rate, _WINDOW_S)]
-        ask = f"Transcribe the speech{f' (language: {language})' if language else ''}. Write nothing else."
-        return self._plan_windows([window for window in windows if not window.is_wordless], ask)
+    def plan_transcription(self, request: Transcription) -> Plan:
+        if request.times == "word":
+            raise BadRequest("This model gives times for segments, and not for words.", "timestamp_granularities")
+        rate, longest = request.audio.sample_rate, _SEGMENT_S if request.times else _WINDOW_S
+        cut = split_at_pauses(at_rate(request.audio, rate), rate, longest)
+        starts = accumulate((len(samples) / rate for samples in cut), initial=0.0)
+        windows = [(start, Audio(samples.numpy(), rate)) for samples, start in zip(cut, starts, strict=False)]
+        return self._plan_windows([window for window in windows if not window[1].is_wordless], request)
 
-    def _plan_windows(self, windows: list[Audio], ask: str) -> Plan:
+    def _plan_windows(self, windows: list[tuple[float, Audio]], request: Transcription) -> Plan:
         """The first window now, and the others after it. Each text begins with a space."""
         if not windows:
             return Plan()
-        # More tokens than anyone says, so that a model that loops ends soon.
-        sampling = Sampling(temperature=0, max_tokens=32 + math.ceil(12 * windows[0].seconds))
-        plan = self.plan(Request([Message("user", [windows[0], ask])], thinker=sampling))
-        space = iter(" ")
-        answer = replace(plan.streams[0], to_event=lambda items: _after(next(space, ""), text_delta(items)))
+        (start, audio), space = windows[0], iter(" ")
+
+        def heard(items: Sequence[Any]) -> TranscriptDelta:
+            delta = text_delta(items)
+            text = next(space, "") + delta.text
+            segments = [TranscriptSegment(text, start, start + audio.seconds)] if request.times else []
+            return TranscriptDelta(text, delta.token_ids, segments=segments)
+
+        sampling = Sampling(temperature=0, max_tokens=32 + math.ceil(_TOKENS_PER_SECOND * audio.seconds))
+        plan = self.plan(Request([Message("user", [audio, _instruction(request)])], thinker=sampling))
         # Nobody asked for that many tokens, so a replica need not have room for them all.
         work = {"thinker": replace(plan.work["thinker"], new_tokens=None)}
-        then = (lambda _: self._plan_windows(windows[1:], ask)) if windows[1:] else None
-        return replace(plan, work=work, streams=[answer], then=then)
+        then = (lambda _: self._plan_windows(windows[1:], request)) if windows[1:] else None
+        return replace(plan, work=work, streams=[replace(plan.streams[0], to_event=heard)], then=then)
 
     def _prepare(self, request: Request, messages: Sequence[Message]) -> tuple[Prompt, Plan]:
         """The prompt, and the talker's and the vocoder's part in the request."""
@@ -91,5 +104,8 @@ class QwenFrontend(Frontend):
         return prompt, Plan({"talker": talker, "vocoder": vocoder}, streams)
 
 
-def _after(text: str, delta: TextDelta) -> TextDelta:
-    return replace(delta, text=text + delta.text)
+def _instruction(request: Transcription) -> str:
+    language = f" (language: {request.language})" if request.language else ""
+    task = f"Translate the speech{language} into English" if request.translate else f"Transcribe the speech{language}"
+    context = f"Context, which is not part of the speech: {request.prompt}\n" if request.prompt else ""
+    return f"{context}{task}. Write nothing else."

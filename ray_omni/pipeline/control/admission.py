@@ -24,6 +24,8 @@ class Ticket:
 
 #: Set by a caller that admits a request before it builds it, so that the request is not counted twice.
 current_ticket: ContextVar[Ticket | None] = ContextVar("current_ticket", default=None)
+#: Set for work that is begun on a guess. If that is cancelled before the event is set, it is not counted or logged.
+confirmation: ContextVar[asyncio.Event | None] = ContextVar("confirmation", default=None)
 
 
 def shutting_down() -> Unavailable:

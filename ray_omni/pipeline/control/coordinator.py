@@ -13,19 +13,21 @@ from functools import partial
 from typing import Any
 
 from ray_omni.pipeline.channel import Channel
-from ray_omni.pipeline.control.admission import Admission, Ticket, shutting_down
+from ray_omni.pipeline.control.admission import Admission, Ticket, confirmation, shutting_down
 from ray_omni.pipeline.control.attempt import Attempt, ReplicaSet
 from ray_omni.pipeline.control.feed import Feed
 from ray_omni.pipeline.control.frontend import Frontend
 from ray_omni.pipeline.control.journal import Journal
 from ray_omni.pipeline.control.routing import Routing
 from ray_omni.pipeline.control.suspicion import Suspicion
+from ray_omni.pipeline.control.timings import summary
 from ray_omni.pipeline.errors import BadRequest, OmniError, StageLost, TimedOut
 from ray_omni.pipeline.faults import isolate, public_error
-from ray_omni.pipeline.protocol.events import Done, Event, Started, TextDelta
+from ray_omni.pipeline.protocol.events import Done, Event, Started, collect
 from ray_omni.pipeline.protocol.graph import INGRESS, Plan, PoolId
 from ray_omni.pipeline.protocol.messages import Failed, Outbox, StageMessage
 from ray_omni.pipeline.protocol.request import Audio, Part, Request, decoded_bytes
+from ray_omni.pipeline.protocol.transcription import Transcription
 from ray_omni.pipeline.settings import Flow
 
 logger = logging.getLogger("ray_omni")
@@ -52,6 +54,10 @@ class _Admitted:
     attempt: Attempt | None = None
     attempt_numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
     has_started: bool = False
+
+
+def _ending(outcome: str) -> str:
+    return outcome if outcome in ("stop", "length", "cancelled") else f"failed: {outcome}"
 
 
 class Coordinator:
@@ -87,12 +93,14 @@ class Coordinator:
             async for event in events:
                 yield event
 
+    async def listen(self, request: Transcription) -> AsyncGenerator[Event, None]:
+        make_plan = partial(self._frontend.plan_transcription, request)
+        async with aclosing(self._events(make_plan, [request.audio], request.request_id)) as events:
+            async for event in events:
+                yield event
+
     async def transcribe(self, audio: Audio, language: str | None = None) -> str:
-        if not isinstance(audio, Audio):
-            raise BadRequest(f"Expected a ray_omni.Audio, not a {type(audio).__name__}.", "audio")
-        make_plan = partial(self._frontend.plan_transcription, audio, language)
-        async with aclosing(self._events(make_plan, [audio])) as events:
-            return "".join([event.text async for event in events if isinstance(event, TextDelta)]).strip()
+        return (await collect(self.listen(Transcription(audio, language)))).text.strip()
 
     async def status(self) -> dict[str, Any]:
         reports = await asyncio.gather(*map(self._replicas.reports, self.pools))
@@ -145,7 +153,7 @@ class Coordinator:
         with self.admission.admit() as ticket:
             outcome, own_id = "cancelled", uuid.uuid4().hex
             request = self._requests[own_id] = _Admitted(own_id, label or own_id, ticket)
-            journal = request.journal
+            journal, confirmed = request.journal, confirmation.get()
             try:
                 yield request
                 outcome = journal.finish_reason
@@ -156,7 +164,9 @@ class Coordinator:
                 del self._requests[own_id]
                 self.admission.finish(ticket)
                 journal.timings.setdefault("total_s", journal.age())
-                self.on_outcome(outcome, journal.timings)
+                if outcome != "cancelled" or confirmed is None or confirmed.is_set():
+                    logger.info("request %s %s: %s", request.label, _ending(outcome), summary(journal.timings))
+                    self.on_outcome(outcome, journal.timings)
 
     async def _drive(
         self, request: _Admitted, make_plan: Callable[[], Plan], parts: Sequence[Part], timeout_s: float | None
@@ -173,9 +183,7 @@ class Coordinator:
             journal.tell(Done(journal.finish_reason, plan.prompt_tokens, journal.completion_tokens, journal.timings))
         except Exception as error:
             late = TimedOut("The request passed its deadline.", "timeout_s")
-            shown = late if deadline.expired() else public_error(error, INGRESS, request.label)
-            logger.info("request %s failed: %s", request.label, shown.code)
-            journal.tell(shown)
+            journal.tell(late if deadline.expired() else public_error(error, INGRESS, request.label))
 
     async def _prepare(self, ticket: Ticket, make_plan: Callable[[], Plan], parts: Sequence[Part]) -> Plan:
         if (size := sum(map(decoded_bytes, parts))) > _LITTLE_MEDIA_BYTES:

@@ -7,7 +7,8 @@ from dataclasses import replace
 from ray_omni.pipeline.control.service import ModelInfo
 from ray_omni.pipeline.errors import BadRequest
 from ray_omni.pipeline.protocol.graph import Plan
-from ray_omni.pipeline.protocol.request import Audio, Request
+from ray_omni.pipeline.protocol.request import Request
+from ray_omni.pipeline.protocol.transcription import Transcription
 
 
 class Frontend:
@@ -25,8 +26,8 @@ class Frontend:
         """For a request whose answer is given: its `say`, then each piece of `more`."""
         raise self.info.refusal("speech")
 
-    def plan_transcription(self, audio: Audio, language: str | None) -> Plan:
-        """The plan's text events, joined, are the transcript."""
+    def plan_transcription(self, request: Transcription) -> Plan:
+        """The plan's events are each a `TranscriptDelta`."""
         raise self.info.refusal("transcription")
 
     def plan(self, request: Request, more: AsyncIterable[str] | None = None) -> Plan:

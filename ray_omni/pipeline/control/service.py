@@ -7,7 +7,8 @@ from typing import Any, Literal, Protocol
 from ray_omni.pipeline.control.admission import Admission
 from ray_omni.pipeline.errors import BadRequest, quoted
 from ray_omni.pipeline.protocol.events import Event
-from ray_omni.pipeline.protocol.request import Audio, Request
+from ray_omni.pipeline.protocol.request import Request
+from ray_omni.pipeline.protocol.transcription import Transcription
 
 Ability = Literal["chat", "speech", "transcription"]
 _VERBS: dict[Ability, str] = {"chat": "chat", "speech": "read a text aloud", "transcription": "transcribe"}
@@ -26,6 +27,8 @@ class ModelInfo:
     context: int | None = None
     #: How many frames a second the model wants of a video.
     video_fps: float = 2.0
+    #: Whether giving it a clip's transcript is the same as giving it the clip.
+    reads_transcripts: bool = False
 
     def refusal(self, ability: Ability) -> BadRequest:
         able = " and ".join(verb for own, verb in _VERBS.items() if own in self.abilities)
@@ -51,7 +54,8 @@ class Service(Protocol):
         With `more`, the request stays open: each piece is added to its `say` as it comes.
         """
 
-    async def transcribe(self, audio: Audio, language: str | None = None) -> str: ...
+    def listen(self, request: Transcription) -> AsyncGenerator[Event, None]:
+        """`Started`, each `TranscriptDelta`, then `Done`."""
 
     async def status(self) -> dict[str, Any]: ...
 

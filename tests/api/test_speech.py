@@ -1,15 +1,15 @@
 import base64
+import json
 
 import httpx
 import pytest
 
 from ray_omni.media.encode import encode
 from ray_omni.pipeline.errors import StageLost
-from tests.api.harness import RATE, SPEECH, events, refusal
-from tests.media.files import audio_file, play
+from tests.api.harness import RATE, SPEECH, STAGES, events, refusal
+from tests.media.files import play
 
 SAY = {"model": "scripted", "input": "Hello.", "voice": "alloy"}
-RECORDING = ("named-wrongly.wav", audio_file(SPEECH, RATE, "flac"), "text/plain")
 
 
 @pytest.mark.parametrize("format", ["mp3", "opus", "aac", "flac", "wav", "pcm"])
@@ -58,28 +58,11 @@ async def test_voices(api):
     assert (await api.http.get("/v1/audio/voices")).json() == {"voices": ["Ethan", "Nova"]}
 
 
-async def test_transcription_in_each_shape(api, service):
-    async def create(**options):
-        return await api.sdk.audio.transcriptions.create(model="scripted", file=RECORDING, **options)
+async def test_timings_come_in_a_header_or_the_last_event_and_never_go_missing(api):
+    async def speak(**fields):
+        return await api.http.post("/v1/audio/speech", json={**SAY, "return_timings": True, **fields})
 
-    assert (await create()).text == "transcribed"
-    assert await create(response_format="text") == "transcribed\n"
-    verbose = await create(response_format="verbose_json", language="de")
-    assert (verbose.duration, verbose.language, service.transcribed[-1][1]) == (1, "de", "de")
-    delta, done = [event async for event in await create(stream=True)]
-    assert delta.delta == done.text == "transcribed"
-
-
-@pytest.mark.parametrize(
-    ("request_", "param"),
-    [
-        ({"json": {"file": "a.wav"}}, "file"),
-        ({"files": {"file": b"junk"}}, "file"),
-        ({"files": {"file": RECORDING}, "data": {"response_format": "srt"}}, "response_format"),
-        ({"files": {"file": RECORDING}, "data": {"timestamp_granularities[]": "word"}}, "timestamp_granularities"),
-        ({"content": b"junk", "headers": {"content-type": "multipart/form-data"}}, None),
-        ({"content": b"junk", "headers": {"content-type": "multipart/form-data; boundary=x"}}, None),
-    ],
-)
-async def test_bad_transcription_requests(api, request_, param):
-    assert refusal(await api.http.post("/v1/audio/transcriptions", **request_))["param"] == param
+    assert json.loads((await speak()).headers["x-timings"]) == {"stages": STAGES}
+    assert events(await speak(stream_format="sse"))[-1]["timings"] == {"stages": STAGES}
+    assert refusal(await speak(stream=True))["param"] == "return_timings"
+    assert "x-timings" not in (await speak(return_timings=False)).headers

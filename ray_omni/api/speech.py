@@ -1,19 +1,17 @@
-"""/v1/audio: speech, transcriptions and voices."""
+"""/v1/audio/speech, and the voices."""
 
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from fastapi import APIRouter
 from fastapi import Request as HttpRequest
 from pydantic import Field
-from starlette.datastructures import UploadFile
-from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.responses import JSONResponse, Response
 
 from ray_omni.api.chat_request import AudioFormat
 from ray_omni.api.errors import renaming
-from ray_omni.api.loader import Loader, MediaFile
 from ray_omni.api.wire import (
     Body,
     Streamed,
@@ -25,13 +23,14 @@ from ray_omni.api.wire import (
     parse,
     pick_voice,
     sse,
+    timings_header,
 )
 from ray_omni.config import Config
 from ray_omni.media.encode import FORMATS, Encoder
 from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.errors import BadRequest
 from ray_omni.pipeline.protocol.events import AudioDelta, Done
-from ray_omni.pipeline.protocol.request import Audio, Request, Sampling
+from ray_omni.pipeline.protocol.request import Request, Sampling
 
 _SPEECH_NAMES = {"say": "input", "messages": "input", "speak": "model", "max_tokens": "max_new_tokens"}
 
@@ -51,21 +50,7 @@ class SpeechBody(Body):
     #: The most frames that the talker may make.
     max_new_tokens: int | None = None
     timeout_s: float | None = None
-
-
-class TranscriptionForm(Body):
-    unsupported: ClassVar = {
-        "prompt": (),
-        "keywords": (),
-        "include": (),
-        "timestamp_granularities": (),
-        "known_speaker_names": (),
-    }
-
-    model: str | None = None
-    language: str | None = None
-    response_format: Literal["json", "text", "verbose_json"] = "json"
-    stream: bool = False
+    return_timings: bool = False
 
 
 def routes(service: Service, config: Config) -> APIRouter:
@@ -97,34 +82,13 @@ def routes(service: Service, config: Config) -> APIRouter:
             return Streamed(reading.events())
         # Raw PCM has no header that waits for the length, and players ask for it to start early.
         if body.stream_format or (media_type == "audio/pcm" if body.stream is None else body.stream):
+            if body.return_timings:
+                message = 'A raw stream has no place for timings. Set stream_format to "sse", or stream to false.'
+                raise BadRequest(message, "return_timings")
             return Streamed(reading.pieces(), media_type)
         data = b"".join([piece async for piece in reading.pieces(whole=True)])
-        return Response(data, media_type=media_type, headers={"X-Finish-Reason": reading.done.finish_reason})
-
-    @router.post("/transcriptions")
-    async def transcriptions(http: HttpRequest) -> Response:
-        check_route("transcription", service.info)
-        async with http.form(max_files=1) as fields:
-            form = parse(TranscriptionForm, {name.removesuffix("[]"): v for name, v in fields.items()})
-            check_model(form.model, service.info)
-            if not isinstance(file := fields.get("file"), UploadFile):
-                raise BadRequest("file: Send the recording as a file in multipart/form-data.", "file")
-            data = await file.read()
-        (audio,) = await Loader(service, config.limits).load([MediaFile("audio", data, "file")])
-        assert isinstance(audio, Audio)
-        text = await service.transcribe(audio, form.language or None)
-        if form.stream:
-            events = [
-                {"type": "transcript.text.delta", "delta": text},
-                {"type": "transcript.text.done", "text": text},
-            ]
-            return Response(b"".join(map(sse, events)), media_type="text/event-stream")
-        if form.response_format == "text":
-            return PlainTextResponse(text + "\n")
-        reply: dict[str, Any] = {"text": text, "usage": {"type": "duration", "seconds": audio.seconds}}
-        if form.response_format == "verbose_json":
-            reply |= {"duration": audio.seconds, "language": form.language or "unknown"}
-        return JSONResponse(reply)
+        timings = timings_header(reading.done.timings) if body.return_timings else {}
+        return Response(data, media_type=media_type, headers={"X-Finish-Reason": reading.done.finish_reason, **timings})
 
     return router
 
@@ -157,4 +121,5 @@ class _ReadAloud:
                 yield sse({"type": "speech.audio.delta", "audio": b64(data)})
         usage = {"input_tokens": self.done.prompt_tokens, "output_tokens": self.done.completion_tokens}
         usage["total_tokens"] = sum(usage.values())
-        yield sse({"type": "speech.audio.done", "usage": usage, "finish_reason": self.done.finish_reason})
+        timings = {"timings": self.done.timings} if self._body.return_timings else {}
+        yield sse({"type": "speech.audio.done", "usage": usage, "finish_reason": self.done.finish_reason, **timings})

@@ -1,0 +1,101 @@
+"""The listener on recorded human speech: its errors beside the 30 s window's, and its speed beside faster-whisper."""
+
+import asyncio
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jiwer
+import numpy as np
+import torch
+import transformers
+from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
+
+from bench.comparison import Comparison, Setup, Side
+from ray_omni import Audio
+from ray_omni.local import open_pipeline
+from ray_omni.models.planning import at_rate
+from tests.support import speech
+
+MODEL, RATE = "openai/whisper-base", 16_000
+#: Of each of the four kinds of prompt. The listener's window was tuned on others, those of seed 1.
+_CLIPS, _SEED = 40, 0
+
+Recognise = Callable[[np.ndarray], str]
+
+
+def plain_whisper() -> Recognise:
+    """transformers in float32 with the 30 s window, encoding once and detecting the language, as the listener does."""
+    processor = transformers.WhisperProcessor.from_pretrained(MODEL)
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(MODEL)
+
+    @torch.inference_mode()
+    def recognise(samples: np.ndarray) -> str:
+        encoded = model.get_encoder()(processor(samples, sampling_rate=RATE, return_tensors="pt").input_features)
+        tokens = model.generate(encoder_outputs=encoded, task="transcribe", max_new_tokens=200)
+        return processor.decode(tokens[0], skip_special_tokens=True)
+
+    return recognise
+
+
+def _faster_whisper(setup: Setup) -> Recognise:
+    from ctranslate2.converters import TransformersConverter
+    from faster_whisper import WhisperModel
+
+    converter = TransformersConverter(MODEL, copy_files=["tokenizer.json", "preprocessor_config.json"])
+    folder = converter.convert(str(setup.folder / "faster-whisper"), quantization="int8", force=True)
+    model = WhisperModel(folder, device="cpu", compute_type="int8", cpu_threads=os.cpu_count() or 1)
+    # Its quickest way. Left to detect the language, it would encode the clip twice.
+    options = {"beam_size": 1, "temperature": 0, "without_timestamps": True, "language": "en"}
+    return lambda samples: "".join(segment.text for segment in model.transcribe(samples, **options)[0])
+
+
+def _errors(texts: list[str], heard: list[str]) -> float:
+    normalise = EnglishTextNormalizer({})
+    return 100 * jiwer.wer([normalise(text) or text.lower() for text in texts], list(map(normalise, heard)))
+
+
+def _timed(recognise: Recognise, samples: np.ndarray) -> float:
+    samples = samples + np.random.default_rng().normal(0, 1e-5, len(samples)).astype(np.float32)  # No cache knows it.
+    began = time.perf_counter()
+    recognise(samples)
+    return time.perf_counter() - began
+
+
+def hearing(setup: Setup) -> Iterator[Comparison]:
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(os.cpu_count() or 1)
+    kinds = speech.corpus(_CLIPS, _SEED)
+    clips = [(kind, at_rate(clip.audio, RATE).numpy(), clip.text) for kind in kinds for clip in kinds[kind]]
+    with asyncio.Runner() as loop:
+        pipeline = loop.run((opening := open_pipeline(MODEL)).__aenter__())
+        try:
+            yield from _compare(setup, clips, lambda samples: loop.run(pipeline.transcribe(Audio(samples, RATE))))
+        finally:
+            loop.run(opening.__aexit__(None, None, None))
+
+
+def _compare(setup: Setup, clips: list[tuple[str, np.ndarray, str]], ours: Recognise) -> Iterator[Comparison]:
+    def errors(name: str, recognise: Recognise) -> Side:
+        heard = [recognise(samples) for _, samples, _ in clips]
+        rates = {"all": _errors([text for *_, text in clips], heard)}
+        for kind in dict.fromkeys(kind for kind, *_ in clips):
+            pairs = [(text, found) for (own, _, text), found in zip(clips, heard, strict=True) if own == kind]
+            rates[kind] = _errors(*map(list, zip(*pairs, strict=True)))
+        return Side(name, [rates], {"heard": heard})
+
+    title = f"Word errors, %, in {len(clips)} clips of {sum(len(text.split()) for *_, text in clips)} words"
+    yield Comparison(title, errors("ray_omni", ours), errors("transformers, 30 s", plain_whisper()))
+
+    spans = {"under 2 s": (0, 2), "2 to 5 s": (2, 5), "5 to 10 s": (5, 10)}
+    groups = {name: [s for _, s, _ in clips if a <= len(s) / RATE < b][:8] for name, (a, b) in spans.items()}
+    sides: dict[str, Any] = {"ray_omni": ours, "faster-whisper, int8": _faster_whisper(setup)}
+    rounds: dict[str, list[dict[str, float]]] = {name: [] for name in sides}
+    for _ in range(setup.rounds + 1):
+        for name, recognise in sides.items():
+            times = {span: statistics.median(map(partial(_timed, recognise), some)) for span, some in groups.items()}
+            rounds[name].append(times)
+    yield Comparison("Seconds to transcribe one clip", *(Side(name, rounds[name][1:]) for name in sides))

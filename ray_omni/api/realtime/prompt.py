@@ -1,0 +1,78 @@
+"""Asks the service about a conversation, with as many of its turns as fit."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
+from itertools import groupby
+
+from ray_omni.api.realtime.connection import Connection
+from ray_omni.api.realtime.conversation import Item, use_transcripts, without_oldest
+from ray_omni.api.realtime.schema import SessionSettings
+from ray_omni.api.wire import pick_voice
+from ray_omni.pipeline.errors import ContextOverflow
+from ray_omni.pipeline.protocol.events import Event, Started
+from ray_omni.pipeline.protocol.request import Message, Part, Request, Sampling
+
+# Older turns are dropped to leave an answer this many tokens, or a quarter of a smaller context.
+_ANSWER_TOKENS = 1024
+
+
+class FittedPrompt:
+    def __init__(self, connection: Connection, settings: SessionSettings, items: list[Item]) -> None:
+        self._connection, self._settings = connection, settings
+        self.items = [item for item in items if any(item.parts)]
+        #: The items that did not fit.
+        self.dropped: list[Item] = []
+
+    async def wait_for_transcripts(self) -> None:
+        """A turn whose transcription failed stays as sound, which the service then hears by itself."""
+        for item in self.items if self._connection.service.info.reads_transcripts else ():
+            if item.heard and not (heard := await asyncio.shield(item.heard)).error:
+                item.hear(heard.text, in_place=True)
+
+    async def stream(self) -> AsyncGenerator[Event, None]:
+        """Only the service can count a prompt's tokens, so ask with fewer turns until it fits."""
+        items, wanted = self.items, self._settings.max_output_tokens or _ANSWER_TOKENS
+        while True:
+            fewer = without_oldest(items) if self._settings.truncation == "auto" else items
+            can_trim = len(fewer) < len(items)
+            async with aclosing(self._connection.service.stream(self._request(items))) as events:
+                try:
+                    started = await anext(events)
+                except ContextOverflow:
+                    if not can_trim:
+                        raise
+                else:
+                    assert isinstance(started, Started)
+                    use_transcripts(items, started.transcripts)
+                    room = started.room
+                    if room is None or room >= min(wanted, (started.prompt_tokens + room) // 4) or not can_trim:
+                        self.dropped = [item for item in self.items if item not in items]
+                        yield started
+                        async for event in events:
+                            yield event
+                        return
+            items = fewer
+
+    def _request(self, items: list[Item]) -> Request:
+        settings, speaks = self._settings, self._settings.speaks
+        system = [Message("system", settings.instructions)] if settings.instructions else []
+        return Request(
+            [*system, *_alternating(items)],
+            speak=speaks,
+            voice=pick_voice(settings.audio.output.voice, self._connection.service.info) if speaks else None,
+            seed=settings.seed,
+            thinker=Sampling(max_tokens=settings.max_output_tokens, temperature=settings.temperature),
+            request_id=self._connection.request_id,
+        )
+
+
+def _alternating(items: list[Item]) -> Iterator[Message]:
+    """Strict chat templates refuse two messages in a row from one role."""
+    for role, run in groupby(items, lambda item: item.role):
+        parts: list[Part] = []
+        for item in run:
+            if parts and isinstance(parts[-1], str) and isinstance(item.parts[0], str):
+                parts.append("\n")
+            parts += item.parts
+        yield Message(role, tuple(parts))

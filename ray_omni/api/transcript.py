@@ -1,0 +1,94 @@
+"""Gathers a transcript from the service, and writes it in OpenAI's formats."""
+
+import html
+import zlib
+from collections import Counter
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+from ray_omni.pipeline.control.service import Service
+from ray_omni.pipeline.protocol.events import Done
+from ray_omni.pipeline.protocol.transcription import TranscriptDelta, Transcription, TranscriptSegment
+
+
+class Transcript:
+    def __init__(self) -> None:
+        self.text = ""
+        self.timings: dict[str, Any] = {}
+        self._segments: list[TranscriptSegment] = []
+        self._languages: Counter[str] = Counter()
+        #: Blanks wait for the text after them, so that the deltas join into exactly `text`.
+        self._blanks = ""
+
+    @property
+    def language(self) -> str | None:
+        """The one that most of the text is in."""
+        return max(self._languages, key=self._languages.__getitem__, default=None)
+
+    @property
+    def segments(self) -> list[TranscriptSegment]:
+        return [segment for segment in self._segments if segment.text.strip()]
+
+    async def follow(self, service: Service, request: Transcription) -> AsyncGenerator[str, None]:
+        """Gives the text as it is added."""
+        async with aclosing(service.listen(request)) as events:
+            async for event in events:
+                if isinstance(event, Done):
+                    self.timings = event.timings
+                elif isinstance(event, TranscriptDelta) and (added := self._add(event)):
+                    yield added
+
+    async def read(self, service: Service, request: Transcription) -> None:
+        async for _ in self.follow(service, request):
+            pass
+
+    def verbose(self, words: bool) -> dict[str, Any]:
+        found: dict[str, Any] = {"segments": [_verbose(*numbered) for numbered in enumerate(self.segments)]}
+        if words:
+            every = (word for segment in self.segments for word in segment.words)
+            found["words"] = [{"word": word.text.strip(), "start": word.start, "end": word.end} for word in every]
+        return found
+
+    def subtitles(self, vtt: bool) -> str:
+        cues = ["WEBVTT\n\n"] if vtt else []
+        for number, segment in enumerate(self.segments, 1):
+            times = " --> ".join(_clock(seconds, "." if vtt else ",") for seconds in (segment.start, segment.end))
+            text = " ".join(segment.text.split())  # A blank line would end the cue.
+            cues.append(f"{times}\n{html.escape(text, quote=False)}\n\n" if vtt else f"{number}\n{times}\n{text}\n\n")
+        return "".join(cues)
+
+    def _add(self, delta: TranscriptDelta) -> str:
+        if delta.language:
+            self._languages[delta.language] += len(delta.text)
+        for segment in delta.segments:
+            if self._segments and self._segments[-1].start == segment.start:
+                last = self._segments.pop()
+                segment = replace(segment, text=last.text + segment.text, words=last.words + segment.words)
+            self._segments.append(segment)
+        new = self._blanks + delta.text if self.text else delta.text.lstrip()
+        added = new.rstrip()
+        self.text, self._blanks = self.text + added, new[len(added) :]
+        return added
+
+
+def _verbose(number: int, segment: TranscriptSegment) -> dict[str, Any]:
+    data = segment.text.encode()
+    return {
+        "id": number,
+        "seek": 0,
+        "start": segment.start,
+        "end": segment.end,
+        "text": segment.text,
+        "tokens": [token for word in segment.words for token in word.tokens],
+        "temperature": 0.0,
+        "avg_logprob": segment.avg_logprob,
+        "compression_ratio": len(data) / len(zlib.compress(data)),
+        "no_speech_prob": segment.no_speech_prob,
+    }
+
+
+def _clock(seconds: float, point: str) -> str:
+    whole, milliseconds = divmod(round(seconds * 1000), 1000)
+    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{point}{milliseconds:03}"

@@ -1,0 +1,46 @@
+"""Silero's voice activity detector."""
+
+import functools
+from collections.abc import Iterator
+from importlib.metadata import distribution
+from typing import Any
+
+import numpy as np
+
+from ray_omni.models.piper.voice import load_onnxruntime
+
+RATE = 16_000
+#: It scores 512 samples at a time, and wants the 64 before them.
+_FRAME, _CONTEXT = 512, 64
+FRAME_S = _FRAME / RATE
+
+
+class VoiceDetector:
+    """Follows one signal at `RATE`."""
+
+    def __init__(self) -> None:
+        self._pending = np.zeros(_CONTEXT, np.float32)
+        self._state = np.zeros((2, 1, 128), np.float32)
+
+    def scores(self, samples: np.ndarray) -> Iterator[float]:
+        """For each frame that these samples complete, the chance that it is speech."""
+        self._pending = np.concatenate([self._pending, samples])
+        while len(self._pending) >= _CONTEXT + _FRAME:
+            frame = self._pending[None, : _CONTEXT + _FRAME]
+            score, self._state = _session().run(None, {"input": frame, "state": self._state, "sr": np.array(RATE)})
+            self._pending = self._pending[_FRAME:]
+            yield score.item()
+
+
+def small_session(path: str) -> Any:
+    """For a model too small to gain from threads."""
+    runtime = load_onnxruntime()
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+@functools.cache
+def _session() -> Any:
+    # Importing silero_vad would limit torch to one thread, for the whole process.
+    return small_session(str(distribution("silero-vad").locate_file("silero_vad/data/silero_vad.onnx")))

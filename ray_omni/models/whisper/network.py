@@ -1,0 +1,159 @@
+"""Whisper's encoder and decoder on the kernels, for windows of any length up to its 30 s.
+
+The decoder repeats itself unless it sees all 30 s. So a shorter window is followed by the encoder's states for the
+silence at the end of another, which are computed once and shared by all.
+"""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ray_omni.engines.torch.batch import paged_batch
+from ray_omni.engines.torch.blocks import BLOCK_SIZE, blocks_for
+from ray_omni.engines.torch.transfer import upload
+from ray_omni.kernels import Kernels
+from ray_omni.kernels.operands import Batch, Linear
+
+
+@dataclass
+class Row:
+    """One window's place in the KV cache, and how much of it is filled."""
+
+    sound_blocks: range
+    text_blocks: range
+    #: Of its own sound.
+    positions: int = 0
+    tokens: int = 0
+
+
+class _WhisperLayer:
+    """What the encoder's and the decoder's layers have in common."""
+
+    def __init__(self, kernels: Kernels, layer: Any, quantization: str | None) -> None:
+        attention = layer.self_attn
+        self._kernels, self._quantization, self._dim = kernels, quantization, attention.head_dim
+        self._norm, self._mlp_norm = layer.self_attn_layer_norm, layer.final_layer_norm
+        self._qkv = self._pack(attention.q_proj, attention.k_proj, attention.v_proj)
+        self._out, self._up, self._down = map(self._pack, (attention.out_proj, layer.fc1, layer.fc2))
+        self._activation = layer.activation_fn
+
+    def _pack(self, *linears: Any) -> Linear:
+        # The keys' projections have no bias.
+        biases = [part.weight.new_zeros(part.out_features) if part.bias is None else part.bias for part in linears]
+        weight = torch.cat([part.weight for part in linears])
+        return self._kernels.pack(weight.detach(), torch.cat(biases).detach(), quantization=self._quantization)
+
+    def _heads(self, x: torch.Tensor, layer: Linear) -> torch.Tensor:
+        return self._kernels.linear(x, layer).view(len(x), -1, self._dim)
+
+    def _add_mlp(self, x: torch.Tensor) -> None:
+        self._kernels.linear(self._activation(self._kernels.linear(self._mlp_norm(x), self._up)), self._down, x)
+
+
+class _SoundLayer(_WhisperLayer):
+    def __call__(self, x: torch.Tensor) -> None:
+        query, key, value = self._heads(self._norm(x), self._qkv).transpose(0, 1)[None].chunk(3, 1)
+        mixed = F.scaled_dot_product_attention(query, key, value)[0].transpose(0, 1)
+        self._kernels.linear(mixed.flatten(1).contiguous(), self._out, x)
+        self._add_mlp(x)
+
+
+class _TextLayer(_WhisperLayer):
+    def __init__(self, kernels: Kernels, layer: Any, quantization: str | None, blocks: int) -> None:
+        super().__init__(kernels, layer, quantization)
+        cross = layer.encoder_attn
+        self._cross_norm, self._cross_kv = layer.encoder_attn_layer_norm, self._pack(cross.k_proj, cross.v_proj)
+        self._cross_query, self._cross_out = self._pack(cross.q_proj), self._pack(cross.out_proj)
+        self._cache = kernels.empty(blocks, 2, cross.num_heads, BLOCK_SIZE, self._dim)
+
+    def store_sound(self, states: torch.Tensor, blocks: range) -> None:
+        """`states` fill whole blocks."""
+        made = self._heads(states, self._cross_kv).unflatten(0, (-1, BLOCK_SIZE)).chunk(2, 2)
+        for stored, new in zip(self._kernels.keys_and_values(self._cache), made, strict=True):
+            stored[blocks.start : blocks.start + len(new)] = new
+
+    def sound_keys(self, row: Row, head: int) -> torch.Tensor:
+        keys, _ = self._kernels.keys_and_values(self._cache)
+        return keys[row.sound_blocks.start : row.sound_blocks.stop, :, head].flatten(0, 1)[: row.positions]
+
+    def __call__(self, x: torch.Tensor, text: Batch, sound: Batch) -> torch.Tensor:
+        """Adds to `x` in place. Gives its queries for the sound, (tokens, heads, dim)."""
+        kernels, cache, scale = self._kernels, self._cache, self._dim**-0.5
+        query = kernels.rotate_and_store(self._heads(self._norm(x), self._qkv), None, None, cache, text.slot_mapping)
+        kernels.linear(kernels.paged_attention(query, cache, text, scale), self._out, x)
+        query = self._heads(self._cross_norm(x), self._cross_query)
+        kernels.linear(kernels.paged_attention(query, cache, sound, scale), self._cross_out, x)
+        self._add_mlp(x)
+        return query
+
+
+class Network:
+    """Takes the layers of a transformers model apart as it goes, so that no weight is held twice."""
+
+    def __init__(self, kernels: Kernels, model: Any, rows: int, quantization: str | None) -> None:
+        config, encoder, decoder = model.config, model.model.encoder, model.model.decoder
+        self.kernels, self._encoder, self._decoder = kernels, encoder, decoder
+        self.max_positions, self.max_tokens = config.max_source_positions, config.max_target_positions
+        sound, both = blocks_for(self.max_positions), blocks_for(self.max_positions) + blocks_for(self.max_tokens)
+        starts = range(0, (rows + 1) * both, both)
+        #: Before anything is decoded, `silence` must be given a whole window with a short utterance at its start.
+        self.silence, *self.rows = (Row(range(at, at + sound), range(at + sound, at + both)) for at in starts)
+        # The encoder waits for arithmetic and not for memory, so smaller weights would gain it nothing.
+        self._encoding = [_SoundLayer(kernels, encoder.layers.pop(0), None) for _ in range(config.encoder_layers)]
+        self._decoding = [
+            _TextLayer(kernels, decoder.layers.pop(0), quantization, starts.stop) for _ in range(config.decoder_layers)
+        ]
+        self._head = kernels.pack(model.proj_out.weight.detach(), quantization=quantization)
+        # A fine-tuned checkpoint may name none, and a distilled one those of its teacher.
+        named = getattr(model.generation_config, "alignment_heads", None) or [(config.decoder_layers, 0)]
+        later = range(config.decoder_layers // 2, config.decoder_layers)
+        unnamed = [(layer, head) for layer in later for head in range(config.decoder_attention_heads)]
+        self._alignment_heads = named if all(layer < config.decoder_layers for layer, _ in named) else unnamed
+
+    def encode(self, features: torch.Tensor, row: Row) -> Generator[None, None, None]:
+        """Give the row this sound and no text. It pauses after each layer, for other work.
+
+        `features` is (mel bins, frames), with two frames for each position of a whole window or of whole blocks.
+        """
+        encoder, x = self._encoder, features.to(self.kernels.device, self.kernels.dtype)
+        x = F.gelu(encoder.conv2(F.gelu(encoder.conv1(x)))).T
+        x = (x + encoder.embed_positions.weight[: len(x)]).contiguous()
+        for layer in self._encoding:
+            layer(x)
+            yield
+        row.positions, row.tokens = len(x), 0
+        states = F.pad(encoder.layer_norm(x), (0, 0, 0, -len(x) % BLOCK_SIZE))
+        for reader in self._decoding:
+            reader.store_sound(states, row.sound_blocks)
+
+    def decode(self, rows: Sequence[Row], tokens: Sequence[list[int]]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Add tokens to each row. Gives the logits after its last one, and that one's queries for `attention`."""
+        device, decoder = self.kernels.device, self._decoder
+        extents = [(row.text_blocks, row.tokens, row.tokens + len(new)) for row, new in zip(rows, tokens, strict=True)]
+        text = paged_batch(extents, device)
+        # Each token is a sequence of its own that ends where the sound does, so the causal kernel shows it all of that.
+        each = [blocks for row, new in zip(rows, tokens, strict=True) for blocks in [self._sound(row)] * len(new)]
+        sound = paged_batch([(blocks, self.max_positions - 1, self.max_positions) for blocks in each], device)
+        places = upload([place for _, start, end in extents for place in range(start, end)], device)
+        x = decoder.embed_tokens(upload([token for new in tokens for token in new], device))
+        x += decoder.embed_positions.weight[places]
+        queries = [layer(x, text, sound) for layer in self._decoding]
+        last = text.query_start[1:].long() - 1
+        aligning = torch.stack([queries[layer][:, head] for layer, head in self._alignment_heads], 1)[last]
+        logits = self.kernels.linear(decoder.layer_norm(x[last]), self._head).float().cpu()
+        for row, (_, _, end) in zip(rows, extents, strict=True):
+            row.tokens = end
+        return list(zip(logits, aligning, strict=True))
+
+    def attention(self, row: Row, queries: Sequence[torch.Tensor], positions: int) -> torch.Tensor:
+        """Where the heads that follow the speech look, among the first positions: (heads, queries, positions)."""
+        keys = torch.stack([self._decoding[layer].sound_keys(row, head) for layer, head in self._alignment_heads])
+        scores = torch.stack(list(queries), 1).float() @ keys[:, :positions].float().mT
+        return (scores * keys.shape[-1] ** -0.5).softmax(-1).cpu()
+
+    def _sound(self, row: Row) -> list[int]:
+        own = blocks_for(row.positions)
+        return [*row.sound_blocks[:own], *self.silence.sound_blocks[own:]]

@@ -1,0 +1,67 @@
+"""A Whisper checkpoint's control tokens, and its text."""
+
+from typing import Any
+
+import torch
+from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+from ray_omni.pipeline.errors import BadRequest, quoted
+
+#: English-only checkpoints have one token fewer than this, and are given neither a language nor a task.
+_MULTILINGUAL_SIZE = 51_865
+_TIMESTAMPS = 1501
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, model: Any) -> None:
+        self._tokenizer = tokenizer.backend_tokenizer
+        # So that a control token typed into a prompt stays text.
+        self._tokenizer.encode_special_tokens = True
+        ids, config = tokenizer.get_vocab(), model.generation_config
+        self.start, self.end = ids["<|startoftranscript|>"], ids["<|endoftext|>"]
+        self._previous, self._no_timestamps = ids["<|startofprev|>"], ids["<|notimestamps|>"]
+        #: Its name differs between checkpoints.
+        self.no_speech = self._no_timestamps - 1
+        self._tasks = {False: ids["<|transcribe|>"], True: ids["<|translate|>"]}
+        known = LANGUAGES if model.config.vocab_size >= _MULTILINGUAL_SIZE else ()
+        self._languages = {code: ids[f"<|{code}|>"] for code in known if f"<|{code}|>" in ids}
+        # A checkpoint that is fine-tuned for one language says so in one of two ways.
+        forced = {token for _, token in getattr(config, "forced_decoder_ids", None) or ()}
+        named = [code for code, token in self._languages.items() if token in forced]
+        self._default: str | None = None
+        self._default = self.language(next(iter(named), None) or (getattr(config, "language", "") or "").strip("<|>"))
+        #: Added to the logits. The first token has a mask of its own.
+        self.mask = torch.zeros(model.config.vocab_size)
+        self.mask[self.end + 1 : self._no_timestamps + 1 + _TIMESTAMPS] = -torch.inf
+        self.mask[config.suppress_tokens or []] = -torch.inf
+        self.first_mask = self.mask.clone()
+        self.first_mask[config.begin_suppress_tokens or []] = -torch.inf
+
+    def language(self, wanted: str | None) -> str | None:
+        """The code for a name or a tag such as pt-BR. None means that it is to be detected."""
+        if not wanted:
+            return self._default
+        name = wanted.lower().replace("_", "-").partition("-")[0]
+        code = TO_LANGUAGE_CODE.get(name, name)
+        if code not in (self._languages or {"en"}):
+            raise BadRequest(f"The listener does not know the language {quoted(wanted)}.", "language")
+        return code
+
+    def detect(self, logits: torch.Tensor) -> str:
+        """From the logits after `start`."""
+        if not self._languages:
+            return "en"
+        return list(self._languages)[int(logits[list(self._languages.values())].argmax())]
+
+    def context(self, prompt: str, most: int) -> list[int]:
+        """What goes before `start`."""
+        tokens = self._tokenizer.encode(f" {prompt}", add_special_tokens=False).ids if prompt else []
+        return [self._previous, *[token for token in tokens if token < self.end][1 - most :]] if tokens else []
+
+    def task(self, language: str, translate: bool) -> list[int]:
+        """What goes after `start`."""
+        chosen = [self._languages[language], self._tasks[translate]] if self._languages else []
+        return [*chosen, self._no_timestamps]
+
+    def text(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens)

@@ -1,0 +1,62 @@
+"""A request to write speech down, and what comes back."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ray_omni.pipeline.errors import BadRequest
+from ray_omni.pipeline.protocol.events import TextDelta
+from ray_omni.pipeline.protocol.request import Audio, is_text
+
+#: Of a longer prompt, a model would read only the end anyway.
+_PROMPT_CHARACTERS = 4096
+
+
+@dataclass(frozen=True)
+class Transcription:
+    audio: Audio
+    language: str | None = None
+    #: Text that could have come before the speech. It shows the model names, spellings and a style.
+    prompt: str = ""
+    #: Write it in English, whatever is spoken.
+    translate: bool = False
+    times: Literal["segment", "word"] | None = None
+    request_id: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.audio, Audio):
+            raise BadRequest(f"Expected a ray_omni.Audio, not a {type(self.audio).__name__}.", "audio")
+        for name, text in ("language", self.language or ""), ("prompt", self.prompt):
+            if not is_text(text):
+                raise BadRequest(f"{name} must be valid Unicode text.", name)
+        object.__setattr__(self, "prompt", self.prompt.strip()[-_PROMPT_CHARACTERS:])
+
+
+@dataclass(frozen=True)
+class Word:
+    #: With its punctuation, and the space before it if it has one.
+    text: str
+    start: float
+    end: float
+    tokens: list[int]
+
+
+@dataclass(frozen=True)
+class TranscriptSegment:
+    """About one subtitle. Times are seconds from the start of the recording."""
+
+    text: str
+    start: float
+    end: float
+    words: list[Word] = field(default_factory=list)
+    avg_logprob: float = 0.0
+    no_speech_prob: float = 0.0
+
+
+@dataclass(frozen=True)
+class TranscriptDelta(TextDelta):
+    """More of a transcript. Joined and stripped, the texts are the whole."""
+
+    #: The code of the language that is spoken, if the model tells it.
+    language: str | None = None
+    #: If times were asked for. One that starts where the last one did continues it.
+    segments: list[TranscriptSegment] = field(default_factory=list)
