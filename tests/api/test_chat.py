@@ -120,7 +120,9 @@ async def test_token_ids_codes_timings_and_running_usage(api):
 
 @pytest.mark.parametrize(("has_listener", "expected"), [(True, ["heard", "heard"]), (False, [])])
 async def test_transcripts_come_on_request_and_before_the_answer(api, service, has_listener, expected):
-    service.has_listener, clips = has_listener, [audio_part(audio_file(SPEECH, RATE))] * 2
+    if has_listener:
+        service.with_listener()
+    clips = [audio_part(audio_file(SPEECH, RATE))] * 2
     assert (await api.chat(clips, return_transcripts=True)).json()["transcripts"] == expected
     first, *rest = events(await api.chat(clips, return_transcripts=True, stream=True))
     unasked = [(await api.chat(clips)).json(), *events(await api.chat(clips, stream=True))]

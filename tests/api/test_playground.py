@@ -257,7 +257,7 @@ async def test_what_was_heard_in_a_clip_is_shown(page, service):
     await ask(page, "")
     await expect(page.locator(".heard")).to_have_text("transcribed")  # The model took the sound directly.
 
-    service.has_listener = True
+    service.with_listener()
     await page.evaluate(
         """bytes => {
           const dataTransfer = new DataTransfer();
@@ -403,18 +403,19 @@ async def test_a_speech_server_reads_what_is_typed(page, service):
     await ask(page, "Hello there.")
     assert service.requests[0].say == "Hello there." and await page.evaluate("spy.seconds") == pytest.approx(1)
     await expect(page.locator("form").get_by_role("button")).to_have_text(["Stop", "Send"])
+    await expect(answer(page).locator(".timeline")).to_contain_text("talker")
 
 
 @pytest.mark.parametrize("service", [Scripted(inputs=["audio"], abilities=["transcription"])])
 async def test_a_transcription_server_writes_down_what_is_attached(page):
     await expect(box(page)).to_be_hidden()
-    await expect(page.locator("form").get_by_role("button")).to_have_text(["Record", "Attach", "Stop", "Send"])
     await attach(page, ("a.wav", "audio/wav", WAV), ("junk.wav", "audio/wav", b"junk"))
     await button(page, "Send").click()
     await expect(problem(page)).to_have_text(re.compile(r"^junk\.wav: The data is not audio"))
     await button(page, "Remove junk.wav").click()
     await button(page, "Send").click()
     await expect(answer(page)).to_contain_text("transcribed")
+    await expect(answer(page).locator(".timeline")).to_contain_text("listener")
 
 
 async def end_turn(page):
@@ -438,7 +439,7 @@ async def test_a_live_call_hears_answers_and_is_interrupted(page, service):
     await expect(page.locator("article.user").nth(1)).to_have_text("transcribed")
     spoken = page.locator("article.assistant").nth(1)
     await expect(spoken.locator(".note")).to_have_text(re.compile(r"^Spoke \d+\.\d\d s after your voice stopped\.$"))
-    await expect(spoken.locator(".timeline")).to_contain_text("audio played")
+    await expect(spoken.locator(".timeline")).to_contain_text(re.compile("silence.*thinker.*talker.*audio played"))
     request = service.requests[-1]
     assert said(request) == [("user", "<Image>Typed"), ("assistant", TEXT), ("user", "<Audio>")]
     assert request.voice == "Nova"
@@ -500,6 +501,15 @@ async def test_a_live_call_takes_settings_stops_and_outlives_its_connection(page
     assert detection == {"type": "semantic_vad", "eagerness": "low"}
     await button(page, "New chat").click()
     assert await microphones(page) == ["ended"] * 2 and not await page.locator("article").count()
+
+
+@needs_speech
+@pytest.mark.parametrize("service", [Scripted(inputs=["audio"], abilities=["transcription"])])
+async def test_a_transcription_server_writes_down_a_live_call(page):
+    await button(page, "Go live").click()
+    await end_turn(page)
+    await expect(page.locator("article")).to_have_text(["transcribed"])
+    await expect(problem(page)).to_be_hidden()
 
 
 async def test_the_key_can_be_given_in_the_address(browser, network):

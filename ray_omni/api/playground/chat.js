@@ -99,6 +99,6 @@ async function showWhatWasHeard(question) {
   for (const part of question.parts) {
     if (part.kind !== "audio" || part.heard !== undefined || !question.element.isConnected) continue;
     // The answer stands without its caption.
-    await transcribe(part.file).then(text => question.showHeard(part, text), () => {});
+    await transcribe(part.file).then(({ text }) => question.showHeard(part, text), () => {});
   }
 }

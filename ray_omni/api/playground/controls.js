@@ -42,7 +42,7 @@ export function draw() {
   label("live", isLive ? "End call" : "Go live");
   label("record", { idle: "Record", opening: "Starting…", recording: "Finish and send" }[recorder.state()]);
   label("phase", live.phase());
-  label("hint", isLive ? "Start talking.\nSpeak over an answer to interrupt it." : hint());
+  label("hint", hint());
   $("live").classList.toggle("on", isLive);
   $("record").classList.toggle("on", isRecording);
   $("mute").ariaPressed = live.isMuted();
@@ -51,8 +51,10 @@ export function draw() {
 }
 
 function hint() {
-  if (serves("audio/speech") && !serves("chat/completions")) return "Type a text to hear it read aloud.";
-  if (!serves("chat/completions")) return model.id ? "Record or attach speech to see it written down." : "";
+  const chats = serves("chat/completions");
+  if (live.isOn()) return chats ? "Start talking.\nSpeak over an answer to interrupt it." : "Start talking.";
+  if (!chats && serves("audio/speech")) return "Type a text to hear it read aloud.";
+  if (!chats) return model.id ? "Record, attach or go live to see speech written down." : "";
   if (!model.inputs.includes("audio")) return "Type a question.";
   return "Type, record or attach a question.\nOr go live, and just talk.";
 }

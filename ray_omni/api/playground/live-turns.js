@@ -5,10 +5,11 @@ import { turns } from "./conversation.js";
 import { $, changed, notify, seconds } from "./page.js";
 import { SpokenQuestion } from "./question.js";
 import { blame, dataUrl, textOf } from "./requests.js";
+import { serves } from "./server.js";
 import { silence } from "./speaker.js";
 
 /** The id of events that may be refused without harm, such as a cancel that crosses the answer's end. */
-export const OPTIONAL = "optional";
+const OPTIONAL = "optional";
 // A WebSocket message may hold 16 MiB, and base64 adds a third.
 const MAX_IMAGE_BYTES = 11 * 2 ** 20;
 const ENDINGS = {
@@ -76,11 +77,16 @@ export class LiveTurns {
       this.#voiceEnd = this.#clock.voiceEnd(this.#turnStartMs, audio_end_ms);
       changed();
     },
+    "conversation.item.input_audio_transcription.delta": ({ item_id, delta }) => {
+      this.#items.get(item_id)?.[0].addHeard(delta);
+    },
     "conversation.item.input_audio_transcription.completed": ({ item_id, transcript }) => {
       this.#items.get(item_id)?.[0].showHeard(transcript.trim());
     },
     "conversation.item.input_audio_transcription.failed": ({ item_id }) => this.#items.get(item_id)?.[0].showUnheard(),
-    "conversation.item.deleted": ({ item_id }) => this.#items.get(item_id)?.forEach(message => message.forget()),
+    "conversation.item.deleted": ({ item_id }) => {
+      if (serves("chat/completions")) this.#items.get(item_id)?.forEach(message => message.forget());
+    },
     "conversation.item.retrieved": ({ item }) => this.#items.get(item.id)?.[0].cutTo(item.content[0]?.transcript ?? ""),
     "response.created": ({ response }) => {
       const answer = new Answer(this.#voiceEnd, { live: true });
@@ -144,7 +150,7 @@ export class LiveTurns {
     if (this.isAnswering) this.#end("cancelled");
     for (const [message] of this.#items.values()) {
       if (message.settled !== false) continue;
-      if (message.element.nextElementSibling) message.showUnheard();
+      if (message.element.nextElementSibling || message.parts.length) message.showUnheard();
       else message.remove();
     }
   }

@@ -1,10 +1,11 @@
 // A live call: the microphone, the connection and the session's settings.
 
 import { connect } from "./live-socket.js";
-import { LiveTurns, OPTIONAL } from "./live-turns.js";
+import { LiveTurns } from "./live-turns.js";
 import { capture, openMicrophone } from "./microphone.js";
 import { $, announce, changed, dismiss, notify } from "./page.js";
 import { toBase64 } from "./pcm.js";
+import { serves } from "./server.js";
 import { isPlaying } from "./speaker.js";
 import { VoiceClock } from "./voice-clock.js";
 
@@ -40,9 +41,7 @@ export async function start() {
     const onLost = () => fail("The connection to the server was lost. The conversation is kept.");
     own.send = await connect(signal, event => own.turns.handle(event), onLost);
     configure();
-    // On its own, so that a server which gives no timings still takes the other settings.
-    own.send("session.update", { event_id: OPTIONAL, session: { type: "realtime", return_timings: true } });
-    await own.turns.catchUp();
+    if (serves("chat/completions")) await own.turns.catchUp();
     signal.throwIfAborted();
     await capture(stream, signal, frame => {
       clock.note(frame);
@@ -63,7 +62,10 @@ export function configure() {
   const input = { transcription: {}, turn_detection: { type, eagerness } };
   const output = { voice: $("voice").value || undefined };
   const output_modalities = [$("speak").checked ? "audio" : "text"];
-  call?.send?.("session.update", { session: { type: "realtime", output_modalities, audio: { input, output } } });
+  const session = serves("chat/completions")
+    ? { type: "realtime", output_modalities, audio: { input, output }, return_timings: true }
+    : { type: "transcription", audio: { input } };
+  call?.send?.("session.update", { session });
 }
 
 /** A muted microphone sends silence, so a turn that has begun still ends. */

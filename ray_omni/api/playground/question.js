@@ -40,13 +40,18 @@ export class Question extends Message {
   }
 }
 
-/** A live turn, whose words come after it. */
+/** A live turn, whose words come as the server hears them. */
 export class SpokenQuestion extends Message {
   #line = add(this.element, "p", { className: "pending", textContent: "…" });
   settled = false;
 
   constructor() {
     super("user");
+  }
+
+  addHeard(more) {
+    this.parts = [{ text: ((this.parts[0]?.text ?? "") + more).trimStart() }];
+    this.#line.textContent = `${this.parts[0].text} …`;
   }
 
   showHeard(text) {
@@ -57,6 +62,6 @@ export class SpokenQuestion extends Message {
 
   showUnheard() {
     this.settled = true;
-    this.#line.textContent = "(not written down)";
+    if (!this.parts.length) this.#line.textContent = "(not written down)";
   }
 }

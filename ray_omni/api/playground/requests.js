@@ -73,12 +73,13 @@ async function readAloud([{ text }], answer, signal) {
 }
 
 async function writeDown(parts, answer, signal) {
-  const texts = [];
+  const results = [];
   for (const part of parts) {
-    texts.push(await transcribe(part.file, signal).catch(error => Promise.reject(blame(error, part))));
+    results.push(await transcribe(part.file, signal).catch(error => Promise.reject(blame(error, part))));
   }
-  answer.addText(texts.map(text => text || "(no words)").join("\n"));
-  return {};
+  answer.addText(results.map(({ text }) => text || "(no words)").join("\n"));
+  // Each file is a request of its own, and their timings share no origin.
+  return results.length === 1 ? { timings: results[0].timings } : {};
 }
 
 /** Fills `answer`. A model that does not chat reads the question aloud, or writes its recordings down. */

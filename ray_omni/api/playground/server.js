@@ -39,10 +39,12 @@ export async function loadModel() {
   Object.assign(model, data[0], { voices });
 }
 
+/** Resolves to `{ text, timings }`. */
 export async function transcribe(file, signal) {
   const body = new FormData();
   body.append("file", file);
-  return (await json(await request("audio/transcriptions", { method: "POST", body, signal }))).text;
+  body.append("return_timings", "true");
+  return json(await request("audio/transcriptions", { method: "POST", body, signal }));
 }
 
 /** The server-sent events of a request. The caller stops at the last one, so an end before that is a failure. */
