@@ -38,6 +38,8 @@ class Norm:
     #: Float32. For queries and keys, one row for each.
     gain: torch.Tensor
     eps: float
+    #: Float32, and only for `layer_norm`.
+    bias: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)

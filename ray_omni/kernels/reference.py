@@ -114,6 +114,12 @@ class Kernels:
     def rms_norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
         return F.rms_norm(x.float(), x.shape[-1:], norm.gain, norm.eps).to(x.dtype)
 
+    def layer_norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        return F.layer_norm(x.float(), x.shape[-1:], norm.gain, norm.bias, norm.eps).to(x.dtype)
+
+    def gelu(self, x: torch.Tensor) -> torch.Tensor:
+        return F.gelu(x)
+
     def rotate_and_store(
         self,
         qkv: torch.Tensor,

@@ -4,6 +4,7 @@ A case draws its sizes and values from its seed, and gives all that the operatio
 """
 
 import random
+from dataclasses import replace
 
 import torch
 
@@ -97,6 +98,17 @@ def rms_norm(kernels, make):
     x = make.values(make.size(9), make.size(300))
     x[0] *= make.choice([0, 1, 64])
     return [kernels.rms_norm(x, make.norm(x.shape[1]))]
+
+
+@case
+def layer_norm(kernels, make):
+    x = make.values(make.size(9), 1 + make.size(300)) + make.choice([0, 4])
+    return [kernels.layer_norm(x, replace(make.norm(x.shape[1]), bias=make.floats(x.shape[1])))]
+
+
+@case
+def gelu(kernels, make):
+    return [kernels.gelu(make.values(make.size(9), 8 + make.size(300)) * make.choice([0.25, 4, 64]))]
 
 
 def _cache(kernels, blocks, kv_heads, dim):

@@ -57,6 +57,12 @@ class CpuKernels(Kernels):
     def rms_norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
         return rows.rms_norm(x, norm)
 
+    def layer_norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        return rows.layer_norm(x, norm)
+
+    def gelu(self, x: torch.Tensor) -> torch.Tensor:
+        return rows.gelu(x)
+
     def rotate_and_store(
         self,
         qkv: torch.Tensor,

@@ -1,4 +1,4 @@
-"""Operations on one row at a time: embeddings, copies and norms."""
+"""Operations on one row at a time: embeddings, copies, norms and GELU."""
 
 import math
 
@@ -13,11 +13,14 @@ from ray_omni.kernels.cpu.vectors import (
     Floats,
     Int64s,
     at,
+    exp,
     float_from_bits,
     fma,
     helper,
     load_first,
+    maximum,
     splat,
+    store_first,
     total,
 )
 from ray_omni.kernels.operands import Norm
@@ -83,4 +86,46 @@ def rms_norm(x: torch.Tensor, norm: Norm) -> torch.Tensor:
     require(norm.gain.shape == (width,), "rms_norm")
     out = empty(rows, width)
     launch(_rms_norm, rows, 8 * rows * width, x, norm.gain, norm.eps, width, out)
+    return out
+
+
+@kernel
+def _layer_norm(row: int, x: Floats, gain: Floats, bias: Floats, eps: float, width: int, out: Floats) -> bool:
+    x, out, sums = at(x, row * width), at(out, row * width), splat(0)
+    for n in range(0, width, LANES):
+        sums = sums + load_first(x, n, width - n)
+    mean = np.float32(total(sums) / width)
+    for n in range(width):
+        out[n] = x[n] - mean
+    normalise(out, gain, eps, width, out)
+    for n in range(width):
+        out[n] += bias[n]
+    return True
+
+
+def layer_norm(x: torch.Tensor, norm: Norm) -> torch.Tensor:
+    rows, width = x.shape
+    require(norm.bias is not None and norm.gain.shape == norm.bias.shape == (width,), "layer_norm")
+    out = empty(rows, width)
+    launch(_layer_norm, rows, 16 * rows * width, x, norm.gain, norm.bias, norm.eps, width, out)
+    return out
+
+
+@kernel
+def _gelu(row: int, x: Floats, width: int, out: Floats) -> bool:
+    """With Abramowitz and Stegun's formula 7.1.26 for erfc, which is within 1.5e-7."""
+    x, out = at(x, row * width), at(out, row * width)
+    for n in range(0, width, LANES):
+        part = load_first(x, n, width - n)
+        size = maximum(part, part * -1.0)
+        t = splat(1) / (size * (0.3275911 / math.sqrt(2)) + 1.0)
+        series = ((((t * 1.061405429 - 1.453152027) * t + 1.421413741) * t - 0.284496736) * t + 0.254829592) * t
+        store_first(out, n, (part + size - size * series * exp(size * size * -0.5)) * 0.5, width - n)
+    return True
+
+
+def gelu(x: torch.Tensor) -> torch.Tensor:
+    rows, width = x.shape
+    out = empty(rows, width)
+    launch(_gelu, rows, 32 * rows * width, x, width, out)
     return out

@@ -88,8 +88,7 @@ class WhisperListener(Stage[ListenerParams, _Listening]):
         self._remembered: OrderedDict[bytes, TranscriptDelta] = OrderedDict()
 
     def stats(self) -> dict[str, Any]:
-        kernels = self.recogniser.network.kernels
-        return super().stats() | {"kernels": kernels.name, "fallbacks": dict(kernels.fallbacks)}
+        return super().stats() | self.recogniser.network.graphs.stats()
 
     def _open(self, task: _ListenerTask) -> None:
         hints, windows = task.params.hints, []

@@ -5,17 +5,22 @@ silence at the end of another, which are computed once and shared by all.
 """
 
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from ray_omni.engines.torch.batch import paged_batch
+from ray_omni.engines.torch.batch import Extent, paged_batch
 from ray_omni.engines.torch.blocks import BLOCK_SIZE, blocks_for
+from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.engines.torch.transfer import upload
 from ray_omni.kernels import Kernels
-from ray_omni.kernels.operands import Batch, Linear
+from ray_omni.kernels.operands import Batch, Linear, Norm
+
+#: A row with more new tokens than this has a prompt. Without one, steps come in few shapes, which a CPU records.
+_FEW_TOKENS = 4
 
 
 @dataclass
@@ -29,16 +34,19 @@ class Row:
     tokens: int = 0
 
 
+def _norm(module: Any) -> Norm:
+    return Norm(module.weight.detach().float(), module.eps, module.bias.detach().float())
+
+
 class _WhisperLayer:
     """What the encoder's and the decoder's layers have in common."""
 
     def __init__(self, kernels: Kernels, layer: Any, quantization: str | None) -> None:
         attention = layer.self_attn
         self._kernels, self._quantization, self._dim = kernels, quantization, attention.head_dim
-        self._norm, self._mlp_norm = layer.self_attn_layer_norm, layer.final_layer_norm
+        self._norm, self._mlp_norm = _norm(layer.self_attn_layer_norm), _norm(layer.final_layer_norm)
         self._qkv = self._pack(attention.q_proj, attention.k_proj, attention.v_proj)
         self._out, self._up, self._down = map(self._pack, (attention.out_proj, layer.fc1, layer.fc2))
-        self._activation = layer.activation_fn
 
     def _pack(self, *linears: Any) -> Linear:
         # The keys' projections have no bias.
@@ -46,16 +54,17 @@ class _WhisperLayer:
         weight = torch.cat([part.weight for part in linears])
         return self._kernels.pack(weight.detach(), torch.cat(biases).detach(), quantization=self._quantization)
 
-    def _heads(self, x: torch.Tensor, layer: Linear) -> torch.Tensor:
-        return self._kernels.linear(x, layer).view(len(x), -1, self._dim)
+    def _project(self, x: torch.Tensor, norm: Norm, layer: Linear) -> torch.Tensor:
+        """As (tokens, heads, dim)."""
+        return self._kernels.linear(self._kernels.layer_norm(x, norm), layer).view(len(x), -1, self._dim)
 
     def _add_mlp(self, x: torch.Tensor) -> None:
-        self._kernels.linear(self._activation(self._kernels.linear(self._mlp_norm(x), self._up)), self._down, x)
+        self._kernels.linear(self._kernels.gelu(self._project(x, self._mlp_norm, self._up).flatten(1)), self._down, x)
 
 
 class _SoundLayer(_WhisperLayer):
     def __call__(self, x: torch.Tensor) -> None:
-        query, key, value = self._heads(self._norm(x), self._qkv).transpose(0, 1)[None].chunk(3, 1)
+        query, key, value = self._project(x, self._norm, self._qkv).transpose(0, 1)[None].chunk(3, 1)
         mixed = F.scaled_dot_product_attention(query, key, value)[0].transpose(0, 1)
         self._kernels.linear(mixed.flatten(1).contiguous(), self._out, x)
         self._add_mlp(x)
@@ -65,27 +74,27 @@ class _TextLayer(_WhisperLayer):
     def __init__(self, kernels: Kernels, layer: Any, quantization: str | None, blocks: int) -> None:
         super().__init__(kernels, layer, quantization)
         cross = layer.encoder_attn
-        self._cross_norm, self._cross_kv = layer.encoder_attn_layer_norm, self._pack(cross.k_proj, cross.v_proj)
+        self._cross_norm, self._cross_kv = _norm(layer.encoder_attn_layer_norm), self._pack(cross.k_proj, cross.v_proj)
         self._cross_query, self._cross_out = self._pack(cross.q_proj), self._pack(cross.out_proj)
         self._cache = kernels.empty(blocks, 2, cross.num_heads, BLOCK_SIZE, self._dim)
 
     def store_sound(self, states: torch.Tensor, blocks: range) -> None:
         """`states` fill whole blocks."""
-        made = self._heads(states, self._cross_kv).unflatten(0, (-1, BLOCK_SIZE)).chunk(2, 2)
-        for stored, new in zip(self._kernels.keys_and_values(self._cache), made, strict=True):
+        made = self._kernels.linear(states, self._cross_kv).view(len(states) // BLOCK_SIZE, BLOCK_SIZE, -1, self._dim)
+        for stored, new in zip(self._kernels.keys_and_values(self._cache), made.chunk(2, 2), strict=True):
             stored[blocks.start : blocks.start + len(new)] = new
 
     def sound_keys(self, row: Row, head: int) -> torch.Tensor:
         keys, _ = self._kernels.keys_and_values(self._cache)
         return keys[row.sound_blocks.start : row.sound_blocks.stop, :, head].flatten(0, 1)[: row.positions]
 
-    def __call__(self, x: torch.Tensor, text: Batch, sound: Batch) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, text: Batch, sound: Batch, window: int) -> torch.Tensor:
         """Adds to `x` in place. Gives its queries for the sound, (tokens, heads, dim)."""
         kernels, cache, scale = self._kernels, self._cache, self._dim**-0.5
-        query = kernels.rotate_and_store(self._heads(self._norm(x), self._qkv), None, None, cache, text.slot_mapping)
+        query = kernels.rotate_and_store(self._project(x, self._norm, self._qkv), None, None, cache, text.slot_mapping)
         kernels.linear(kernels.paged_attention(query, cache, text, scale), self._out, x)
-        query = self._heads(self._cross_norm(x), self._cross_query)
-        kernels.linear(kernels.paged_attention(query, cache, sound, scale), self._cross_out, x)
+        query = self._project(x, self._cross_norm, self._cross_query)
+        kernels.linear(kernels.paged_attention(query, cache, sound, scale, window), self._cross_out, x)
         self._add_mlp(x)
         return query
 
@@ -112,6 +121,9 @@ class Network:
         later = range(config.decoder_layers // 2, config.decoder_layers)
         unnamed = [(layer, head) for layer in later for head in range(config.decoder_attention_heads)]
         self._alignment_heads = named if all(layer < config.decoder_layers for layer, _ in named) else unnamed
+        self._norm, self._window = _norm(decoder.layer_norm), sound * BLOCK_SIZE
+        self.graphs, shapes = Graphs(kernels), [(40,), (3,), (1,)]
+        self._recorded_step = self.graphs.compile("listener", self._step, shapes, self._example, kernels_only=True)
 
     def encode(self, features: torch.Tensor, row: Row) -> Generator[None, None, None]:
         """Give the row this sound and no text. It pauses after each layer, for other work.
@@ -125,27 +137,19 @@ class Network:
             layer(x)
             yield
         row.positions, row.tokens = len(x), 0
-        states = F.pad(encoder.layer_norm(x), (0, 0, 0, -len(x) % BLOCK_SIZE))
+        states = encoder.layer_norm(torch.cat([x, x[-1:].expand(-len(x) % BLOCK_SIZE, -1)]))
         for reader in self._decoding:
             reader.store_sound(states, row.sound_blocks)
 
     def decode(self, rows: Sequence[Row], tokens: Sequence[list[int]]) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Add tokens to each row. Gives the logits after its last one, and that one's queries for `attention`."""
-        device, decoder = self.kernels.device, self._decoder
-        extents = [(row.text_blocks, row.tokens, row.tokens + len(new)) for row, new in zip(rows, tokens, strict=True)]
-        text = paged_batch(extents, device)
-        # Each token is a sequence of its own that ends where the sound does, so the causal kernel shows it all of that.
-        each = [blocks for row, new in zip(rows, tokens, strict=True) for blocks in [self._sound(row)] * len(new)]
-        sound = paged_batch([(blocks, self.max_positions - 1, self.max_positions) for blocks in each], device)
-        places = upload([place for _, start, end in extents for place in range(start, end)], device)
-        x = decoder.embed_tokens(upload([token for new in tokens for token in new], device))
-        x += decoder.embed_positions.weight[places]
-        queries = [layer(x, text, sound) for layer in self._decoding]
-        last = text.query_start[1:].long() - 1
+        inputs = self._inputs(rows, tokens)
+        x, *queries = (self._recorded_step if max(map(len, tokens)) <= _FEW_TOKENS else self._step)(*inputs)
+        last = upload([end - 1 for end in accumulate(map(len, tokens))], self.kernels.device)
         aligning = torch.stack([queries[layer][:, head] for layer, head in self._alignment_heads], 1)[last]
-        logits = self.kernels.linear(decoder.layer_norm(x[last]), self._head).float().cpu()
-        for row, (_, _, end) in zip(rows, extents, strict=True):
-            row.tokens = end
+        logits = self.kernels.linear(x[last], self._head).float().cpu()
+        for row, new in zip(rows, tokens, strict=True):
+            row.tokens += len(new)
         return list(zip(logits, aligning, strict=True))
 
     def attention(self, row: Row, queries: Sequence[torch.Tensor], positions: int) -> torch.Tensor:
@@ -154,6 +158,31 @@ class Network:
         scores = torch.stack(list(queries), 1).float() @ keys[:, :positions].float().mT
         return (scores * keys.shape[-1] ** -0.5).softmax(-1).cpu()
 
-    def _sound(self, row: Row) -> list[int]:
+    def _step(self, x: torch.Tensor, *batches: Any) -> tuple[torch.Tensor, ...]:
+        x, text, sound = self.kernels.copy(x), Batch(*batches[:5]), Batch(*batches[5:])
+        queries = [layer(x, text, sound, self._window) for layer in self._decoding]
+        return self.kernels.layer_norm(x, self._norm), *queries
+
+    def _inputs(self, rows: Sequence[Row], tokens: Sequence[list[int]]) -> tuple[Any, ...]:
+        device, decoder, pairs = self.kernels.device, self._decoder, list(zip(rows, map(len, tokens), strict=True))
+        text = paged_batch([(row.text_blocks, row.tokens, row.tokens + count) for row, count in pairs], device)
+        sound = paged_batch([extent for row, count in pairs for extent in self._sound(row, count)], device)
+        places = upload([row.tokens + n for row, count in pairs for n in range(count)], device)
+        x = decoder.embed_tokens(upload([token for new in tokens for token in new], device))
+        return x + decoder.embed_positions.weight[places], *text, *sound
+
+    def _sound(self, row: Row, count: int) -> list[Extent]:
+        """Shows all of a row's sound to this many tokens, through a kernel that is causal."""
         own = blocks_for(row.positions)
-        return [*row.sound_blocks[:own], *self.silence.sound_blocks[own:]]
+        blocks = [*row.sound_blocks[:own], *self.silence.sound_blocks[own:]]
+        if count <= _FEW_TOKENS:  # Each is a sequence of its own, which ends where the sound does.
+            return [(blocks, self.max_positions - 1, self.max_positions)] * count
+        # To read the keys once for all, a window slides over the blocks in a ring. It takes in the last one's padding.
+        return [(2 * blocks, self._window - 1, self._window - 1 + count)]
+
+    def _example(self, count: int) -> tuple[Any, ...]:
+        row = replace(self.silence, positions=self.max_positions)
+        states = torch.randn(self._window, len(self._norm.gain)).to(self.kernels.device, self.kernels.dtype)
+        for layer in self._decoding:
+            layer.store_sound(states, row.sound_blocks)
+        return self._inputs([row], [torch.randint(1000, (count,)).tolist()])

@@ -19,6 +19,7 @@ from ray_omni.models.whisper import alignment
 from ray_omni.models.whisper.alignment import POSITION_S
 from ray_omni.models.whisper.network import Network, Row
 from ray_omni.models.whisper.vocabulary import Vocabulary
+from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.protocol.transcription import TranscriptDelta, TranscriptSegment, Word
 
 SAMPLE_RATE = 16_000
@@ -70,6 +71,8 @@ class Recogniser:
     def __init__(self, checkpoint: Checkpoint, replica: Replica, rows: int) -> None:
         processor, settings, kernels = checkpoint.pretrained(WhisperProcessor), replica.settings, replica.kernels
         model = checkpoint.pretrained_model(WhisperForConditionalGeneration, dtype=kernels.dtype)
+        if model.config.activation_function != "gelu":
+            raise ConfigError(f"model: {checkpoint.name} has another activation than Whisper's GELU")
         on_cpu = replica.device.type == "cpu"
         self._extractor, self.vocabulary = processor.feature_extractor, Vocabulary(processor.tokenizer, model)
         self.network = Network(
@@ -157,15 +160,8 @@ class Recogniser:
         return segments
 
     def _warm_up(self) -> None:
-        network, row = self.network, self.network.silence
-        for _ in network.encode(self._features(_babble(), network.max_positions), row):
+        for _ in self.network.encode(self._features(_babble(), self.network.max_positions), self.network.silence):
             pass
-
-        def decode() -> None:
-            for count in 1, 3, 40:
-                network.decode([row], [[self.vocabulary.start] * count])
-
-        network.kernels.warm_up(decode)
         next(silero.VoiceDetector().scores(_babble()))
 
 
