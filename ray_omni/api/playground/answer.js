@@ -6,6 +6,9 @@ import { fromBase64, toWav } from "./pcm.js";
 import { Playback, wake } from "./speaker.js";
 import { drawTimeline } from "./timeline.js";
 
+// The server is often on this machine, and needs the CPU most while it answers.
+const REDRAW_MS = 200;
+
 export class Answer extends Message {
   text = "";
   ended = false;
@@ -13,7 +16,7 @@ export class Answer extends Message {
   #chunks = [];
   #arrivals = { "text received": [], "audio received": [] };
   #timings;
-  #frame = null;
+  #redraw = null;
   #line = add(this.element, "p", { className: "text" });
   #timeline = add(this.element, "div", { className: "timeline" });
   #footer = add(this.element, "footer", { className: "row" });
@@ -90,11 +93,11 @@ export class Answer extends Message {
 
   #arrived(row) {
     if (this.origin !== null) this.#arrivals[row].push(now() - this.origin);
-    this.#frame ??= requestAnimationFrame(() => this.#draw());
+    this.#redraw ??= setTimeout(() => this.#draw(), REDRAW_MS);
   }
 
   #draw() {
-    this.#frame = null;
+    this.#redraw = null;
     const played = this.live && this.delay !== null ? { "audio played": [this.delay] } : {};
     drawTimeline(this.#timeline, { ...this.#arrivals, ...played }, this.#timings, this.live);
   }

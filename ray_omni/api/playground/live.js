@@ -9,6 +9,9 @@ import { serves } from "./server.js";
 import { isPlaying } from "./speaker.js";
 import { VoiceClock } from "./voice-clock.js";
 
+// Each event costs the server CPU time, and its voice detector looks only every 32 ms.
+const FRAMES_PER_EVENT = 2;
+
 /** It exists from the click on, so that a second click cannot start a second call. */
 let call = null;
 
@@ -43,10 +46,13 @@ export async function start() {
     configure();
     if (serves("chat/completions")) await own.turns.catchUp();
     signal.throwIfAborted();
+    const unsent = [];
     await capture(stream, signal, frame => {
       clock.note(frame);
-      $("level").style.setProperty("--level", Math.min(1, 2 * Math.sqrt(frame.level)));
-      own.send("input_audio_buffer.append", { audio: toBase64(frame.samples) });
+      if (unsent.push(frame.samples) < FRAMES_PER_EVENT) return;
+      own.send("input_audio_buffer.append", { audio: toBase64(unsent.splice(0)) });
+      // In steps, so that a quiet room causes no painting.
+      $("level").style.setProperty("--level", Math.min(8, Math.floor(16 * Math.sqrt(frame.level))) / 8);
     });
     own.isReady = true;
     announce("Live. Start talking.");

@@ -3,11 +3,13 @@
 export const RATE = 24000;
 
 export function fromBase64(text) {
-  return new Int16Array(Uint8Array.from(atob(text), character => character.charCodeAt(0)).buffer);
+  const binary = atob(text), bytes = new Uint8Array(binary.length);
+  for (let index = 0; index < bytes.length; index++) bytes[index] = binary.charCodeAt(index);
+  return new Int16Array(bytes.buffer);
 }
 
-export function toBase64(samples) {
-  return btoa(String.fromCharCode(...new Uint8Array(samples.buffer)));
+export function toBase64(chunks) {
+  return btoa(chunks.map(({ buffer }) => String.fromCharCode.apply(null, new Uint8Array(buffer))).join(""));
 }
 
 export function toWav(chunks) {

@@ -44,7 +44,7 @@ export class Playback {
   play(samples) {
     if (this.stopped || !samples.length) return;
     const buffer = new AudioBuffer({ length: samples.length, sampleRate: RATE });
-    buffer.copyToChannel(Float32Array.from(samples, sample => sample / 32768), 0);
+    buffer.copyToChannel(new Float32Array(samples).map(sample => sample / 32768), 0);
     const source = new AudioBufferSourceNode(context, { buffer }), time = context.currentTime;
     const until = this.#spans.at(-1)?.[1] ?? 0, start = until > time ? until : time + LEAD_S;
     source.onended = () => this.#sources.delete(source) && !this.playing && changed();
