@@ -2,15 +2,17 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
+from dataclasses import replace
 from itertools import groupby
 
 from ray_omni.api.realtime.connection import Connection
 from ray_omni.api.realtime.conversation import Item, use_transcripts, without_oldest
 from ray_omni.api.realtime.schema import SessionSettings
 from ray_omni.api.wire import pick_voice
-from ray_omni.pipeline.errors import ContextOverflow
-from ray_omni.pipeline.protocol.events import Event, Started
+from ray_omni.pipeline.control.admission import confirmation
+from ray_omni.pipeline.errors import ContextOverflow, OmniError
+from ray_omni.pipeline.protocol.events import Event, Started, TextDelta
 from ray_omni.pipeline.protocol.request import Message, Part, Request, Sampling
 
 # Older turns are dropped to leave an answer this many tokens, or a quarter of a smaller context.
@@ -29,6 +31,17 @@ class FittedPrompt:
         for item in self.items if self._connection.service.info.reads_transcripts else ():
             if item.heard and not (heard := await asyncio.shield(item.heard)).error:
                 item.hear(heard.text, in_place=True)
+
+    async def prefill(self) -> None:
+        """Leave the items in the thinker's prefix cache, for an answer that will have one more turn."""
+        confirmation.set(asyncio.Event())
+        request = self._request([*self.items, Item("user", ["."], ["input_text"])])
+        with suppress(OmniError):  # The answer itself will tell of anything that is wrong.
+            request = replace(request, speak=False, thinker=Sampling(max_tokens=1))
+            async with aclosing(self._connection.service.stream(request)) as events:
+                async for event in events:
+                    if isinstance(event, TextDelta):
+                        return
 
     async def stream(self) -> AsyncGenerator[Event, None]:
         """Only the service can count a prompt's tokens, so ask with fewer turns until it fits."""

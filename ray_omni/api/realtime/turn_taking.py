@@ -8,6 +8,7 @@ import numpy as np
 from ray_omni.api.realtime.connection import Connection
 from ray_omni.api.realtime.conversation import Item, new_id
 from ray_omni.api.realtime.hearing import LONGEST_PIECE_S, Hearing, PieceQueue
+from ray_omni.api.realtime.prompt import FittedPrompt
 from ray_omni.api.realtime.response import Response
 from ray_omni.api.realtime.schema import ResponseOptions, SessionSettings, TurnDetection
 from ray_omni.media.encode import PCM_RATE
@@ -28,6 +29,7 @@ class TurnTaking:
         self.response: Response | None = None
         #: An answer to the turn as it stands at a pause, and that turn. The client knows of neither.
         self._draft: tuple[Response, Item] | None = None
+        self._prefilling: asyncio.Task[None] | None = None
         self._queue = PieceQueue(connection.limits.max_items)
         self._item_id = new_id("item")
         self._hearing = self._new_hearing(self._item_id)
@@ -110,6 +112,7 @@ class TurnTaking:
             self._awaits_reply = False
             await connection.send("input_audio_buffer.speech_started", audio_start_ms=at, item_id=self._item_id)
             await self._interrupt(detection)
+            self._prefill()
         else:
             await connection.send("input_audio_buffer.speech_stopped", audio_end_ms=at, item_id=self._item_id)
             await self._interrupt(detection)
@@ -122,6 +125,14 @@ class TurnTaking:
                 draft = None
             if answers and not self.is_answering:
                 await self.respond(draft or self._answer(connection.conversation.items, speech_end))
+
+    def _prefill(self) -> None:
+        """Once for a session, since each answer leaves its own prompt in the cache."""
+        connection, settings = self._connection, self._connection.settings
+        has_prefix = settings.instructions or connection.conversation.items
+        if settings.answers and has_prefix and not (self.response or self._prefilling):
+            prompt = FittedPrompt(connection, settings, connection.conversation.items)
+            self._prefilling = connection.tasks.create_task(prompt.prefill())
 
     async def _begin_early(self, pause: Boundary, answers: bool, speech_end: float) -> None:
         if audio := await asyncio.to_thread(self.buffer.read, pause.seconds):

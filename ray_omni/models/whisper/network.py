@@ -147,7 +147,7 @@ class Network:
         x, *queries = (self._recorded_step if max(map(len, tokens)) <= _FEW_TOKENS else self._step)(*inputs)
         last = upload([end - 1 for end in accumulate(map(len, tokens))], self.kernels.device)
         aligning = torch.stack([queries[layer][:, head] for layer, head in self._alignment_heads], 1)[last]
-        logits = self.kernels.linear(x[last], self._head).float().cpu()
+        logits = self.kernels.linear(x[last], self._head).cpu().float()
         for row, new in zip(rows, tokens, strict=True):
             row.tokens += len(new)
         return list(zip(logits, aligning, strict=True))

@@ -122,8 +122,8 @@ class Recogniser:
             row.tokens, new = 0, [*context, vocabulary.start, *new]
         while True:
             logits, query = yield new
-            logprob, token = (logits + mask).log_softmax(0).max(0)
-            found.logprobs.append(float(logprob))
+            token, logprob = _best(logits.numpy() + mask)
+            found.logprobs.append(logprob)
             found.queries.append(query)
             if token == vocabulary.end:
                 return found
@@ -136,7 +136,7 @@ class Recogniser:
             if is_full:
                 found.has_overflowed = True
                 return found
-            new, mask = [int(token)], vocabulary.mask
+            new, mask = [token], vocabulary.mask
             found.tokens += new
 
     def _segments(
@@ -172,6 +172,12 @@ def join(parts: list[TranscriptDelta]) -> TranscriptDelta:
         max(parts, key=lambda part: len(part.text)).language,
         [segment for part in parts for segment in part.segments],
     )
+
+
+def _best(logits: np.ndarray) -> tuple[int, float]:
+    """In NumPy, since torch's threads would go on spinning, on the cores that the next step needs."""
+    token = int(logits.argmax())
+    return token, -math.log(np.exp(logits - logits[token]).sum())
 
 
 def _before_repeats(tokens: list[int]) -> int | None:

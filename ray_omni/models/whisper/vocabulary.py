@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
@@ -31,11 +32,11 @@ class Vocabulary:
         self._default: str | None = None
         self._default = self.language(next(iter(named), None) or (getattr(config, "language", "") or "").strip("<|>"))
         #: Added to the logits. The first token has a mask of its own.
-        self.mask = torch.zeros(model.config.vocab_size)
-        self.mask[self.end + 1 : self._no_timestamps + 1 + _TIMESTAMPS] = -torch.inf
-        self.mask[config.suppress_tokens or []] = -torch.inf
-        self.first_mask = self.mask.clone()
-        self.first_mask[config.begin_suppress_tokens or []] = -torch.inf
+        self.mask = np.zeros(model.config.vocab_size, np.float32)
+        self.mask[self.end + 1 : self._no_timestamps + 1 + _TIMESTAMPS] = -np.inf
+        self.mask[config.suppress_tokens or []] = -np.inf
+        self.first_mask = self.mask.copy()
+        self.first_mask[config.begin_suppress_tokens or []] = -np.inf
 
     def language(self, wanted: str | None) -> str | None:
         """The code for a name or a tag such as pt-BR. None means that it is to be detected."""
