@@ -14,6 +14,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,6 @@ from bench.servers import ray_omni
 from ray_omni import Audio
 from ray_omni.models.planning import at_rate
 from tests.support import speech
-from tests.support.hearing import CPU_DEFAULT
 
 RATE = 24_000
 FRAME = RATE // 50
@@ -124,7 +124,7 @@ def conversation(setup: Setup) -> Iterator[Comparison]:
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(os.cpu_count() or 1)
     recognise, passes = plain_whisper(), []
-    with ray_omni(CPU_DEFAULT) as server:
+    with ray_omni(Path(__file__).parents[1] / "deployments/cpu.yaml") as server:
         for sessions in 1, 2:
             found = asyncio.run(measure(server.url, sessions, setup.rounds))
             time.sleep(2)  # Until the stages are idle.

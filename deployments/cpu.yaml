@@ -7,3 +7,6 @@ applications:
     import_path: ray_omni.app:build
     args:
       model: HuggingFaceTB/SmolLM2-135M-Instruct # Any Hugging Face chat model, or a folder.
+      stages:
+        thinker:
+          quantization: int8 # A third less time for each token. Without it, the tokens are those of transformers.

@@ -15,8 +15,9 @@ from ray_omni.pipeline.protocol.request import Audio
 
 # A click or a knock is shorter than this, and should not interrupt an answer.
 _MIN_SPEECH_S = 0.09
-# A silence of this length is a pause. The turn's audio ends there, so that work on it can begin before it is confirmed.
-_PAUSE_S = 0.06
+# One silent frame is a pause, since the detector lags the speech by two or three.
+# The turn's audio ends there, so that work on it can begin before it is confirmed.
+_PAUSE_S = 0.03
 # How much of a pause Smart Turn was trained to hear.
 _JUDGED_PAUSE_S = 0.2
 # How much is kept while nobody speaks, for the padding and for a client that commits anyway.

@@ -88,8 +88,9 @@ def test_no_cut_falls_inside_what_is_read_as_one(whole):
         ("Shopping list\n", "Shopping list"),
         ("The Little Robot Who Loved Music\nOnce ", "The Little Robot Who Loved Music"),
         ("The sea is wide and ", "The sea is wide"),
-        ("la " * 9 + "l", "la " * 8 + "la"),
-        ("la " * 8 + "$1.5 m", "la " * 6 + "la"),
+        ("la " * 6 + "l", "la " * 5 + "la"),
+        ("la " * 5 + "$1.5 m", "la la la la"),
+        ("Now you see what is the m", "Now you see what"),
         ("a" * 200, "a" * 200),
     ],
 )

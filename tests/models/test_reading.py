@@ -10,7 +10,7 @@ It opened in 1984 at 9:00. | It opened in nineteen eighty-four at nine o'clock.
 Due 03/04/2027. Call 555-0142. | Due March fourth, twenty twenty-seven. Call five five five, zero one four two.
 Great news 🎉🎉 | Great news
 The sign said 东京 in red. | The sign said in red.
-We did it 👨‍👩‍👧 🇺🇸 👍🏽 ❤️! | We did it!
+We did it 👨‍👩‍👧🇺🇸 👍🏽❤️! | We did it!
 Tokyo (东京) and Athens (Αθήνα) | Tokyo and Athens
 Nguyễn's café, 𝐛𝐨𝐥𝐝 π | Nguyen's café, bold π
 $1, $0.99, $1.01, $5.00 | one dollar, ninety-nine cents, one dollar and one cent, five dollars

@@ -12,8 +12,10 @@ from ray_omni.models.piper.language import ABBREVIATION
 from ray_omni.models.piper.markup import ReasoningFilter
 
 #: The fewest words before a cut at a comma, before a phrase, and anywhere: for the first piece, the second, and the
-#: rest. The first is short to start soon, and later ones are long to sound natural.
-_WORDS_BEFORE_CUT = ((1, 4, 9), (3, 10, 20), (6, 25, 40))
+#: rest. The first is short to start soon, the second is made while it plays, and later ones are long to sound natural.
+_WORDS_BEFORE_CUT = ((1, 3, 6), (3, 8, 14), (6, 25, 40))
+#: How many more words are read for a place to cut, if there has been none.
+_OVERRUN = 4
 _LONGEST_WORD, _LONGEST_PIECE = 200, 600
 #: A shorter line was ended on purpose.
 _SHORTEST_WRAPPED_LINE = 20
@@ -131,10 +133,13 @@ class Clauses:
             return count
         if count < anywhere and self._english and count >= at_phrase and text[-1] != "." and ahead(_OPENS_PHRASE):
             return count
-        if not (ahead(_AMOUNT) or _RUNS_ON.match(text) or (_NAME.match(text) and ahead(_CAPITAL))):
+        runs_on = _RUNS_ON.match(text) or (self._english and _LEFT_OPEN.match(text))
+        if not (runs_on or ahead(_AMOUNT) or (_NAME.match(text) and ahead(_CAPITAL))):
             self._loose = count
         # Stepping back to the last loose place, rather than reading on to the next, keeps the piece on time.
-        return (self._loose or count) if count >= anywhere or len(text) > _LONGEST_PIECE else 0
+        if count >= anywhere + _OVERRUN or len(text) > _LONGEST_PIECE:
+            return self._loose or count
+        return self._loose if count >= anywhere else 0
 
 
 def _shorten(blanks: regex.Match) -> str:

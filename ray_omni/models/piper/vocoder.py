@@ -11,7 +11,7 @@ from ray_omni.stages.vocoder import Segment
 
 #: With fewer frames on each side, a chunk's edges differ from a one-piece decode.
 _CONTEXT = 12
-_FIRST_CHUNK, _LARGEST_CHUNK = 24, 192
+_FIRST_CHUNK, _LARGEST_CHUNK = 16, 192
 
 
 def _window(codes: Stream, start: int) -> tuple[int, int, int]:
