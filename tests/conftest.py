@@ -18,6 +18,9 @@ os.environ["RAY_allow_out_of_band_object_ref_serialization"] = "0"  # noqa: SIM1
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 # At its default of 0.1, an idle cluster's controller takes a twentieth of a core.
 os.environ["RAY_SERVE_CONTROL_LOOP_INTERVAL_S"] = "0.25"
+# Nothing here reads Ray's task events, or its statistics of each process, and gathering them takes as much again.
+os.environ["RAY_task_events_report_interval_ms"] = "0"  # noqa: SIM112
+os.environ["REPORTER_UPDATE_INTERVAL_MS"] = "120000"
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent / "support/startup"), os.environ.get("PYTHONPATH")])
 )

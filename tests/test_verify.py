@@ -20,7 +20,8 @@ def test_qwen3_agrees_in_every_part(qwen3, capsys):
     assert verdict.startswith("All agree")
 
 
-def test_qwen25_agrees_in_bfloat16_by_its_logits(qwen25):
+def test_qwen25_agrees_in_bfloat16_by_its_logits(qwen25, monkeypatch):
+    monkeypatch.setattr("ray_omni.verify._SPEECH_SECONDS", 1)  # Still more than one of the vocoder's windows.
     findings = list(verify({"model": str(qwen25), "dtype": "bfloat16"}))
     assert len(findings) == 15 and all(found.agrees for found in findings)
     assert all("logit error" in found.detail for found in findings if found.part != "vocoder")

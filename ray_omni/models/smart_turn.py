@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,9 @@ logger = logging.getLogger("ray_omni")
 HEARS_S = 8
 _RATE = 16_000
 _HUB_FILE = "smart-turn-v3.2-cpu.onnx"
+#: How long after loading began a session still waits for it, since a hub may never answer.
+_PATIENCE_S = 15
+_STAND_IN = "A silence timer stands in for Smart Turn"
 
 
 class SmartTurn:
@@ -41,26 +45,34 @@ class TurnModel:
     def __init__(self, source: str | None, revision: str | None = None) -> None:
         self._source, self._revision = source, revision
         self._loading: asyncio.Future[SmartTurn | None] | None = None
-        self._state = "Smart Turn is not loaded yet."
+        self._deadline = 0.0
+        self._state = f"{_STAND_IN} until it is loaded."
 
     def load(self) -> "asyncio.Future[SmartTurn | None]":
-        self._loading = self._loading or asyncio.ensure_future(asyncio.to_thread(self._load))
-        return asyncio.shield(self._loading)
+        """Begin to, unless that has been done."""
+        if self._loading is None:
+            self._loading = asyncio.ensure_future(asyncio.to_thread(self._load))
+            self._deadline = time.monotonic() + _PATIENCE_S
+        return self._loading
+
+    async def get(self) -> SmartTurn | None:
+        if not (loading := self.load()).done():
+            await asyncio.wait([loading], timeout=max(0, self._deadline - time.monotonic()))
+        return loading.result() if loading.done() else None
 
     def status(self) -> dict[str, Any]:
         return {"turn_detection": {"model": self._source, "semantic_vad": self._state}}
 
     def _load(self) -> SmartTurn | None:
-        stand_in = "A silence timer stands in for Smart Turn"
         if self._source is None:
-            self._state = f"{stand_in}, since turn_model is null."
+            self._state = f"{_STAND_IN}, since turn_model is null."
             return None
         try:
             is_file = self._source.endswith(".onnx")
             path = Path(self._source) if is_file else Checkpoint(self._source, self._revision).path(_HUB_FILE)
             model = SmartTurn(path.expanduser())
         except Exception as error:
-            self._state = f"{stand_in}, which could not be loaded. Set turn_model to its .onnx file."
+            self._state = f"{_STAND_IN}, which could not be loaded. Set turn_model to its .onnx file."
             logger.warning("semantic_vad: %s (%s)", self._state, str(error).removeprefix("model: "))
             return None
         self._state = "Smart Turn ends turns."

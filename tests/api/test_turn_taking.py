@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import runpy
+import threading
 
 import numpy as np
 import pytest
 
 from ray_omni import Audio, Request
 from ray_omni.media.encode import encode
+from ray_omni.models import smart_turn
 from ray_omni.models.planning import at_rate
 from ray_omni.models.smart_turn import SmartTurn
 from ray_omni.pipeline.errors import Overloaded
@@ -213,3 +215,15 @@ async def test_a_silence_timer_stands_in_for_a_missing_model_and_says_so(service
         await call.until("response.done")
         status = (await api.http.get("/v1/status")).json()["turn_detection"]["semantic_vad"]
     assert "silence timer stands in" in status and status in caplog.text
+
+
+async def test_a_hub_that_never_answers_holds_up_no_turn(service, words, monkeypatch):
+    answered, audio = threading.Event(), {"input": {"turn_detection": {"type": "semantic_vad"}}}
+    monkeypatch.setattr(smart_turn, "_PATIENCE_S", 0.05)
+    monkeypatch.setattr(smart_turn.TurnModel, "_load", lambda self: answered.wait(60) and None)
+    async with serving(service) as api, api.realtime(audio=audio) as call:
+        await call.say(words + silence(0.8))
+        await call.until("response.done")
+        status = (await api.http.get("/v1/status")).text
+        answered.set()
+    assert "stands in for Smart Turn until" in status

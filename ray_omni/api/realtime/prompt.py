@@ -11,7 +11,7 @@ from ray_omni.api.realtime.conversation import Item, use_transcripts, without_ol
 from ray_omni.api.realtime.schema import SessionSettings
 from ray_omni.api.wire import pick_voice
 from ray_omni.pipeline.control.admission import confirmation
-from ray_omni.pipeline.errors import ContextOverflow, OmniError
+from ray_omni.pipeline.errors import ContextOverflow
 from ray_omni.pipeline.protocol.events import Event, Started, TextDelta
 from ray_omni.pipeline.protocol.request import Message, Part, Request, Sampling
 
@@ -35,8 +35,8 @@ class FittedPrompt:
     async def prefill(self) -> None:
         """Leave the items in the thinker's prefix cache, for an answer that will have one more turn."""
         confirmation.set(asyncio.Event())
-        request = self._request([*self.items, Item("user", ["."], ["input_text"])])
-        with suppress(OmniError):  # The answer itself will tell of anything that is wrong.
+        with suppress(Exception):  # The answer itself will tell of anything that is wrong.
+            request = self._request([*self.items, Item("user", ["."], ["input_text"])])
             request = replace(request, speak=False, thinker=Sampling(max_tokens=1))
             async with aclosing(self._connection.service.stream(request)) as events:
                 async for event in events:

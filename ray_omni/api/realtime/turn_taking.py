@@ -57,7 +57,7 @@ class TurnTaking:
 
     async def append(self, encoded: str) -> None:
         buffer, detection = self.buffer, self._connection.settings.audio.input.turn_detection
-        model = await self._turn_model.load() if detection and detection.type == "semantic_vad" else None
+        model = await self._turn_model.get() if detection and detection.type == "semantic_vad" else None
         arrived, rules = time.time(), detection.rules(model) if detection else None
         boundaries = await asyncio.to_thread(lambda: buffer.append(read_inline(encoded), rules))
         for boundary in boundaries:
@@ -91,8 +91,8 @@ class TurnTaking:
     async def respond(self, response: Response) -> None:
         if self.response:
             await self.response.stop()
-        self.response, self._idle_since, self._awaits_reply = response, None, True
         await response.release()
+        self.response, self._idle_since, self._awaits_reply = response, None, True
 
     @property
     def _hears_early(self) -> bool:
