@@ -46,7 +46,7 @@ class TurnModel:
         self._source, self._revision = source, revision
         self._loading: asyncio.Future[SmartTurn | None] | None = None
         self._deadline = 0.0
-        self._state = f"{_STAND_IN} until it is loaded."
+        self._state = f"{_STAND_IN} until it is loaded." if source else f"{_STAND_IN}, since turn_model is null."
 
     def load(self) -> "asyncio.Future[SmartTurn | None]":
         """Begin to, unless that has been done."""
@@ -64,8 +64,7 @@ class TurnModel:
         return {"turn_detection": {"model": self._source, "semantic_vad": self._state}}
 
     def _load(self) -> SmartTurn | None:
-        if self._source is None:
-            self._state = f"{_STAND_IN}, since turn_model is null."
+        if not self._source:
             return None
         try:
             is_file = self._source.endswith(".onnx")

@@ -18,7 +18,8 @@ CHAT = {"messages": [{"role": "user", "content": "Hi"}], "modalities": ["audio"]
 async def test_models_health_and_status(api, service):
     assert [model.id async for model in api.sdk.models.list()] == ["scripted"]
     assert (await api.sdk.models.retrieve("scripted")).id == "scripted"
-    assert (await api.http.get("/v1/status")).json() == await service.status()
+    status = (await api.http.get("/v1/status")).json()
+    assert "turn_model is null" in status.pop("turn_detection")["semantic_vad"] and status == await service.status()
     assert (await api.http.get("/health")).status_code == 200
     service.missing = ["talker"]
     response = await api.http.get("/health")

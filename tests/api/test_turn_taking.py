@@ -221,7 +221,7 @@ async def test_a_hub_that_never_answers_holds_up_no_turn(service, words, monkeyp
     answered, audio = threading.Event(), {"input": {"turn_detection": {"type": "semantic_vad"}}}
     monkeypatch.setattr(smart_turn, "_PATIENCE_S", 0.05)
     monkeypatch.setattr(smart_turn.TurnModel, "_load", lambda self: answered.wait(60) and None)
-    async with serving(service) as api, api.realtime(audio=audio) as call:
+    async with serving(service, turn_model="slow/hub") as api, api.realtime(audio=audio) as call:
         await call.say(words + silence(0.8))
         await call.until("response.done")
         status = (await api.http.get("/v1/status")).text

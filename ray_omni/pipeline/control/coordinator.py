@@ -23,7 +23,7 @@ from ray_omni.pipeline.control.suspicion import Suspicion
 from ray_omni.pipeline.control.timings import summary
 from ray_omni.pipeline.errors import BadRequest, OmniError, StageLost, TimedOut
 from ray_omni.pipeline.faults import isolate, public_error
-from ray_omni.pipeline.protocol.events import Done, Event, Started, collect
+from ray_omni.pipeline.protocol.events import Done, Event, Started, TextDelta
 from ray_omni.pipeline.protocol.graph import INGRESS, Plan, PoolId
 from ray_omni.pipeline.protocol.messages import Failed, Outbox, StageMessage
 from ray_omni.pipeline.protocol.request import Audio, Part, Request, decoded_bytes
@@ -100,7 +100,8 @@ class Coordinator:
                 yield event
 
     async def transcribe(self, audio: Audio, language: str | None = None) -> str:
-        return (await collect(self.listen(Transcription(audio, language)))).text.strip()
+        async with aclosing(self.listen(Transcription(audio, language))) as events:
+            return "".join([event.text async for event in events if isinstance(event, TextDelta)]).strip()
 
     async def status(self) -> dict[str, Any]:
         reports = await asyncio.gather(*map(self._replicas.reports, self.pools))

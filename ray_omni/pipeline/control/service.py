@@ -55,7 +55,7 @@ class Service(Protocol):
         """
 
     def listen(self, request: Transcription) -> AsyncGenerator[Event, None]:
-        """`Started`, each `TranscriptDelta`, then `Done`."""
+        """Each `TranscriptDelta`, then `Done`. `Started` may come anywhere before that, and tells nothing."""
 
     async def status(self) -> dict[str, Any]: ...
 
