@@ -150,6 +150,8 @@ def tracing() -> Iterator[Tracer]:
         mock.patch.object(replica, "load_kernels", CudaKernels),
         mock.patch.object(CudaKernels, "warm_up", lambda self, work: work()),
         mock.patch.object(Graphs, "on", graphs),
+        # The solver's steps are all alike, and slow to trace.
+        mock.patch("ray_omni.models.qwen2_5_omni.dit._TIMES", 3),
         mock.patch.multiple(Checkpoint, read=lambda *args: None, _shards={}),
     ):
         yield tracer

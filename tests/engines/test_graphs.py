@@ -63,6 +63,7 @@ def test_a_cpu_does_not_replay_a_step_that_computes_outside_its_kernels():
 
 
 @pytest.mark.parametrize("cache_tokens", [None, 160], ids=["roomy", "preempting"])
+@pytest.mark.slow
 async def test_launching_a_step_ahead_changes_nothing(qwen, monkeypatch, cache_tokens):
     requests = [*varied(6)[3:], *(endless(f"Go on, {n}.", 40 + 12 * n, 110 - 20 * n, seeded) for n in range(3))]
     pool = {"kv_cache_tokens": cache_tokens}

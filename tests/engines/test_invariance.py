@@ -25,7 +25,7 @@ def logits(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
 async def test_batch_mates_chunks_prefixes_preemptions_and_crashes_change_no_bit(qwen, logits, seed):
     choose, prompts = random.Random(seed), ["audio", "text", "text", *(f"{n} " + "why? " * 5 * n for n in range(4))]
     requests = [

@@ -17,6 +17,7 @@ def computed(rig, pool):
 
 
 @pytest.mark.parametrize("split", [["thinker"], ["talker"], ["thinker", "talker"]], ids="+".join)
+@pytest.mark.slow
 async def test_the_decode_side_computes_one_prompt_token(qwen, split):
     requests = [endless(prompt, 8, 14) for prompt in ("text", "turns", "video_with_sound")]
     rig = Rig(qwen, stages={stage: {"prefill": {"max_batch_tokens": 100}} for stage in split})
@@ -57,6 +58,7 @@ async def test_a_later_turn_pays_only_for_what_is_new(qwen, prefill):
     [(picture(1), picture(2)), (clip(seed=1), clip(seed=2)), (film(1), film(2)), (film(), replace(film(), fps=1.0))],
     ids=["image", "audio", "video", "frame rate"],
 )
+@pytest.mark.slow
 async def test_different_media_under_the_same_placeholders_never_hit(qwen, one, other):
     rig = Rig(qwen)
     requests = [greedy([Message("user", [part, *PROMPTS["text"][0].parts])]) for part in (one, other)]

@@ -96,6 +96,7 @@ async def test_a_stop_string_across_tokens_is_never_spoken(qwen, plain):
     assert reply.codes == reference_for(qwen).answer(greedy(tokens=at, frames=at + 6)).codes
 
 
+@pytest.mark.slow
 async def test_text_that_only_began_like_a_stop_string_is_spoken(qwen, plain):
     first = reference_for(qwen).processor.tokenizer.decode(plain.token_ids[:1])
     for tokens in (1, 6):
@@ -104,6 +105,7 @@ async def test_text_that_only_began_like_a_stop_string_is_spoken(qwen, plain):
 
 
 @pytest.mark.parametrize("frames", [0, 3])
+@pytest.mark.slow
 async def test_a_talker_that_stops_before_the_text_does(qwen, plain, tmp_path, frames):
     is_qwen3 = reference_for(qwen).is_qwen3
     folder = edited_copy(

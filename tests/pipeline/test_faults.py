@@ -123,6 +123,7 @@ async def test_a_request_that_keeps_killing_its_stage_fails_alone(qwen3):
 
 
 @pytest.mark.parametrize("address", ["thinker", "talker", "ingress"])
+@pytest.mark.slow
 async def test_a_lost_object_is_made_again(qwen25, address):
     rig, request = Rig(qwen25, stages=SPLIT), greedy("image", 8, 30)
     expected, lost = await rig.one(request), []
@@ -172,6 +173,7 @@ async def _assert_only_the_victim_fails(rig, folder, kind, **options):
 
 @pytest.mark.parametrize("pool", ["thinker", "talker", "vocoder"])
 @pytest.mark.parametrize(("raised", "shown"), [(ValueError, OmniError), (torch.OutOfMemoryError, OutOfMemory)])
+@pytest.mark.slow
 async def test_an_exception_is_its_requests_own(qwen3, caplog, pool, raised, shown):
     rig, secret = Rig(qwen3), "/a/path and " + "a prompt"
     _raise_for_victim(rig, pool, raised(secret))

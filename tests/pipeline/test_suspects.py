@@ -27,6 +27,7 @@ def assert_right(replies, but=None):
 
 @pytest.mark.parametrize("pool", ["shouter", "counter", "weaver"])
 @pytest.mark.parametrize("crashes", [2, 3, 5])
+@pytest.mark.slow
 async def test_innocent_requests_run_together_again_after_unrelated_crashes(toy, pool, crashes):
     rig = Rig(toy, flow={"tokens_ahead": 4})
     calls = list(map(rig.begin, REQUESTS))
@@ -56,6 +57,7 @@ async def until_all_hold_a_lease(rig, pool):
 
 @pytest.mark.parametrize("pool", ["shouter", "counter", "weaver"])
 @pytest.mark.parametrize(("at", "creep", "most_crashes"), [(0, 0, 5), (30, 0, 6), (10, 12, 8)])
+@pytest.mark.slow
 async def test_a_request_that_crashes_a_stage_is_found_in_a_few_tries(toy, pool, at, creep, most_crashes):
     """With `creep`, it gets further each time."""
     rig, crashes = Rig(toy, flow={"tokens_ahead": 4}), []
