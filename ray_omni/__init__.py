@@ -3,6 +3,7 @@
 from ray_omni.pipeline.errors import BadRequest, OmniError, Overloaded, TimedOut, Unavailable
 from ray_omni.pipeline.protocol.events import AudioDelta, CodesDelta, Done, Event, Reply, Started, TextDelta
 from ray_omni.pipeline.protocol.request import Audio, Image, Message, Request, Sampling, Video
+from ray_omni.pipeline.protocol.tools import Tool, ToolCall
 
 __all__ = [
     "Audio",
@@ -21,6 +22,8 @@ __all__ = [
     "Started",
     "TextDelta",
     "TimedOut",
+    "Tool",
+    "ToolCall",
     "Unavailable",
     "Video",
 ]

@@ -11,8 +11,9 @@ import torch
 
 from ray_omni.engines.prompt import Prompt
 from ray_omni.pipeline.errors import BadRequest
+from ray_omni.pipeline.protocol.checks import is_text
 from ray_omni.pipeline.protocol.graph import INGRESS, Affinity, Plan, PoolId, StreamSpec, Work
-from ray_omni.pipeline.protocol.request import Audio, Image, Request, Sampling, Video, is_text
+from ray_omni.pipeline.protocol.request import Audio, Image, Request, Sampling, Video
 from ray_omni.pipeline.settings import Flow
 from ray_omni.stages.streams import ANSWER, ANSWER_HIDDEN_STATES, PROMPT_HIDDEN_STATES, SPEECH_TEXT, text_delta
 from ray_omni.stages.thinker import ThinkerParams

@@ -1,15 +1,16 @@
 """What a caller receives: `Started`, then deltas, then `Done`. A failure is raised as an `OmniError`."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
-from ray_omni.pipeline.protocol.request import Audio
+from ray_omni.pipeline.protocol.request import Audio, Message
+from ray_omni.pipeline.protocol.tools import ToolCall
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,40 @@ class Started:
 
 
 @dataclass(frozen=True)
+class ToolCallDelta:
+    """More of the arguments of the answer's call number `index`. Calls come one after another."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's log-probability by the model alone: before any temperature, penalty or grammar."""
+
+    token_id: int
+    #: It may be part of a character.
+    utf8: bytes
+    logprob: float
+    #: The likeliest tokens in its place.
+    top: Sequence["Logprob"] = ()
+
+
+@dataclass(frozen=True)
 class TextDelta:
-    """Whole characters only, so `text` is empty while a character or a stop string is still open."""
+    """What some tokens added: to the reasoning, then to the text, then to the calls.
+
+    Whole characters only, so all three are empty while a character, a stop string or a call's name is still open.
+    """
 
     text: str
     token_ids: list[int]
+    reasoning: str = field(default="", kw_only=True)
+    tool_calls: Sequence[ToolCallDelta] = field(default=(), kw_only=True)
+    #: One for each token, if the request asked.
+    logprobs: Sequence[Logprob] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +99,21 @@ class Reply:
     prompt_tokens: int
     completion_tokens: int
     timings: dict[str, Any]
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    logprobs: Sequence[Logprob] = ()
+
+    @property
+    def message(self) -> Message:
+        """This answer as a turn of the conversation."""
+        return Message("assistant", self.text, tool_calls=self.tool_calls, reasoning=self.reasoning)
+
+
+def joined_calls(deltas: Iterable[ToolCallDelta]) -> list[ToolCall]:
+    pieces: dict[tuple[str, str], list[str]] = {}
+    for delta in deltas:
+        pieces.setdefault((delta.id, delta.name), []).append(delta.arguments)
+    return [ToolCall(*call, "".join(arguments)) for call, arguments in pieces.items()]
 
 
 async def collect(stream: AsyncGenerator[Event, None]) -> Reply:
@@ -90,4 +135,7 @@ async def collect(stream: AsyncGenerator[Event, None]) -> Reply:
         prompt_tokens=done.prompt_tokens,
         completion_tokens=done.completion_tokens,
         timings=done.timings,
+        reasoning="".join(delta.reasoning for delta in texts),
+        tool_calls=joined_calls(call for delta in texts for call in delta.tool_calls),
+        logprobs=[logprob for delta in texts for logprob in delta.logprobs],
     )

@@ -1,37 +1,24 @@
 """What a caller asks for. Each value is checked when it is built."""
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from importlib import import_module
 from typing import Any, Literal
 
 import numpy as np
 
-from ray_omni.pipeline.errors import BadRequest
+from ray_omni.pipeline.protocol.checks import check_number, is_json_object, is_list_of, is_text, require
+from ray_omni.pipeline.protocol.tools import MAX_TOOLS, Tool, ToolCall, ToolChoice
 
 MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 256
-
-
-def _require(holds: object, param: str, rule: str) -> None:
-    if not holds:
-        raise BadRequest(f"{param} must be {rule}.", param)
-
-
-def _check_number(value: Any, param: str, low: float, high: float, *, whole: bool = False) -> None:
-    if value is not None:
-        is_number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)
-        kind = "a whole number" if whole else "a number"
-        _require(is_number and low <= value <= high, param, f"{kind} from {low} to {high}")
+MAX_LOGPROBS = 20
 
 
 def _is_array(value: object, rank: int, kind: type) -> bool:
     return isinstance(value, np.ndarray) and value.ndim == rank and value.size > 0 and np.issubdtype(value.dtype, kind)
-
-
-def is_text(value: object) -> bool:
-    """JSON can carry half of a surrogate pair, which no tokenizer accepts."""
-    return isinstance(value, str) and value.encode(errors="replace").decode() == value
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +30,17 @@ class Audio:
 
     def __post_init__(self) -> None:
         valid = _is_array(self.samples, 1, np.floating) and np.isfinite(self.samples).all()
-        _require(valid, "samples", "a non-empty, one-dimensional array of finite floats")
-        _check_number(self.sample_rate, "sample_rate", 1_000, 768_000, whole=True)
+        require(valid, "samples", "a non-empty, one-dimensional array of finite floats")
+        check_number(self.sample_rate, "sample_rate", 1_000, 768_000, whole=True)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Audio":
+        """The sound of any file that FFmpeg reads, mixed down to mono."""
+        return import_module("ray_omni.media.files").load_audio(path)  # By name, since imports point down.
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file in the format that its extension names."""
+        import_module("ray_omni.media.files").save_audio(self, path)
 
     @property
     def seconds(self) -> float:
@@ -64,7 +60,7 @@ class Image:
 
     def __post_init__(self) -> None:
         valid = _is_array(self.pixels, 3, np.uint8) and self.pixels.shape[-1] == 3
-        _require(valid, "pixels", "a uint8 array shaped (height, width, 3)")
+        require(valid, "pixels", "a uint8 array shaped (height, width, 3)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,8 +73,8 @@ class Video:
 
     def __post_init__(self) -> None:
         valid = _is_array(self.frames, 4, np.uint8) and self.frames.shape[-1] == 3
-        _require(valid, "frames", "a uint8 array shaped (time, height, width, 3)")
-        _check_number(self.fps, "fps", 0.001, 1000)
+        require(valid, "frames", "a uint8 array shaped (time, height, width, 3)")
+        check_number(self.fps, "fps", 0.001, 1000)
 
 
 Part = str | Audio | Image | Video
@@ -94,15 +90,24 @@ def decoded_bytes(part: Part) -> int:
 
 @dataclass(frozen=True)
 class Message:
-    role: Literal["system", "user", "assistant"]
+    role: Literal["system", "user", "assistant", "tool"]
     content: Part | Sequence[Part]
+    #: For the assistant: the calls that it made after its content, and what it thought before.
+    tool_calls: Sequence[ToolCall] = field(default=(), kw_only=True)
+    reasoning: str = field(default="", kw_only=True)
+    #: For a tool: the call whose result this is.
+    tool_call_id: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        _require(self.role in ("system", "user", "assistant"), "role", "system, user or assistant")
+        require(self.role in ("system", "user", "assistant", "tool"), "role", "system, user, assistant or tool")
+        valid = is_list_of(self.tool_calls, ToolCall) and (self.role == "assistant" or not self.tool_calls)
+        require(valid, "tool_calls", "a list of ToolCall, in a message of the assistant")
+        require(is_text(self.reasoning), "reasoning", "text")
+        require(self.role != "tool" or is_text(self.tool_call_id), "tool_call_id", "the id of a call")
         valid = isinstance(self.content, Part | Sequence) and all(
             is_text(part) or isinstance(part, Audio | Image | Video) for part in self.parts
         )
-        _require(valid, "content", "valid Unicode text, Audio, Image, Video or a list of those")
+        require(valid, "content", "valid Unicode text, Audio, Image, Video or a list of those")
 
     @property
     def parts(self) -> list[Part]:
@@ -126,25 +131,25 @@ class Sampling:
     ignore_eos: bool = False
 
     def __post_init__(self) -> None:
-        _check_number(self.temperature, "temperature", 0, 100)
-        _check_number(self.top_p, "top_p", 0, 1)
-        _check_number(self.top_k, "top_k", -1, 2**31, whole=True)
-        _check_number(self.repetition_penalty, "repetition_penalty", 0.01, 100)
-        _check_number(self.presence_penalty, "presence_penalty", -2, 2)
-        _check_number(self.frequency_penalty, "frequency_penalty", -2, 2)
-        _check_number(self.max_tokens, "max_tokens", 1, 2**31, whole=True)
-        _check_number(self.seed, "seed", -(2**63), 2**64 - 1, whole=True)
+        check_number(self.temperature, "temperature", 0, 100)
+        check_number(self.top_p, "top_p", 0, 1)
+        check_number(self.top_k, "top_k", -1, 2**31, whole=True)
+        check_number(self.repetition_penalty, "repetition_penalty", 0.01, 100)
+        check_number(self.presence_penalty, "presence_penalty", -2, 2)
+        check_number(self.frequency_penalty, "frequency_penalty", -2, 2)
+        check_number(self.max_tokens, "max_tokens", 1, 2**31, whole=True)
+        check_number(self.seed, "seed", -(2**63), 2**64 - 1, whole=True)
         if isinstance(self.stop, str):
             object.__setattr__(self, "stop", (self.stop,))
         valid = isinstance(self.stop, Sequence) and len(self.stop) <= MAX_STOP_STRINGS
         valid = valid and all(is_text(text) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stop)
-        _require(valid, "stop", f"at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters")
-        _require(isinstance(self.stop_token_ids, Sequence), "stop_token_ids", "a list of token ids")
+        require(valid, "stop", f"at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters")
+        require(isinstance(self.stop_token_ids, Sequence), "stop_token_ids", "a list of token ids")
         for token in self.stop_token_ids:
-            _check_number(token, "stop_token_ids", 0, 2**31, whole=True)
+            check_number(token, "stop_token_ids", 0, 2**31, whole=True)
         object.__setattr__(self, "stop", tuple(self.stop))
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
-        _require(isinstance(self.ignore_eos, bool), "ignore_eos", "true or false")
+        require(isinstance(self.ignore_eos, bool), "ignore_eos", "true or false")
 
     def over(self, defaults: "Sampling") -> "Sampling":
         """These settings, with `defaults` wherever one is None."""
@@ -169,16 +174,36 @@ class Request:
     request_id: str | None = field(default=None, kw_only=True)
     timeout_s: float | None = field(default=None, kw_only=True)
     return_codes: bool = field(default=False, kw_only=True)
+    tools: Sequence[Tool] = field(default=(), kw_only=True)
+    tool_choice: ToolChoice = field(default="auto", kw_only=True)
+    parallel_tool_calls: bool = field(default=True, kw_only=True)
+    #: A JSON Schema that the answer's text is held to.
+    schema: Mapping[str, Any] | None = field(default=None, kw_only=True)
+    #: Variables for the model's chat template, such as `enable_thinking`.
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    #: Return each token's log-probability, and those of this many of the likeliest in its place.
+    logprobs: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        valid = isinstance(self.messages, Sequence) and all(isinstance(m, Message) for m in self.messages)
-        _require(valid and (self.messages or self.say is not None), "messages", "a non-empty list of messages")
-        _require(self.say is None or (is_text(self.say) and self.say.strip()), "say", "non-empty text")
-        _require(self.voice is None or is_text(self.voice), "voice", "a name")
+        valid = is_list_of(self.messages, Message)
+        require(valid and (self.messages or self.say is not None), "messages", "a non-empty list of messages")
+        require(self.say is None or (is_text(self.say) and self.say.strip()), "say", "non-empty text")
+        require(self.voice is None or is_text(self.voice), "voice", "a name")
         for name in (f.name for f in fields(self) if f.type is Sampling):
-            _require(isinstance(getattr(self, name), Sampling), name, "a Sampling")
-        _check_number(self.seed, "seed", -(2**63), 2**64 - 1, whole=True)
-        _check_number(self.timeout_s, "timeout_s", 0.001, math.inf)
+            require(isinstance(getattr(self, name), Sampling), name, "a Sampling")
+        check_number(self.seed, "seed", -(2**63), 2**64 - 1, whole=True)
+        check_number(self.timeout_s, "timeout_s", 0.001, math.inf)
         if (label := self.request_id) is not None:
             valid = isinstance(label, str) and 0 < len(label) <= 128 and label.isascii() and label.isprintable()
-            _require(valid, "request_id", "1 to 128 printable ASCII characters")
+            require(valid, "request_id", "1 to 128 printable ASCII characters")
+        self._check_tools()
+        require(self.schema is None or is_json_object(self.schema), "schema", "a JSON Schema object")
+        require(is_json_object(self.chat_template_kwargs), "chat_template_kwargs", "a JSON object")
+        check_number(self.logprobs, "logprobs", 0, MAX_LOGPROBS, whole=True)
+
+    def _check_tools(self) -> None:
+        tools, choice = self.tools, self.tool_choice
+        require(is_list_of(tools, Tool) and len(tools) <= MAX_TOOLS, "tools", f"a list of at most {MAX_TOOLS} tools")
+        require(len({tool.name for tool in tools}) == len(tools), "tools", "a list in which no name is repeated")
+        valid = choice in ("auto", "none") or choice in tools or (choice == "required" and bool(tools))
+        require(valid, "tool_choice", '"auto", "none" or, if there are tools, "required" or one of them')
