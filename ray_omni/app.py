@@ -45,7 +45,9 @@ class Ingress:
         self._config = config
         family = family_class(config)
         pools, replicas = [pool.id for pool in family.pools.values()], ServeReplicas(handles, family.pools)
-        self._service = Coordinator(family.frontend(), pools, config.flow, replicas, channel)
+        frontend = family.frontend()
+        frontend.info = config.named(frontend.info)
+        self._service = Coordinator(frontend, pools, config.flow, replicas, channel)
         self._metrics = IngressMetrics(self._service.pools)
         self._service.on_outcome = self._metrics.observe
         self._turn_model = config.open_turn_model()
@@ -101,6 +103,8 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     config = config.with_pool_key("gpus", gpus)
     family = type(family)(config)
     family.check()
+    if config.voice_aliases:
+        config.named(family.frontend().info)  # A wrong one should fail here, and not in each ingress replica.
     if not can_grow:
         pools = {pool.id.config_key: pool.settings for pool in family.pools.values()}
         placement.check_fit({"ingress": config.ingress, **pools}, nodes)

@@ -1,15 +1,33 @@
 """The `args` of the Serve application. docs/configuration.md explains each key."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, StringConstraints
 
 from ray_omni.media.limits import Limits
 from ray_omni.models.smart_turn import TurnModel
-from ray_omni.pipeline.errors import ConfigError
+from ray_omni.pipeline.control.service import ModelInfo
+from ray_omni.pipeline.errors import BadRequest, ConfigError
 from ray_omni.pipeline.settings import Placement, Settings, parse_section
+
+_Label = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _as_map(value: Any) -> Any:
+    return {} if value is None else value
 
 
 class Config(Settings):
+    #: What clients call the model, in place of `model`. Replies have the first.
+    served_model_name: Annotated[tuple[_Label, ...], BeforeValidator(_as_list)] = ()
+    #: More names for the model's voices, such as OpenAI's.
+    voice_aliases: Annotated[dict[_Label, _Label], BeforeValidator(_as_map)] = Field(default_factory=dict)
     ingress: Placement = Placement()
     #: What a chat request gets if it does not say.
     default_modalities: tuple[Literal["text", "audio"], ...] = ("text",)
@@ -19,6 +37,19 @@ class Config(Settings):
 
     def open_turn_model(self) -> TurnModel:
         return TurnModel(self.turn_model, self.revision_of(self.turn_model or ""))
+
+    def named(self, info: ModelInfo) -> ModelInfo:
+        """The model under the names that this config gives it and its voices."""
+        aliases: dict[str, str] = {}
+        for alias, voice in self.voice_aliases.items():
+            if alias.casefold() in (*aliases, *map(str.casefold, info.voices)):
+                raise ConfigError(f"voice_aliases.{alias}: a voice has this name already")
+            try:
+                aliases[alias.casefold()] = info.voice(voice)
+            except BadRequest as error:
+                raise ConfigError(f"voice_aliases.{alias}: {error}") from None
+        name, *others = dict.fromkeys(self.served_model_name or [info.name])
+        return replace(info, name=name, other_names=tuple(others), voice_aliases=aliases)
 
 
 def parse_config(args: Mapping[str, Any]) -> Config:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ray_omni.config import parse_config
+from ray_omni.config import Config, parse_config
 from ray_omni.models import open_family
 from ray_omni.pipeline.local import LocalPipeline
 from ray_omni.pipeline.settings import Settings
@@ -23,6 +23,8 @@ async def open_pipeline(
     family = await asyncio.to_thread(open_family, settings)
     family.check()
     frontend = await asyncio.to_thread(family.frontend)
+    if isinstance(settings, Config):
+        frontend.info = settings.named(frontend.info)
     stages = [await asyncio.to_thread(family.build_stage, pool, torch.device(device)) for pool in family.pools]
     pipeline = LocalPipeline(frontend, settings.flow, stages)
     pipeline.start()

@@ -7,7 +7,7 @@ from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
-from ray_omni.api import chat, playground, realtime, speech, transcription
+from ray_omni.api import chat, open_webui, playground, realtime, speech, transcription
 from ray_omni.api.errors import describe
 from ray_omni.api.gate import Gate
 from ray_omni.api.wire import check_model, served_routes
@@ -29,14 +29,14 @@ def create_app(
         max_body_bytes=config.limits.max_body_bytes,
         echo_request_id=echo_request_id,
     )
-    for module in (chat, speech, transcription):
+    for module in (chat, speech, transcription, open_webui):
         app.include_router(module.routes(service, config))
     turn_model = turn_model or config.open_turn_model()
     app.include_router(realtime.routes(service, config, turn_model))
     app.include_router(playground.routes())
     created = int(time.time())
 
-    def card() -> dict[str, object]:
+    def card(name: str) -> dict[str, object]:
         info = service.info
         takes_text, gives_text = info.abilities & {"chat", "speech"}, info.abilities & {"chat", "transcription"}
         extras = {
@@ -45,7 +45,7 @@ def create_app(
             "routes": served_routes(info),
             "max_model_len": info.context,
         }
-        return {"id": info.name, "object": "model", "created": created, "owned_by": "ray-omni", **extras}
+        return {"id": name, "object": "model", "created": created, "owned_by": "ray-omni", **extras}
 
     @app.exception_handler(HTTPException)
     async def no_such_route(http: Request, error: HTTPException) -> Response:
@@ -54,12 +54,12 @@ def create_app(
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card()]})
+        return JSONResponse({"object": "list", "data": list(map(card, service.info.names))})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         check_model(name, service.info)
-        return JSONResponse(card())
+        return JSONResponse(card(name if name in service.info.names else service.info.name))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

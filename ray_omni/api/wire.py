@@ -15,7 +15,6 @@ from ray_omni.api.errors import TooLarge, UnknownModel, Unsupported, describe
 from ray_omni.pipeline.control.service import Ability, ModelInfo
 from ray_omni.pipeline.errors import BadRequest, quoted
 
-_OPENAI_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
 # Millions of tiny values fit in a body, and checking them would hold up the event loop for minutes.
 _MAX_COMMAS = 250_000
 #: Each is served by a model that has one of these abilities.
@@ -80,7 +79,7 @@ def parse(kind: type[B], value: Any, root: str = "") -> B:
 
 
 def check_model(name: str | None, info: ModelInfo) -> None:
-    if name and name != info.name:
+    if name and not info.answers_to(name):
         raise UnknownModel(f"The model {quoted(name)} is not served here. Use {info.name!r}.", "model")
 
 
@@ -94,9 +93,7 @@ def served_routes(info: ModelInfo) -> list[str]:
 
 
 def pick_voice(name: str | None, info: ModelInfo) -> str | None:
-    """OpenAI's names mean the default voice, unless the model has one by that name."""
-    own = {voice.lower() for voice in info.voices}
-    return None if not name or name.lower() in set(_OPENAI_VOICES.split()) - own else name
+    return info.unaliased(name)
 
 
 def b64(data: bytes) -> str:

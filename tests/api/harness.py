@@ -189,7 +189,9 @@ class _Server(uvicorn.Server):
 
 @asynccontextmanager
 async def serving(service, key="unused", **config):
-    app = create_app(service, parse_config({"model": service.info.name, "turn_model": None, **config}))
+    config = parse_config({"model": service.info.name, "turn_model": None, **config})
+    service.info = config.named(service.info)
+    app = create_app(service, config)
     server = _Server(uvicorn.Config(app, log_config=None, lifespan="off"))
     server.config.load()
     server.lifespan = server.config.lifespan_class(server.config)

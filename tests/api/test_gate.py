@@ -27,7 +27,7 @@ async def test_models_health_and_status(api, service):
 
 
 async def test_unknown_models_routes_and_methods(api):
-    assert refusal(await api.chat(model="gpt-4o"), 404)["code"] == "model_not_found"
+    assert refusal(await api.chat(model="llama3"), 404)["code"] == "model_not_found"
     refusal(await api.http.get("/v1/embeddings"), 404)
     refusal(await api.http.get("/v1/chat/completions"), 405)
 

@@ -1,7 +1,8 @@
 """The one request path, as the routes see it."""
 
-from collections.abc import AsyncGenerator, AsyncIterable
-from dataclasses import dataclass
+import re
+from collections.abc import AsyncGenerator, AsyncIterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from ray_omni.pipeline.control.admission import Admission
@@ -12,6 +13,11 @@ from ray_omni.pipeline.protocol.transcription import Transcription
 
 Ability = Literal["chat", "speech", "transcription"]
 _VERBS: dict[Ability, str] = {"chat": "chat", "speech": "read a text aloud", "transcription": "transcribe"}
+#: Clients send these by default. Models go by family, since each release of a client brings new ones.
+_OPENAI_MODELS = re.compile(
+    r"(gpt-([3-9]|realtime|audio|live|transcribe)[a-z0-9.-]*|(o[1-9]|chatgpt|tts-1|whisper-1)(-[a-z0-9.-]+)?)"
+)
+_OPENAI_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
 
 
 @dataclass(frozen=True)
@@ -29,15 +35,34 @@ class ModelInfo:
     video_fps: float = 2.0
     #: Whether giving it a clip's transcript is the same as giving it the clip.
     reads_transcripts: bool = False
+    #: The names that it is served under, besides `name`.
+    other_names: tuple[str, ...] = field(default=(), kw_only=True)
+    #: More names for its voices, case-folded. None of them is a voice's own.
+    voice_aliases: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.name, *self.other_names
+
+    def answers_to(self, name: str) -> bool:
+        return name in self.names or bool(_OPENAI_MODELS.fullmatch(name))
 
     def refusal(self, ability: Ability) -> BadRequest:
         able = " and ".join(verb for own, verb in _VERBS.items() if own in self.abilities)
         return BadRequest(f"This model cannot {_VERBS[ability]}. It can only {able}.", "model")
 
+    def unaliased(self, voice: str | None) -> str | None:
+        """What an alias stands for, or any other name as it is. OpenAI's names are aliases of None, the default."""
+        folded = (voice or "").casefold()
+        if folded in map(str.casefold, self.voices):
+            return voice
+        return self.voice_aliases.get(folded, None if folded in _OPENAI_VOICES.split() else voice or None)
+
     def voice(self, wanted: str | None) -> str:
-        """The model's own name for a voice that is given in any letter case."""
+        """The model's own name for a voice or an alias that is given in any letter case."""
         if not self.voices:
             raise BadRequest("This model cannot speak.", "modalities")
+        wanted = self.unaliased(wanted)
         for voice in self.voices:
             if wanted is None or voice.casefold() == wanted.casefold():
                 return voice
