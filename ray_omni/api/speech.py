@@ -7,10 +7,9 @@ from typing import Annotated, ClassVar, Literal
 
 from fastapi import APIRouter
 from fastapi import Request as HttpRequest
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from starlette.responses import JSONResponse, Response
 
-from ray_omni.api.chat_request import AudioFormat
 from ray_omni.api.errors import renaming
 from ray_omni.api.wire import (
     Body,
@@ -33,16 +32,46 @@ from ray_omni.pipeline.protocol.events import AudioDelta, Done
 from ray_omni.pipeline.protocol.request import Request, Sampling
 
 _SPEECH_NAMES = {"say": "input", "messages": "input", "speak": "model", "max_tokens": "max_new_tokens"}
+#: What telephony services, and OpenAI's first realtime protocol, call G.711.
+_G711_NAMES = {"ulaw": "pcmu", "mulaw": "pcmu", "g711_ulaw": "pcmu", "alaw": "pcma", "g711_alaw": "pcma"}
+
+SpeechFormat = Annotated[
+    Literal["wav", "pcm16", "pcm", "mp3", "flac", "opus", "aac", "pcmu", "pcma"],
+    BeforeValidator(lambda v: _G711_NAMES.get(v, v) if isinstance(v, str) else v),
+]
 
 
 class SpeechBody(Body):
-    unsupported: ClassVar = {"instructions": (), "ref_audio": (), "ref_text": ()}
+    unsupported: ClassVar = {
+        "ref_audio": (),
+        "ref_text": (),
+        "speaker_embedding": (),
+        "x_vector_only_mode": (False,),
+        "task_type": ("CustomVoice",),
+        "non_streaming_mode": (),
+        "language": ("auto", "Auto"),
+        "lang_code": (),
+        "ambient_sound": (),
+        "duration_seconds": (),
+        "word_timestamps": (False,),
+        "extra_params": (),
+        "temperature": (),
+        "top_p": (),
+        "top_k": (),
+        "repetition_penalty": (),
+        "pitch": (),
+        "volume": (1,),
+        "volume_multiplier": (1,),
+    }
 
     model: str | None = None
     input: str
     voice: VoiceName | None = None
     speaker: VoiceName | None = None
-    response_format: AudioFormat = "mp3"
+    #: Clients send these to any voice, so a voice that cannot follow them ignores them.
+    instructions: str = ""
+    response_format: SpeechFormat = "mp3"
+    sample_rate: Annotated[int, Field(ge=8_000, le=48_000)] | None = None
     speed: Annotated[float, Field(ge=0.25, le=4)] = 1
     stream: bool | None = None
     stream_format: Literal["audio", "sse"] | None = None
@@ -67,6 +96,10 @@ def routes(service: Service, config: Config) -> APIRouter:
         check_model(body.model, service.info)
         if len(body.input) > (most := config.limits.max_speech_characters):
             raise BadRequest(f"input is over {most:,} characters (limits.max_speech_characters).", "input")
+        spec = FORMATS[body.response_format]
+        if body.sample_rate and spec.rates and body.sample_rate not in spec.rates:
+            rates = ", ".join(map(str, spec.rates))
+            raise BadRequest(f"sample_rate: {body.response_format} can only have {rates}.", "sample_rate")
         with renaming(_SPEECH_NAMES):
             request = Request(
                 say=body.input,
@@ -77,11 +110,11 @@ def routes(service: Service, config: Config) -> APIRouter:
                 request_id=http.state.request_id,
                 timeout_s=body.timeout_s,
             )
-        reading, media_type = _ReadAloud(service, request, body), FORMATS[body.response_format].media_type
+        reading, media_type = _ReadAloud(service, request, body), spec.media_type
         if body.stream_format == "sse":
             return Streamed(reading.events())
-        # Raw PCM has no header that waits for the length, and players ask for it to start early.
-        if body.stream_format or (media_type == "audio/pcm" if body.stream is None else body.stream):
+        # Raw PCM and G.711 have no header that waits for the length, and players ask for them to start early.
+        if body.stream_format or (media_type.startswith("audio/pcm") if body.stream is None else body.stream):
             if body.return_timings:
                 message = 'A raw stream has no place for timings. Set stream_format to "sse", or stream to false.'
                 raise BadRequest(message, "return_timings")
@@ -102,7 +135,8 @@ class _ReadAloud:
 
     async def pieces(self, *, whole: bool = False) -> AsyncGenerator[bytes, None]:
         """Sound is encoded as it comes, since the samples of a long text are many times the size of its file."""
-        encoder = Encoder(self._service.info.sample_rate, self._body.response_format, self._body.speed, whole=whole)
+        rate, body = self._service.info.sample_rate, self._body
+        encoder = Encoder(rate, body.response_format, body.speed, whole=whole, to_rate=body.sample_rate)
         with renaming(_SPEECH_NAMES):
             async with aclosing(self._service.stream(self._request)) as events:
                 async for event in events:

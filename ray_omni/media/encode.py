@@ -10,6 +10,7 @@ import numpy as np
 import soxr
 
 PCM_RATE = 24_000
+_MPEG_RATES = (8_000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)
 _NOTHING = np.zeros(0, np.float32)
 
 
@@ -22,6 +23,8 @@ class Format:
     #: None keeps the model's rate.
     rate: int | None = None
     bit_rate: int = 0
+    #: The only rates that it can have, if it cannot have any.
+    rates: tuple[int, ...] = ()
 
 
 FORMATS = {
@@ -29,11 +32,11 @@ FORMATS = {
     "pcm": Format("audio/pcm", rate=PCM_RATE),
     "pcm16": Format("audio/pcm", rate=PCM_RATE),
     "flac": Format("audio/flac", "flac", "flac"),
-    "mp3": Format("audio/mpeg", "mp3", "libmp3lame", PCM_RATE, 64_000),
-    "aac": Format("audio/aac", "adts", "aac", PCM_RATE, 64_000),
-    "opus": Format("audio/ogg", "ogg", "libopus", PCM_RATE, 48_000),
-    "pcmu": Format("audio/pcmu", "mulaw", "pcm_mulaw", 8_000),
-    "pcma": Format("audio/pcma", "alaw", "pcm_alaw", 8_000),
+    "mp3": Format("audio/mpeg", "mp3", "libmp3lame", PCM_RATE, 64_000, _MPEG_RATES),
+    "aac": Format("audio/aac", "adts", "aac", PCM_RATE, 64_000, _MPEG_RATES),
+    "opus": Format("audio/ogg", "ogg", "libopus", PCM_RATE, 48_000, (8_000, 12_000, 16_000, 24_000, 48_000)),
+    "pcmu": Format("audio/pcmu", "mulaw", "pcm_mulaw", 8_000, rates=(8_000,)),
+    "pcma": Format("audio/pcma", "alaw", "pcm_alaw", 8_000, rates=(8_000,)),
 }
 
 
@@ -46,11 +49,14 @@ class Encoder:
     """Joined, the results of `push` are one file. Its header leaves the length open, unless it is `whole`.
 
     A whole file comes with the last push. Until then only its encoded bytes are held.
+    It has the format's usual rate, or `to_rate`, which must be one that the format can have.
     """
 
-    def __init__(self, rate: int, format: str, speed: float = 1, *, whole: bool = False) -> None:
+    def __init__(
+        self, rate: int, format: str, speed: float = 1, *, whole: bool = False, to_rate: int | None = None
+    ) -> None:
         spec = FORMATS[format]
-        self.rate = spec.rate or rate
+        self.rate = to_rate or spec.rate or rate
         #: The length of what was encoded so far.
         self.seconds = 0.0
         self._tempo = _Tempo(rate, speed) if speed != 1 else None
