@@ -1,0 +1,31 @@
+"""Sound files on the caller's own disk."""
+
+import os
+import sys
+from pathlib import Path
+
+from ray_omni.media.decode import decode_audio
+from ray_omni.media.encode import FORMATS, Encoder
+from ray_omni.media.limits import Limits
+from ray_omni.pipeline.errors import BadRequest
+from ray_omni.pipeline.protocol.request import Audio
+
+#: Limits protect a server from its clients, and these files are the caller's own.
+UNLIMITED = Limits(max_audio_seconds=sys.maxsize, max_decoded_bytes=sys.maxsize)
+_EXTENSIONS = {".wav": "wav", ".flac": "flac", ".mp3": "mp3", ".aac": "aac", ".opus": "opus", ".ogg": "opus"}
+
+
+def load_audio(path: str | os.PathLike[str]) -> Audio:
+    try:
+        return decode_audio(Path(path).read_bytes(), UNLIMITED)
+    except BadRequest as error:
+        raise BadRequest(f"{os.fspath(path)}: {error}", "path") from None
+
+
+def save_audio(audio: Audio, path: str | os.PathLike[str]) -> None:
+    """It keeps its rate, or gets the next higher one that the format has."""
+    if (format := _EXTENSIONS.get(Path(path).suffix.lower())) is None:
+        raise BadRequest(f"{os.fspath(path)}: The name must end in one of {', '.join(_EXTENSIONS)}.", "path")
+    rates = FORMATS[format].rates or [audio.sample_rate]
+    rate = next((rate for rate in rates if rate >= audio.sample_rate), rates[-1])
+    Path(path).write_bytes(Encoder(audio.sample_rate, format, whole=True, to_rate=rate).push(audio.samples, last=True))
