@@ -1,6 +1,7 @@
 """The Serve application: `serve run ray_omni.app:build model=ID_OR_FOLDER`."""
 
 import asyncio
+import logging
 import pkgutil
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
@@ -21,7 +22,7 @@ from ray_omni.config import Config, parse_config
 from ray_omni.models import open_family, pin_revisions
 from ray_omni.models.family import Family
 from ray_omni.pipeline.control.coordinator import Coordinator
-from ray_omni.pipeline.errors import ConfigError
+from ray_omni.pipeline.errors import ConfigError, OmniError
 from ray_omni.pipeline.protocol.events import Event, Reply, collect
 from ray_omni.pipeline.protocol.request import Audio, Request
 
@@ -33,6 +34,11 @@ _SERVE_CALLS_PER_REQUEST = 32
 _AFTER_DRAIN_S = 4
 
 
+def _is_unexpected(record: logging.LogRecord) -> bool:
+    """Serve logs a traceback for whatever a handle's call raises. The service has logged its own errors already."""
+    return not (record.exc_info and isinstance(record.exc_info[1], OmniError))
+
+
 @serve.ingress()
 class Ingress:
     """Its public methods are the handle's."""
@@ -41,6 +47,7 @@ class Ingress:
         self, family_class: type[Family], config: Config, handles: Mapping[str, DeploymentHandle]
     ) -> None:
         torch.set_num_threads(1)
+        logging.getLogger("ray.serve").addFilter(_is_unexpected)
         channel = transport.open_channel(config.connector)
         self._config = config
         family = family_class(config)

@@ -17,6 +17,7 @@ from ray import serve
 
 from ray_omni import Audio, Message, Request, Sampling
 from ray_omni.app import build
+from ray_omni.cluster.private import advertised
 from ray_omni.config import parse_config
 from ray_omni.models import open_family, pin_revisions
 from ray_omni.pipeline.control.service import ModelInfo
@@ -61,11 +62,12 @@ def serve_until_stopped(args: Mapping[str, Any], host: str, port: int, metrics_p
         handle = serve.run(build({**args, "revisions": config.revisions}), name=APP_NAME)
         _warm_up(handle, info)
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        _say(
-            f"\nReady at {url}. Open it in a browser, point an OpenAI client at {url}/v1, or try:\n\n"
-            f"  {_example(info, url, port)}\n\nCtrl-C stops it."
-        )
-        threading.Event().wait()
+        with advertised(port):
+            _say(
+                f"\nReady at {url}. Open it in a browser, point an OpenAI client at {url}/v1, or try:\n\n"
+                f"  {_example(info, url, port)}\n\nCtrl-C stops it."
+            )
+            threading.Event().wait()
     except KeyboardInterrupt:
         _say("\nStopping once the running requests have ended. Ctrl-C again stops at once.")
         with contextlib.suppress(KeyboardInterrupt):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tests.support.cluster import ROOT, free_port, wait_until
 from tests.support.hearing import CPU_DEFAULT, whisper
+from tests.support.packages import installed
 from tests.support.rig import family_of
 
 
@@ -18,7 +19,9 @@ class Launcher:
         family.frontend()
         family.download()
         whisper()
-        self._environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+        # The Ray Data example runs on its cluster.
+        path = os.pathsep.join([os.environ["PYTHONPATH"], str(installed("ray-data"))])
+        self.environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": path}
 
     def running(self):
         """The process, with its `url` and `log`. It is started again if a test has stopped it."""
@@ -27,7 +30,7 @@ class Launcher:
             command = [Path(sys.executable).with_name("ray-omni"), "serve", ROOT / "deployments/cpu.yaml"]
             with log.open("w") as file:
                 process = subprocess.Popen(
-                    [*command, "--port", str(port)], cwd=self._folder, stdout=file, stderr=file, env=self._environment
+                    [*command, "--port", str(port)], cwd=self._folder, stdout=file, stderr=file, env=self.environment
                 )
             process.url, process.log, self._process = f"http://127.0.0.1:{port}", log, process
             wait_until(lambda: "Ready at" in log.read_text() or process.poll() is not None, 500)
