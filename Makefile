@@ -39,6 +39,6 @@ INSTALL = $(BIN)/uv pip install --python $(BIN)/python --constraint constraints.
 # vLLM's wheel is for Linux alone.
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) ".[voice,dev$(if $(filter Linux,$(shell uname)),$(shell echo ,vllm))]"
-	@# Only for the Smart Turn model that its makers ship in it, and their feature code to compare with.
-	$(BIN)/uv pip install --python $(BIN)/python --no-deps pipecat-ai==1.19.0
+	@# Only for what they ship: the Smart Turn model with its makers' feature code, and many models' chat templates.
+	$(BIN)/uv pip install --python $(BIN)/python --no-deps pipecat-ai==1.19.0 trl==1.20.0
 	@touch $@ .venv/.voice

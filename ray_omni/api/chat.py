@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -12,14 +12,17 @@ from fastapi import APIRouter
 from fastapi import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 
-from ray_omni.api.chat_request import ChatBody, audio_id
+from ray_omni.api.answer_options import wire_logprob
+from ray_omni.api.chat_messages import audio_id
+from ray_omni.api.chat_request import ChatBody
 from ray_omni.api.errors import renaming
 from ray_omni.api.wire import Streamed, b64, check_model, check_route, load_json, parse, sse
 from ray_omni.config import Config
 from ray_omni.media.encode import Encoder, encode
 from ray_omni.pipeline.control.service import Service
-from ray_omni.pipeline.protocol.events import AudioDelta, CodesDelta, Done, Started, TextDelta, collect
+from ray_omni.pipeline.protocol.events import AudioDelta, CodesDelta, Done, Logprob, Started, TextDelta, collect
 from ray_omni.pipeline.protocol.request import Request
+from ray_omni.pipeline.protocol.tools import ToolCall
 
 # An audio id never expires, but the field is required.
 _ID_LIFETIME_S = 365 * 24 * 3600
@@ -49,18 +52,22 @@ class _Completion:
             "created": self._created,
             "model": service.info.name,
         }
-        self._prompt_tokens = self._completion_tokens = 0
+        self._prompt_tokens = self._completion_tokens = self._calls_begun = 0
 
     async def whole(self) -> dict[str, Any]:
         with renaming(self._body.wire_names()):
             reply = await collect(self._service.stream(self._request))
         self._prompt_tokens, self._completion_tokens = reply.prompt_tokens, reply.completion_tokens
         message: dict[str, Any] = {"role": "assistant", "content": reply.text}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if reply.tool_calls:
+            message |= {"content": reply.text or None, "tool_calls": list(map(_wire_call, reply.tool_calls))}
         if self._request.speak:
             samples = reply.audio.samples if reply.audio else np.zeros(0)
             data = await asyncio.to_thread(encode, samples, self._service.info.sample_rate, self._format)
             message["audio"] = {**self._audio_label(reply.text), "data": b64(data), "transcript": reply.text}
-        choice = self._choice(reply.finish_reason, reply.token_ids, reply.codes) | {"message": message}
+        choice = self._choice(reply.finish_reason, reply.token_ids, reply.codes, reply.logprobs) | {"message": message}
         timings = {"timings": reply.timings} if self._body.return_timings else {}
         extras = self._usage() | timings | self._heard(reply.transcripts)
         return {**self._head, "object": "chat.completion", "choices": [choice], **extras}
@@ -77,9 +84,9 @@ class _Completion:
                     elif isinstance(event, TextDelta):
                         text += event.text
                         self._completion_tokens += len(event.token_ids)
-                        transcript = {"audio": {"transcript": event.text}} if speak else {}
-                        if event.text or self._body.return_token_ids:
-                            yield sse(self._chunk({"content": event.text, **transcript}, ids=event.token_ids))
+                        says_something = event.text or event.reasoning or event.tool_calls or event.logprobs
+                        if says_something or self._body.return_token_ids:
+                            yield sse(self._chunk(self._delta(event), ids=event.token_ids, logprobs=event.logprobs))
                     elif isinstance(event, CodesDelta):
                         yield sse(self._chunk({}, codes=event.frames))
                     elif sound and (data := await sound.push(event)):
@@ -94,14 +101,27 @@ class _Completion:
             chunks[-1]["timings"] = event.timings
         yield b"".join(map(sse, chunks)) + b"data: [DONE]\n\n"
 
+    def _delta(self, event: TextDelta) -> dict[str, Any]:
+        delta: dict[str, Any] = {"reasoning_content": event.reasoning} if event.reasoning else {}
+        for call in event.tool_calls:
+            # Clients join the strings of all deltas, so a call's id and name are sent once.
+            is_new, self._calls_begun = call.index == self._calls_begun, call.index + 1
+            whole = _wire_call(ToolCall(call.id, call.name, call.arguments))
+            rest = {"function": {"arguments": call.arguments}}
+            delta.setdefault("tool_calls", []).append({"index": call.index, **(whole if is_new else rest)})
+        if event.text or not delta:
+            delta |= {"content": event.text} | ({"audio": {"transcript": event.text}} if self._request.speak else {})
+        return delta
+
     def _chunk(
         self,
         delta: dict[str, Any],
         finish_reason: str | None = None,
         ids: list[int] | None = None,
         codes: list[list[int]] | None = None,
+        logprobs: Sequence[Logprob] = (),
     ) -> dict[str, Any]:
-        choice = self._choice(finish_reason, ids or [], codes or []) | {"delta": delta}
+        choice = self._choice(finish_reason, ids or [], codes or [], logprobs) | {"delta": delta}
         usage = self._usage() if self._body.stream_options.continuous_usage_stats else {}
         return {
             **self._head,
@@ -111,8 +131,12 @@ class _Completion:
             **usage,
         }
 
-    def _choice(self, finish_reason: str | None, ids: list[int], codes: list[list[int]]) -> dict[str, Any]:
+    def _choice(
+        self, finish_reason: str | None, ids: list[int], codes: list[list[int]], logprobs: Sequence[Logprob]
+    ) -> dict[str, Any]:
         choice: dict[str, Any] = {"index": 0, "finish_reason": finish_reason}
+        if logprobs:
+            choice["logprobs"] = {"content": list(map(wire_logprob, logprobs))}
         if self._body.return_token_ids:
             choice["token_ids"] = ids
         if self._body.return_codes:
@@ -133,6 +157,10 @@ class _Completion:
 
     def _audio_label(self, transcript: str) -> dict[str, Any]:
         return {"id": audio_id(transcript), "expires_at": self._created + _ID_LIFETIME_S}
+
+
+def _wire_call(call: ToolCall) -> dict[str, Any]:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 class _AudioPieces:

@@ -36,7 +36,16 @@ class _Choice(Body):
     tools: Items[Function] = ()
 
 
-Choice = Literal["auto", "none", "required"] | Annotated[_Choice, BeforeValidator(flattened)]
+def _checked_choice(value: Any) -> Any:
+    """A union's own errors would name its members as if they were fields."""
+    if isinstance(value, dict):
+        return _Choice.model_validate(flattened(value))
+    if not (isinstance(value, _Choice) or value in ("auto", "none", "required")):
+        raise ValueError("Input should be 'auto', 'none', 'required' or an object that names a function")
+    return value
+
+
+Choice = Annotated[Literal["auto", "none", "required"] | _Choice, BeforeValidator(_checked_choice)]
 
 
 def tool_fields(functions: Sequence[_Function], choice: Choice, parallel: bool | None) -> dict[str, Any]:

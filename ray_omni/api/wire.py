@@ -20,6 +20,7 @@ _MAX_COMMAS = 250_000
 #: Each is served by a model that has one of these abilities.
 _ROUTES = {
     "/v1/chat/completions": {"chat"},
+    "/v1/responses": {"chat"},
     "/v1/realtime": {"chat", "transcription"},
     "/v1/audio/speech": {"speech"},
     "/v1/audio/transcriptions": {"transcription"},

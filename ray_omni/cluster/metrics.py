@@ -50,7 +50,7 @@ _REQUESTS = ("requests", "Requests ended, by finish reason, error code or `cance
 _FAILOVERS = ("failovers", "Requests that were restarted because a replica of this stage died.")
 _IN_FLIGHT = ("in_flight", "Requests in the ingress.")
 
-_FINISHES = ("stop", "length")
+_FINISHES = ("stop", "length", "tool_calls")
 
 
 class _Counter:

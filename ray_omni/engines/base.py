@@ -6,7 +6,7 @@ does between two steps. An engine that has launched a step ahead may still give 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -49,6 +49,10 @@ class Generation:
     prefill_only: bool = False
     #: What a prefill pool computed. It may be read-only. An engine lets go of it once it is loaded.
     prefilled: Prefilled | None = None
+    #: Each of its steps comes with a mask, which depends on the token before.
+    is_masked: bool = False
+    #: How many of the likeliest tokens to report beside each one that is drawn. None reports nothing.
+    logprobs: int | None = None
 
 
 @dataclass(eq=False)
@@ -63,6 +67,8 @@ class Output:
     prefilled: Prefilled | None = None
     #: The request failed, by itself.
     error: Exception | None = None
+    #: (token, log-probability) for `token`, then for the likeliest in order. Taken after the mask, and before the rest.
+    logprobs: list[tuple[int, float]] | None = None
 
 
 class Engine(Protocol):
@@ -74,10 +80,11 @@ class Engine(Protocol):
     def remove(self, key: str) -> None:
         """Free all that the request holds."""
 
-    def step(self, runnable: Sequence[str]) -> list[Output]:
+    def step(self, runnable: Sequence[str], masks: Mapping[str, bytes] | None = None) -> list[Output]:
         """Advance these requests as one batch, with an output for each that was in it.
 
-        The others are stalled: they wait, and may lose their blocks.
+        The others are stalled: they wait, and may lose their blocks. A mask has a bit for each token that its request
+        may draw, lowest first, and may be shorter or longer than the model's vocabulary.
         """
 
     def stats(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from ray_omni.engines.base import Engine, EngineSpec
 from ray_omni.engines.settings import ThinkerSettings
 from ray_omni.engines.torch.text_engine import TextModel, TorchEngine
 from ray_omni.engines.vllm.support import check_supported
-from ray_omni.models.chat import ChatFormat
+from ray_omni.models.chat.format import ChatFormat
 from ray_omni.models.family import Family, StageSpec
 from ray_omni.models.reference import Reference
 from ray_omni.models.replica import Replica
@@ -88,7 +88,8 @@ class ChatFamily(Family):
     def _build_thinker(self, replica: Replica) -> ThinkerStage:
         listed = self._generation_config.get("eos_token_id")
         eos = {self.chat.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
-        return ThinkerStage(replica.pool, self._build_engine(replica), self.chat.decode, eos - {None})
+        eos.discard(None)
+        return ThinkerStage(replica.pool, self._build_engine(replica), self.chat.decode, self.chat.vocabulary(eos), eos)
 
     def _build_engine(self, replica: Replica) -> Engine:
         where = (replica.dtype, replica.device, replica.settings)

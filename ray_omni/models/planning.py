@@ -2,19 +2,24 @@
 
 import asyncio
 import hashlib
+import secrets
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import soxr
 import torch
 
 from ray_omni.engines.prompt import Prompt
+from ray_omni.models.chat.format import ChatFormat
+from ray_omni.models.chat.grammar_trial import find_fault
 from ray_omni.pipeline.errors import BadRequest
 from ray_omni.pipeline.protocol.checks import is_text
 from ray_omni.pipeline.protocol.graph import INGRESS, Affinity, Plan, PoolId, StreamSpec, Work
 from ray_omni.pipeline.protocol.request import Audio, Image, Request, Sampling, Video
 from ray_omni.pipeline.settings import Flow
+from ray_omni.stages.answer_format import AnswerFormat
 from ray_omni.stages.streams import ANSWER, ANSWER_HIDDEN_STATES, PROMPT_HIDDEN_STATES, SPEECH_TEXT, text_delta
 from ray_omni.stages.thinker import ThinkerParams
 
@@ -39,24 +44,38 @@ def plan_thinking(
     request: Request,
     prompt: Prompt,
     defaults: Sampling,
-    context: int | None,
+    chat: ChatFormat,
     flow: Flow,
     given: list[int] | None = None,
+    talker_reads_text: bool = False,
 ) -> Plan:
     """The thinker writes the answer, or takes a `given` one. If it is to be spoken, the caller adds a talker."""
-    params = ThinkerParams(prompt, stage_sampling(request, "thinker", defaults), given)
+    form = chat.answer_format(request, prompt.token_ids) if given is None else AnswerFormat()
+    form = replace(form, pauses_at_calls=talker_reads_text)
+    params = ThinkerParams(prompt, stage_sampling(request, "thinker", defaults), given, form, request.logprobs)
     new_tokens = (request.thinker.max_tokens, "max_tokens") if given is None else (len(given), "say")
     media_bytes = sum(item.values.nbytes for item in prompt.media)
     work = Work(params, len(prompt.token_ids), *new_tokens, media_bytes)
-    work.check_fit(PoolId("thinker"), context)  # Now, so that it need not wait for a lease to be refused.
-    streams = [StreamSpec(ANSWER, "thinker", journaled=True, window=flow.tokens_ahead, to_event=text_delta)]
+    work.check_fit(PoolId("thinker"), chat.context)  # Now, so that it need not wait for a lease to be refused.
+    to_event = partial(text_delta, call_prefix=f"call_{secrets.token_hex(10)}_")
+    streams = [StreamSpec(ANSWER, "thinker", journaled=True, window=flow.tokens_ahead, to_event=to_event)]
     if request.speak:
         streams.append(StreamSpec(SPEECH_TEXT, "thinker", ["talker"], window=flow.tokens_ahead))
     if prompt.captured_positions:
         streams.append(StreamSpec(PROMPT_HIDDEN_STATES, "thinker", ["talker"], is_prompt=True))
     if prompt.captures_answer:
         streams.append(StreamSpec(ANSWER_HIDDEN_STATES, "thinker", ["talker"]))
-    return Plan({"thinker": work}, streams, affinity=_affinity(request), prompt_tokens=work.prompt_tokens)
+    check = partial(_check_grammar, form.grammar, request) if form.grammar else None
+    return Plan({"thinker": work}, streams, affinity=_affinity(request), prompt_tokens=work.prompt_tokens, check=check)
+
+
+async def _check_grammar(grammar: str, request: Request) -> None:
+    if request.thinker.ignore_eos:
+        raise BadRequest("ignore_eos cannot be set for an answer that is held to a schema or to tools.", "ignore_eos")
+    if fault := await find_fault(grammar):
+        is_forced = request.tool_choice not in ("auto", "none")
+        param = "tools" if is_forced or request.schema is None else "schema"
+        raise BadRequest(f"{param}: the JSON Schema cannot be enforced: {fault}.", param)
 
 
 def plan_reading(

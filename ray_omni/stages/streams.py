@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from ray_omni.pipeline.protocol.events import AudioDelta, CodesDelta, TextDelta
+from ray_omni.pipeline.protocol.events import AudioDelta, CodesDelta, Logprob, TextDelta, ToolCallDelta
 from ray_omni.pipeline.protocol.graph import StreamSpec
 
 if TYPE_CHECKING:
     from ray_omni.pipeline.settings import Flow
 
-ANSWER = "answer"  # [token, text] for each sampled token, the stop token included
+# [token, text] for each sampled token, the stop token included. A dict may follow, with its "reasoning", its "calls" as
+# [index, name, arguments] and its "logprobs" as [token, bytes, value].
+ANSWER = "answer"
 SPEECH_TEXT = "words"  # [token, text] for each token that is to be spoken. A model with no tokenizer gives None.
 PROMPT_HIDDEN_STATES = "prompt_rows"  # the thinker's hidden state at one of `Prompt.captured_positions`
 ANSWER_HIDDEN_STATES = "answer_rows"  # the thinker's hidden state for one item of SPEECH_TEXT
@@ -20,8 +24,22 @@ CODES = "codes"  # one frame: a list of codes, or a vector of latents
 AUDIO = "audio"  # one float32 sample
 
 
-def text_delta(items: Sequence[Any]) -> TextDelta:
-    return TextDelta("".join(text for _, text in items), [token for token, _ in items if token is not None])
+def text_delta(items: Sequence[Any], call_prefix: str = "") -> TextDelta:
+    """A call's id is `call_prefix` and its index."""
+    extras = [item[2] for item in items if len(item) > 2]
+    calls = groupby((call for extra in extras for call in extra.get("calls", ())), lambda call: call[:2])
+    scored = [extra["logprobs"] for extra in extras if "logprobs" in extra]
+    return TextDelta(
+        "".join(item[1] for item in items),
+        [item[0] for item in items if item[0] is not None],
+        reasoning="".join(extra.get("reasoning", "") for extra in extras),
+        reasoning_tokens=sum("reasoning" in extra for extra in extras),
+        tool_calls=tuple(
+            ToolCallDelta(index, f"{call_prefix}{index}", name, "".join(call[2] for call in run))
+            for (index, name), run in calls
+        ),
+        logprobs=tuple(replace(Logprob(*own), top=[Logprob(*row) for row in top]) for own, *top in scored),
+    )
 
 
 def codes_delta(frames: Sequence[Sequence[int]]) -> CodesDelta:

@@ -1,6 +1,8 @@
 """The thinker stage, over either engine. It decides where an answer ends and what the talker gets."""
 
+import math
 from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,6 +15,8 @@ from ray_omni.pipeline.protocol.graph import PoolId
 from ray_omni.pipeline.protocol.request import Sampling
 from ray_omni.pipeline.worker.stage import Stage, Task
 from ray_omni.stages.answer import Answer
+from ray_omni.stages.answer_format import AnswerFormat
+from ray_omni.stages.grammar import Matcher, Vocabulary
 from ray_omni.stages.streams import ANSWER, ANSWER_HIDDEN_STATES, PROMPT_HIDDEN_STATES, SPEECH_TEXT
 
 
@@ -22,14 +26,18 @@ class ThinkerParams:
     sampling: Sampling
     #: An answer that is given, for a talker that needs the thinker's hidden states to read it aloud.
     given_answer: list[int] | None = None
+    form: AnswerFormat = field(default_factory=AnswerFormat)
+    logprobs: int | None = None
 
 
 @dataclass
 class _Writing:
     answer: Answer
     in_engine: bool = False
-    #: Hidden states of answer tokens that may yet turn out to overlap a stop string.
-    held_states: list[torch.Tensor] = field(default_factory=list)
+    matcher: Future[Matcher] | None = None
+    #: By token index, the hidden states that have not been sent and may yet be spoken.
+    held_states: dict[int, torch.Tensor] = field(default_factory=dict)
+    states_seen: int = 0
 
 
 _ThinkerTask = Task[ThinkerParams, _Writing]
@@ -39,13 +47,18 @@ class ThinkerStage(Stage[ThinkerParams, _Writing]):
     params_type = ThinkerParams
 
     def __init__(
-        self, pool: PoolId, engine: Engine, decode: Callable[[list[int]], str], eos_tokens: Collection[int]
+        self,
+        pool: PoolId,
+        engine: Engine,
+        decode: Callable[[list[int]], str],
+        vocabulary: Vocabulary,
+        eos_tokens: Collection[int],
     ) -> None:
         super().__init__(pool)
         self.engine = engine
         # The hidden state of the last answer token takes one more step, and so one more position.
         self.context: int = engine.context - 1
-        self._decode = decode
+        self._decode, self._vocabulary = decode, vocabulary
         self._eos_tokens = eos_tokens
 
     def stats(self) -> dict[str, Any]:
@@ -60,22 +73,31 @@ class ThinkerStage(Stage[ThinkerParams, _Writing]):
         if given is None:
             stop_tokens = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._eos_tokens)}
             room = self.context - len(task.params.prompt.token_ids)
-            answer = Answer(self._decode, stop_tokens, sampling.stop, min(sampling.max_tokens or room, room))
+            limit = min(sampling.max_tokens or room, room)
+            answer = Answer(self._decode, stop_tokens, sampling.stop, limit, form=task.params.form)
         else:
             answer = Answer(self._decode, (), (), len(given), "stop")
-        for token in given or [token for token, _ in task.job.replay(ANSWER).items]:
+        tokens = given or [item[0] for item in task.job.replay(ANSWER).items]
+        for token in tokens:
             answer.push(token)
         task.state = _Writing(answer)
+        if (grammar := task.params.form.grammar) and self.pool_id.role != "prefill" and not answer.finish:
+            task.state.matcher = self._vocabulary.compile(grammar, tokens)
+            task.state.matcher.add_done_callback(lambda _: self.wake())
 
     def _ready(self, task: _ThinkerTask) -> bool:
-        return task.has_all_input
+        matcher = task.state.matcher
+        # Reading its result raises what went wrong, for this request alone.
+        return task.has_all_input and (matcher is None or (matcher.done() and bool(matcher.result())))
 
     def _advance(self, tasks: list[_ThinkerTask]) -> list[_ThinkerTask]:
         for task in tasks:
             if not task.state.in_engine:
                 self.guard(task, self._begin)
+        moving = {task.key: task.state.matcher for task in tasks if task.key in self.tasks}
+        masks = {key: matcher.result().mask for key, matcher in moving.items() if matcher}
         batch = []
-        for output in self.engine.step([task.key for task in tasks if task.key in self.tasks]):
+        for output in self.engine.step(list(moving), masks):
             if output.key in self.tasks:
                 batch.append(self.tasks[output.key])
                 self.guard(batch[-1], partial(self._take, output=output))
@@ -91,9 +113,10 @@ class ThinkerStage(Stage[ThinkerParams, _Writing]):
             if self._finish_if_done(task):
                 return
         kv = task.inputs.get(self.pool_id.kv_stream)
-        forced = [] if prefill_only else [token for token, _ in task.state.answer.sampled]
+        forced = [] if prefill_only else [item[0] for item in task.state.answer.sampled]
         prefilled = kv.take()[0] if kv else None
-        self.engine.add(Generation(task.key, params.prompt, params.sampling, forced, prefill_only, prefilled))
+        options = (prefill_only, prefilled, task.state.matcher is not None, params.logprobs)
+        self.engine.add(Generation(task.key, params.prompt, params.sampling, forced, *options))
         task.state.in_engine = True
 
     def _take(self, task: _ThinkerTask, output: Output) -> None:
@@ -103,19 +126,29 @@ class ThinkerStage(Stage[ThinkerParams, _Writing]):
             self.emit(task, self.pool_id.kv_stream, [output.prefilled], "stop")
             self.finish(task)
             return
-        answer, held = task.state.answer, task.state.held_states
+        state, answer = task.state, task.state.answer
         if output.token is not None and not answer.finish:
-            answer.push(output.token)
+            answer.push(output.token, **self._logprobs(output))
             self._send_text(task)
+            if state.matcher and not answer.finish:
+                state.matcher.result().advance([output.token])
         if (states := output.hidden_states) is not None:
             if owed := len(task.params.prompt.captured_positions) - task.sent[PROMPT_HIDDEN_STATES]:
                 self.emit(task, PROMPT_HIDDEN_STATES, states[:owed], "stop" if len(states) >= owed else None)
-            held += states[owed:].unbind()
-        if count := min(len(held), len(answer.spoken) - task.sent[ANSWER_HIDDEN_STATES]):
-            self.emit(task, ANSWER_HIDDEN_STATES, torch.stack(held[:count]))
-            del held[:count]
+            state.held_states.update(enumerate(states[owed:].unbind(), state.states_seen))
+            state.states_seen += len(states[owed:])
+        if held := state.held_states:
+            due = [held[n] for n in answer.spoken_indices[task.sent[ANSWER_HIDDEN_STATES] :] if n in held]
+            self.emit(task, ANSWER_HIDDEN_STATES, torch.stack(due) if due else [])
+            state.held_states = {n: row for n, row in held.items() if n >= answer.judged}
         if self.pool_id.role != "prefill":
             self._finish_if_done(task)
+
+    def _logprobs(self, output: Output) -> dict[str, Any]:
+        allowed = [(token, value) for token, value in output.logprobs or () if value > -math.inf]
+        return (
+            {"logprobs": [[token, self._vocabulary.utf8(token), value] for token, value in allowed]} if allowed else {}
+        )
 
     def _send_text(self, task: _ThinkerTask) -> None:
         answer = task.state.answer

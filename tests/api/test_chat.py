@@ -147,7 +147,7 @@ async def test_media_are_known_by_content_and_keep_their_places(api, service):
     [
         ({"messages": []}, "messages", "non-empty"),
         ({"messages": None}, "messages", "required"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "messages[0].role", "'user'"),
+        ({"messages": [{"role": "robot", "content": "x"}]}, "messages[0].role", "'user'"),
         ({"content": None}, "messages[0]", "needs content"),
         ({"content": 5}, "messages[0].content", "string or a list"),
         ({"content": [{"type": "image_url"}]}, "messages[0].content[0]", "needs the field"),
@@ -161,9 +161,16 @@ async def test_media_are_known_by_content_and_keep_their_places(api, service):
         ({"audio": {"voice": "nobody"}, "stream": True}, "audio.voice", "Ethan or Nova"),
         ({"speaker": "nobody"}, "speaker", "Ethan or Nova"),
         ({"n": 2}, "n", "not supported"),
-        ({"tools": [{"type": "function"}]}, "tools", "not supported"),
-        ({"response_format": {"type": "json_schema"}}, "response_format", "not supported"),
-        ({"logprobs": True}, "logprobs", "not supported"),
+        ({"tools": [{"type": "function"}]}, "tools[0].name", "required"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "'function'"),
+        ({"tools": [{"name": "a b"}]}, "tools[0]", "letters"),
+        ({"tools": [{"name": "a"}, {"name": "a"}]}, "tools", "repeated"),
+        ({"tool_choice": "required"}, "tool_choice", "if there are tools"),
+        ({"tool_choice": "always"}, "tool_choice", "'required'"),
+        ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice", "not one of the tools"),
+        ({"messages": [{"role": "tool", "content": "9"}]}, "messages[0]", "tool_call_id"),
+        ({"response_format": {"type": "json_schema"}}, "response_format", "needs a schema"),
+        ({"top_logprobs": 21}, "top_logprobs", "20"),
     ],
 )
 async def test_a_bad_request_names_its_field_and_the_next_one_works(api, fields, param, cause):

@@ -7,13 +7,15 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ray_omni.api.chat_request import ChatBody, audio_id
+from ray_omni.api.chat_messages import audio_id
+from ray_omni.api.chat_request import ChatBody
 from ray_omni.api.realtime import schema as realtime
+from ray_omni.api.responses_request import ResponsesBody
 from ray_omni.api.speech import SpeechBody
 from ray_omni.api.transcription import TranscriptionForm
 from ray_omni.config import parse_config
 from ray_omni.local import open_pipeline
-from tests.api.harness import RATE, SPEECH, b64, events, serving
+from tests.api.harness import RATE, SPEECH, b64, serving
 from tests.media.files import audio_file, grey, image_file, video_file
 
 HOSTILE = [None, True, -1, 0, 2**31, 2**64, 10**400, 1e308, 1e-320, float("nan"), "", " ", "\0", "\ud800"]
@@ -32,6 +34,11 @@ PLAUSIBLE = {
     "item_id": ["a"],
     "previous_item_id": ["a", "root"],
     "timeout_s": [60],
+    "name": ["f"],
+    "reasoning_effort": ["low"],
+    "effort": ["low"],
+    "schema": [{"type": "boolean"}, {"type": "nothing"}],
+    "parameters": [{"properties": {"a": {"type": "string"}}}, {"properties": 1, "required": [[]]}],
     "input_audio": [{"data": b64(file)} for file in FILES["audio"]],
     **{f"{kind}_url": [b64(file) for file in files] for kind, files in FILES.items()},
 }
@@ -68,7 +75,7 @@ def draw(model, rng):
 def shortened(body):
     """A random model does not stop by itself."""
     if isinstance(body, dict):
-        body["max_new_tokens"] = 3
+        body["max_new_tokens"] = body["max_output_tokens"] = 3
         if isinstance(stages := body.setdefault("sampling_params_list", []), list):
             stages = [stage or {} for stage in stages] + [{}] * (2 - len(stages))
             body["sampling_params_list"] = [s | {"max_tokens": 3} if isinstance(s, dict) else s for s in stages]
@@ -81,13 +88,16 @@ def shortened(body):
 async def test_no_body_gets_a_500(qwen3):
     rng, statuses = random.Random(0), Counter()
     async with open_pipeline(parse_config({"model": str(qwen3)})) as service, serving(service) as api:
-        for path, model in [("chat/completions", ChatBody)] * 300 + [("audio/speech", SpeechBody)] * 60:
+        routes = [("chat/completions", ChatBody)] * 5 + [("audio/speech", SpeechBody), ("responses", ResponsesBody)]
+        for path, model in routes * 60:
             body = json.dumps(shortened(draw(model, rng)))
             response = await api.http.post(f"/v1/{path}", content=body)
             statuses[response.status_code] += 1
             assert response.status_code in (200, 400, 404), body
             if response.headers["content-type"].startswith("text/event-stream"):
-                assert "error" not in events(response)[-1], body
+                assert (
+                    "error" not in response.text.split("data: ")[-1][:20] and "response.failed" not in response.text
+                ), body
         await api.until_idle()
     assert min(statuses[200], statuses[400]) > 80, statuses
 

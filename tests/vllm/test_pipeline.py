@@ -1,12 +1,16 @@
 """Whole replies with the thinker on vLLM, split or not, against the same pipeline on the torch engine."""
 
 import asyncio
+import json
+from dataclasses import replace
 
 import pytest
 
+from ray_omni import Message, Request, Sampling
 from ray_omni.engines.vllm import engine as vllm_engine
 from ray_omni.local import open_pipeline
 from ray_omni.pipeline.settings import Settings
+from tests.support.answers import SCHEMAS
 from tests.support.equality import assert_equal
 from tests.support.samples import greedy
 from tests.support.vllm_cpu_engines import messages, thinker
@@ -21,9 +25,9 @@ REQUESTS = [
 ]
 
 
-async def replies(settings):
+async def replies(settings, requests=REQUESTS):
     async with open_pipeline(settings) as pipeline:
-        return await asyncio.gather(*map(pipeline.generate, REQUESTS))
+        return await asyncio.gather(*map(pipeline.generate, requests))
 
 
 @pytest.mark.parametrize("split", [False, True], ids=["whole", "split"])
@@ -44,3 +48,21 @@ async def test_the_same_tokens_codes_and_audio(model, split, monkeypatch):
     steps = sum(reply.completion_tokens + 1 for reply in got)
     assert 0 < computed <= steps if split else computed > steps
     assert prefill.stats()["kv_blocks_used"] == decode.stats()["kv_blocks_used"] == 0
+
+
+async def test_the_same_constrained_answers_and_log_probabilities(model, monkeypatch):
+    """Beside a free request, and with prompts in chunks."""
+    monkeypatch.setattr(model.vllm, "close", lambda: None)
+    monkeypatch.setattr(vllm_engine, "VllmEngine", lambda spec: model.vllm)
+    sampling = Sampling(temperature=1, top_k=20, max_tokens=12)
+    free = Request([Message("user", "Rain?")], seed=0, thinker=sampling, logprobs=1)
+    requests = [free, replace(free, schema=SCHEMAS[8], logprobs=3), replace(free, schema=SCHEMAS[3], logprobs=None)]
+    got = await replies(Settings(model=model.path, stages={"thinker": thinker(gpus=1)}), requests)
+    for reply, expected in zip(got, await replies(model.path, requests), strict=True):
+        assert reply.token_ids == expected.token_ids
+        scores = [
+            {(n, e.token_id): e.logprob for n, own in enumerate(r.logprobs) for e in (own, *own.top)}
+            for r in (reply, expected)
+        ]
+        assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+    assert 900 <= json.loads(got[1].text) <= 999 and len(got[1].logprobs[1].top) == 3

@@ -49,6 +49,37 @@ def plan_draws(
     return Draws(upload(reals, device, np.float32), upload(integers, device))
 
 
+def bitmask(masks: Sequence[bytes], vocabulary: int) -> np.ndarray:
+    """The masks as int32 rows that just cover the vocabulary."""
+    size = -(-vocabulary // 32) * 4
+    return np.frombuffer(bytearray().join(mask[:size].ljust(size, b"\0") for mask in masks), "<i4").reshape(
+        -1, size // 4
+    )
+
+
+def apply_masks(logits: torch.Tensor, masks: Sequence[bytes | None]) -> None:
+    vocabulary, device = logits.shape[1], logits.device
+    words = bitmask([mask or b"\xff" * (vocabulary // 8 + 1) for mask in masks], vocabulary)
+    # A device gets the bits, which are an eighth of the copy. NumPy unpacks them faster than torch's CPU kernels.
+    if device.type == "cpu":
+        allowed = torch.from_numpy(np.unpackbits(words.view(np.uint8), axis=1, bitorder="little"))
+    else:
+        allowed = (upload(words, device, np.int32)[..., None] >> torch.arange(32, device=device) & 1).flatten(1)
+    logits.masked_fill_(allowed[:, :vocabulary] == 0, -torch.inf)
+
+
+def with_logprobs(logits: torch.Tensor, tokens: torch.Tensor, count: int) -> torch.Tensor:
+    """Each row's token, its `count` likeliest, then their log-probabilities as integers, so that one copy takes all."""
+    logprobs = logits.float().log_softmax(-1)
+    ids = torch.cat([tokens, logprobs.topk(count).indices], 1)
+    return torch.cat([ids, logprobs.gather(1, ids).view(torch.int32)], 1)
+
+
+def read_logprobs(row: list[int], count: int) -> list[tuple[int, float]]:
+    values = np.asarray(row[len(row) // 2 :], np.int32).view(np.float32).tolist()
+    return list(zip(row[: count + 1], values, strict=False))
+
+
 class History:
     """What a request's penalties apply to. `tokens` gives its prompt, then its output so far."""
 

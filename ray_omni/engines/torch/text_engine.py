@@ -1,7 +1,7 @@
 """The torch engine as a thinker's `Engine`."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from ray_omni.engines.prompt import MediaItem
 from ray_omni.engines.torch.decoder import Decoder
 from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.engines.torch.runner import Runner
-from ray_omni.engines.torch.sampler import History, Sampler
+from ray_omni.engines.torch.sampler import History, Sampler, apply_masks, read_logprobs, with_logprobs
 from ray_omni.engines.torch.scheduler import Seq, Span
 from ray_omni.engines.torch.transfer import upload
 from ray_omni.kernels.operands import Linear
@@ -48,6 +48,7 @@ class TorchEngine:
         self.context = self.runner.context
         self._texts: dict[str, _TextSeq] = {}
         self._outputs: list[Output] = []
+        self._masks: Mapping[str, bytes] = {}
         self._captured_slots: list[tuple[Output, list[int]]] = []
 
     def add(self, generation: Generation) -> None:
@@ -67,8 +68,8 @@ class TorchEngine:
         self._texts.pop(key, None)
         self.runner.scheduler.remove(key)
 
-    def step(self, runnable: Sequence[str]) -> list[Output]:
-        self._outputs, self._captured_slots = [], []
+    def step(self, runnable: Sequence[str], masks: Mapping[str, bytes] | None = None) -> list[Output]:
+        self._outputs, self._captured_slots, self._masks = [], [], masks or {}
         self.runner.step([self._texts[key].seq for key in runnable], self)
         if self._captured_slots:
             hidden_states = self.runner.cache.read_hidden_states(
@@ -114,15 +115,20 @@ class TorchEngine:
 
     def choose(self, spans: Sequence[Span], hidden: torch.Tensor) -> torch.Tensor:
         texts = [self._texts[span.seq.key] for span in spans]
-        return self.sampler(
-            self._kernels.linear(hidden, self.model.head),
+        logits = self._kernels.linear(hidden, self.model.head)
+        if any(text.generation.is_masked for text in texts):
+            apply_masks(logits, [self._masks.get(span.seq.key) for span in spans])
+        tokens = self.sampler(
+            logits,
             [text.generation.sampling for text in texts],
             [text.history for text in texts],
             [span.end - len(text.generation.prompt.token_ids) for span, text in zip(spans, texts, strict=True)],
         )[:, None]
+        counts = [count for text in texts if (count := text.generation.logprobs) is not None]
+        return with_logprobs(logits, tokens, max(counts)) if counts else tokens
 
     def can_follow(self, span: Span) -> bool:
-        return span.end < self.context
+        return span.end < self.context and not self._texts[span.seq.key].generation.is_masked
 
     def advance(self, seq: Seq, chosen: list[int] | None) -> None:
         text, output = self._texts[seq.key], Output(seq.key)
@@ -138,9 +144,11 @@ class TorchEngine:
         elif seq.computed == seq.length:
             output.prefilled = self.runner.cache.export(seq, seq.computed)
         if chosen:
-            (output.token,) = chosen
-            text.tokens += chosen
-            seq.identity += chosen
+            output.token = chosen[0]
+            if text.generation.logprobs is not None:
+                output.logprobs = read_logprobs(chosen, text.generation.logprobs)
+            text.tokens.append(output.token)
+            seq.identity.append(output.token)
             seq.length += 1
         self._outputs.append(output)
 

@@ -7,7 +7,7 @@ keys and values beside them, and whatever vLLM finds in its prefix cache has its
 import logging
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -80,7 +80,8 @@ class CoreDriver:
     def close(self) -> None:
         self._core.shutdown()
 
-    def step(self, runnable: Sequence[str]) -> list[Output]:
+    def step(self, runnable: Sequence[str], masks: Mapping[str, bytes] | None = None) -> list[Output]:
+        self._scheduler.masks = masks or {}
         outputs = []
         for key in runnable:
             if (sequence := self._sequences.get(key)) and sequence.request is None:
@@ -105,7 +106,7 @@ class CoreDriver:
         sequence.request = Request(
             generation.key,
             sequence.token_ids,
-            sampling_params(generation.sampling, len(generation.prompt.token_ids), self.context),
+            sampling_params(generation, self.context),
             pooling_params=None,
             mm_features=features,
             block_hasher=self._core.request_block_hasher,
@@ -226,6 +227,9 @@ class CoreDriver:
             output = Output(key, prefilled=self._export(sequence))
         else:
             output = Output(key, result.new_token_ids[0], self._new_hidden_states(sequence))
+            if (count := sequence.generation.logprobs) is not None:
+                tokens, values = (rows[0][: count + 1].tolist() for rows in result.new_logprobs[:2])
+                output.logprobs = list(zip(tokens, values, strict=True))
             sequence.token_ids += result.new_token_ids
             if result.finished:  # the context is full
                 self._withdraw(sequence)

@@ -10,7 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ray_omni.engines.base import EngineSpec, Generation, Output
@@ -68,8 +68,8 @@ class VllmEngine:
         with contextlib.suppress(ConnectionError):
             self._call(("remove", key))
 
-    def step(self, runnable: Sequence[str]) -> list[Output]:
-        return self._call(("step", list(runnable)))
+    def step(self, runnable: Sequence[str], masks: Mapping[str, bytes] | None = None) -> list[Output]:
+        return self._call(("step", list(runnable), masks))
 
     def stats(self) -> dict[str, int]:
         return dict(self._stats)

@@ -4,6 +4,7 @@ import io
 import pickle
 import socket
 import struct
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,18 +17,15 @@ class Outputs(list[Output]):
 
     def __reduce__(self) -> tuple:
         hidden_states = [output.hidden_states for output in self if output.hidden_states is not None]
-        rest = [
-            (o.key, o.token, 0 if o.hidden_states is None else len(o.hidden_states), o.prefilled, o.error) for o in self
-        ]
+        rest = [(replace(o, hidden_states=None), 0 if o.hidden_states is None else len(o.hidden_states)) for o in self]
         return _outputs, (rest, torch.cat(hidden_states) if hidden_states else torch.empty(0))
 
 
 def _outputs(rest: list[tuple], hidden_states: torch.Tensor) -> list[Output]:
-    parts = hidden_states.split([count for _, _, count, _, _ in rest]) if rest else ()
-    return [
-        Output(key, token, part if count else None, prefilled, error)
-        for (key, token, count, prefilled, error), part in zip(rest, parts, strict=True)
-    ]
+    parts = hidden_states.split([count for _, count in rest]) if rest else ()
+    for (output, count), part in zip(rest, parts, strict=True):
+        output.hidden_states = part if count else None
+    return [output for output, _ in rest]
 
 
 def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:

@@ -48,10 +48,10 @@ def _serve(connection: socket.socket) -> None:
         while True:
             try:
                 pipe.send((result, driver.stats()))
-                name, argument = pipe.receive()
+                name, *arguments = pipe.receive()
             except ConnectionError:
                 return
-            result = getattr(driver, name)(argument)
+            result = getattr(driver, name)(*arguments)
             result = Outputs(result) if isinstance(result, list) else result
 
 

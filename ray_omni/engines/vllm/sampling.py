@@ -1,21 +1,44 @@
 """Makes vLLM draw with the torch engine's sampler. vLLM stays greedy, and is left one token to pick."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from vllm import SamplingParams
 from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProcessor, LogitsProcRequestState
 
-from ray_omni.engines.torch.sampler import History, Sampler, is_greedy, penalties
+from ray_omni.engines.base import Generation
+from ray_omni.engines.torch.sampler import History, Sampler, bitmask, is_greedy, penalties
 from ray_omni.kernels import load_kernels
 from ray_omni.pipeline.protocol.request import Sampling
 
 
-def sampling_params(sampling: Sampling, prompt_length: int, context: int) -> SamplingParams:
-    """`prompt_length` leaves out forced tokens, which vLLM takes for part of the prompt."""
-    extra = {"sampling": sampling, "prompt_length": prompt_length}
-    return SamplingParams(temperature=0, max_tokens=context, ignore_eos=True, detokenize=False, extra_args=extra)
+def sampling_params(generation: Generation, context: int) -> SamplingParams:
+    # This length leaves out forced tokens, which vLLM takes for part of the prompt.
+    extra = {"sampling": generation.sampling, "prompt_length": len(generation.prompt.token_ids)}
+    return SamplingParams(
+        temperature=0,
+        max_tokens=context,
+        ignore_eos=True,
+        detokenize=False,
+        logprobs=generation.logprobs,
+        extra_args=extra,
+    )
+
+
+class MaskingScheduler(Scheduler):
+    """Hands the workers the stage's masks, by the route that vLLM has for its own grammars."""
+
+    masks: Mapping[str, bytes] = {}
+
+    def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOutput | None:
+        scheduled = scheduler_output.num_scheduled_tokens
+        keys = [key for key in self.masks if key in scheduled and not self.requests[key].is_prefill_chunk]
+        vocabulary = self.vllm_config.model_config.get_vocab_size()
+        return GrammarOutput(keys, bitmask([self.masks[key] for key in keys], vocabulary)) if keys else None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from ray_omni.engines.base import EngineSpec, Generation
 from ray_omni.engines.prompt import Prompt
 from ray_omni.engines.vllm import connector, model
 from ray_omni.engines.vllm.driver import CoreDriver
-from ray_omni.engines.vllm.sampling import SeededSampler
+from ray_omni.engines.vllm.sampling import MaskingScheduler, SeededSampler
 from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.protocol.request import Sampling
 
@@ -66,6 +66,7 @@ def _configure(spec: EngineSpec) -> VllmConfig:
         "mm_device_do_normalize": False,
         "mm_processor_cache_gb": 0,
         "logits_processors": [SeededSampler],
+        "scheduler_cls": MaskingScheduler,
         "kv_transfer_config": KVTransferConfig(
             kv_connector="KvConnector", kv_connector_module_path=connector.__name__, kv_role="kv_both"
         ),

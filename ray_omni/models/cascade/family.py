@@ -7,7 +7,7 @@ from ray_omni.engines.torch.text_engine import TextModel
 from ray_omni.models.cascade.chat_model import load_chat_model
 from ray_omni.models.cascade.frontend import CascadeFrontend
 from ray_omni.models.cascade.reference import ChatReference
-from ray_omni.models.chat import ChatFormat
+from ray_omni.models.chat.format import ChatFormat
 from ray_omni.models.chat_family import ChatFamily
 from ray_omni.models.piper.family import Piper, PiperSettings
 from ray_omni.models.replica import Replica

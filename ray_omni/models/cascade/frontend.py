@@ -33,10 +33,10 @@ class CascadeFrontend(Frontend):
         def think(transcripts: list[str]) -> Plan:
             heard = iter(transcripts)
             written = replace(
-                request, messages=[Message(m.role, _with_transcripts(m, heard)) for m in request.messages]
+                request, messages=[replace(m, content=_with_transcripts(m, heard)) for m in request.messages]
             )
-            prompt = Prompt(self._chat.prompt(written.messages))
-            return plan_thinking(written, prompt, self._defaults, self.info.context, self._flow)
+            prompt = Prompt(self._chat.prompt(written.messages, written))
+            return plan_thinking(written, prompt, self._defaults, self._chat, self._flow, talker_reads_text=True)
 
         return self._listen_and_speak(request, think)
 

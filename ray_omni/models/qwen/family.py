@@ -13,7 +13,7 @@ from ray_omni.engines.prompt import MediaItem, Prompt
 from ray_omni.engines.torch.decoder import FusedDecoder
 from ray_omni.engines.torch.linear import projection
 from ray_omni.engines.torch.text_engine import TextModel
-from ray_omni.models.chat import ChatFormat
+from ray_omni.models.chat.format import ChatFormat
 from ray_omni.models.chat_family import ChatFamily
 from ray_omni.models.qwen.frontend import QwenFrontend
 from ray_omni.models.qwen.prompts import MediaRules

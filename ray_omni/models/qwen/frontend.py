@@ -49,7 +49,7 @@ class QwenFrontend(Frontend):
 
     def plan_chat(self, request: Request) -> Plan:
         prompt, speaking = self._prepare(request, request.messages)
-        return plan_thinking(request, prompt, self._defaults, self.info.context, self._flow) + speaking
+        return plan_thinking(request, prompt, self._defaults, self._family.chat, self._flow) + speaking
 
     def plan_speech(self, request: Request, more: AsyncIterable[str] | None) -> Plan:
         if more is not None:
@@ -58,7 +58,7 @@ class QwenFrontend(Frontend):
         prompt, speaking = self._prepare(request, request.messages or self._family.reading_messages(text))
         if prompt.captured_positions:
             given = chat.tokenize(text)
-            return plan_thinking(request, prompt, self._defaults, self.info.context, self._flow, given) + speaking
+            return plan_thinking(request, prompt, self._defaults, self._family.chat, self._flow, given) + speaking
         reading = plan_reading(request, None, chat.split, self._flow)
         return replace(reading + speaking, prompt_tokens=len(prompt.token_ids))
 
@@ -92,7 +92,7 @@ class QwenFrontend(Frontend):
 
     def _prepare(self, request: Request, messages: Sequence[Message]) -> tuple[Prompt, Plan]:
         """The prompt, and the talker's and the vocoder's part in the request."""
-        prompt, family = self._writer.write(messages), self._family
+        prompt, family = self._writer.write(messages, request), self._family
         if not request.voice:
             return prompt, Plan()
         length, sampling = family.mark_captured(prompt), stage_sampling(request, "talker", family.talker_defaults)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from ray_omni.engines.prompt import MediaItem, Prompt
-from ray_omni.models.chat import ChatFormat
+from ray_omni.models.chat.format import ChatFormat
 from ray_omni.models.planning import at_rate
 from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.protocol.request import Audio, Image, Message, Video
+from ray_omni.pipeline.protocol.request import Audio, Image, Message, Request, Video
 
 #: Shorter clips are padded with silence, since the encoders need a few frames.
 _SHORTEST_CLIP_S = 0.05
@@ -43,14 +43,14 @@ class PromptWriter:
         tokenizer = chat.tokenizer
         self._sound_marks = tokenizer.convert_tokens_to_ids([tokenizer.audio_bos_token, tokenizer.audio_eos_token])
 
-    def write(self, messages: Sequence[Message]) -> Prompt:
+    def write(self, messages: Sequence[Message], request: Request | None = None) -> Prompt:
         media = [
             (f"messages[{m}].content[{p}]", part)
             for m, message in enumerate(messages)
             for p, part in enumerate(message.parts)
             if not isinstance(part, str)
         ]
-        template_ids = self._chat.prompt(messages)
+        template_ids = self._chat.prompt(messages, request)
         if not media:
             return Prompt(template_ids)
         placeholders = [token for token in template_ids if token in self._tokens.values()]

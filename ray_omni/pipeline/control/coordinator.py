@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 from ray_omni.pipeline.channel import Channel
 from ray_omni.pipeline.control.admission import Admission, Ticket, confirmation, shutting_down
@@ -23,7 +23,7 @@ from ray_omni.pipeline.control.suspicion import Suspicion
 from ray_omni.pipeline.control.timings import summary
 from ray_omni.pipeline.errors import BadRequest, OmniError, StageLost, TimedOut
 from ray_omni.pipeline.faults import isolate, public_error
-from ray_omni.pipeline.protocol.events import Done, Event, Started, TextDelta
+from ray_omni.pipeline.protocol.events import Done, Event, FinishReason, Started, TextDelta
 from ray_omni.pipeline.protocol.graph import INGRESS, Plan, PoolId
 from ray_omni.pipeline.protocol.messages import Failed, Outbox, StageMessage
 from ray_omni.pipeline.protocol.request import Audio, Part, Request, decoded_bytes
@@ -57,7 +57,7 @@ class _Admitted:
 
 
 def _ending(outcome: str) -> str:
-    return outcome if outcome in ("stop", "length", "cancelled") else f"failed: {outcome}"
+    return outcome if outcome in (*get_args(FinishReason), "cancelled") else f"failed: {outcome}"
 
 
 class Coordinator:
@@ -197,6 +197,8 @@ class Coordinator:
 
     async def _run(self, request: _Admitted, plan: Plan) -> None:
         """Make attempts at a plan until one ends without losing a stage."""
+        if plan.check:
+            await plan.check()
         routing, journal, suspicion = Routing(plan, self._pool_ids), request.journal, Suspicion()
         journal.open_streams(plan.streams)
         with ExitStack() as stack:

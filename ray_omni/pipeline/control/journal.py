@@ -34,7 +34,8 @@ class Journal:
 
     @property
     def finish_reason(self) -> FinishReason:
-        return "length" if any(stream.finish == "length" for stream in self.streams.values()) else "stop"
+        finishes = {stream.finish for stream in self.streams.values()}
+        return "length" if "length" in finishes else "tool_calls" if "tool_calls" in finishes else "stop"
 
     def age(self, moment: float | None = None) -> float:
         return (time.time() if moment is None else moment) - self._arrived

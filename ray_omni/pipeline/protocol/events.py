@@ -37,7 +37,7 @@ class ToolCallDelta:
 
 @dataclass(frozen=True)
 class Logprob:
-    """A token's log-probability by the model alone: before any temperature, penalty or grammar."""
+    """A token's log-probability among those that its grammar allows, before any temperature or penalty."""
 
     token_id: int
     #: It may be part of a character.
@@ -57,6 +57,8 @@ class TextDelta:
     text: str
     token_ids: list[int]
     reasoning: str = field(default="", kw_only=True)
+    #: How many of the tokens added to the reasoning.
+    reasoning_tokens: int = field(default=0, kw_only=True)
     tool_calls: Sequence[ToolCallDelta] = field(default=(), kw_only=True)
     #: One for each token, if the request asked.
     logprobs: Sequence[Logprob] = field(default=(), kw_only=True)

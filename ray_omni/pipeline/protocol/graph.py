@@ -1,6 +1,6 @@
 """How a family describes one request: the work of each stage, and the streams between them."""
 
-from collections.abc import AsyncIterable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -105,6 +105,8 @@ class Plan:
     transcripts: Sequence[str] = ()
     #: Makes a plan to run after this one, from the journaled streams. `Started` and `Done` tell only of the last.
     then: Callable[[Mapping[str, "Stream"]], "Plan"] | None = None
+    #: Awaited before any lease is taken, for a check so slow that it would hold up the threads that plan.
+    check: Callable[[], Awaitable[None]] | None = None
 
     def __add__(self, part: "Plan") -> "Plan":
         """This plan, with the work, streams and inputs of another that runs beside it."""

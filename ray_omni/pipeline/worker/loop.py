@@ -68,7 +68,7 @@ class Worker:
         self._stopping = False
         self._probation = asyncio.Lock()
         channel.deliver = self._deliver
-        stage.send_now = channel.send
+        stage.send_now, stage.wake = channel.send, self._wake.set
 
     async def lease(self, key: str, ingress: str, alone: bool = False) -> AsyncGenerator[Lease, None]:
         """Hold a lease until an `Abort` comes or the call is cancelled.

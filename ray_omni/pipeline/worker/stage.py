@@ -90,6 +90,8 @@ class Stage(ABC, Generic[P, S]):
         self.counters: Any = Counter()  # Any, because it also counts seconds.
         #: Sends at once, from any thread, for output that cannot wait for the step's end. Set by the worker.
         self.send_now: Callable[[str, list[StageMessage]], object] | None = None
+        #: Asks for a step soon, from any thread, when work that a request waited for is done. Set by the worker.
+        self.wake: Callable[[], None] = lambda: None
         self._outbox: Outbox = defaultdict(list)
 
     def add(self, job: Job, convert: Callable[[Any], P] = lambda params: params) -> None:

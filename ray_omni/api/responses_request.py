@@ -1,0 +1,144 @@
+"""The body of a request to /v1/responses, and how it becomes a `Request`."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator
+
+from ray_omni.api.answer_options import (
+    TEXT_FORMAT,
+    Effort,
+    Format,
+    TopLogprobs,
+    Verbosity,
+    effort_variables,
+    with_verbosity,
+)
+from ray_omni.api.chat_messages import Call, ChatMessage, ContentPart, Source, load_messages
+from ray_omni.api.errors import renaming
+from ray_omni.api.loader import Loader
+from ray_omni.api.tools import Choice, Function, tool_fields
+from ray_omni.api.wire import Body, Items
+from ray_omni.pipeline.errors import BadRequest
+from ray_omni.pipeline.protocol.request import Message, Request, Sampling
+
+#: What this route calls the fields of a `Request`.
+WIRE_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "schema": "text.format"}
+
+
+class _Part(Body):
+    unsupported: ClassVar = {"file_id": ()}
+
+    type: Literal["input_text", "output_text", "reasoning_text", "refusal", "input_image", "input_audio"]
+    text: str = ""
+    refusal: str = ""
+    image_url: str = ""
+    input_audio: Source | None = None
+
+    def as_chat(self) -> ContentPart:
+        if self.type == "input_image":
+            return ContentPart(type="image_url", image_url=Source(data=self.image_url))
+        if self.type == "input_audio":
+            return ContentPart(type="input_audio", input_audio=self.input_audio or Source(data=""))
+        return ContentPart(type="text", text=self.text or self.refusal)
+
+
+_Parts = Annotated[
+    Items[_Part], BeforeValidator(lambda v: [{"type": "input_text", "text": v}] if isinstance(v, str) else v)
+]
+
+
+class _Item(Body):
+    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: _Parts = ()
+    output: _Parts = ()
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str = "{}"
+
+    def check(self, where: str) -> None:
+        needs = {"message": ["role"], "function_call": ["call_id", "name"], "function_call_output": ["call_id"]}
+        for name in needs.get(self.type, ()):
+            if getattr(self, name) is None:
+                raise BadRequest(f"{where}: an item of type {self.type} needs {name}.", f"{where}.{name}")
+
+
+class _Text(Body):
+    format: Format = TEXT_FORMAT
+    verbosity: Verbosity = "medium"
+
+
+class _Reasoning(Body):
+    effort: Effort | None = None
+
+
+class ResponsesBody(Body):
+    # Nothing is stored, so nothing can be referred to.
+    unsupported: ClassVar = {
+        "previous_response_id": (),
+        "conversation": (),
+        "prompt": (),
+        "background": (False,),
+        "context_management": (),
+        "moderation": (),
+        "image": (),
+        "truncation": ("disabled",),
+    }
+
+    model: str | None = None
+    input: Annotated[
+        Items[_Item], BeforeValidator(lambda v: [{"role": "user", "content": v}] if isinstance(v, str) else v)
+    ]
+    instructions: str | None = None
+    tools: Items[Function] = ()
+    tool_choice: Choice = "auto"
+    parallel_tool_calls: bool = True
+    text: _Text = _Text()
+    reasoning: _Reasoning = _Reasoning()
+    chat_template_kwargs: dict[str, Any] | None = None
+    max_output_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    top_logprobs: TopLogprobs = 0
+    include: Items[str] = ()
+    metadata: dict[str, str] | None = None
+    stream: bool = False
+
+    async def to_request(self, loader: Loader, request_id: str) -> Request:
+        tools = tool_fields(self.tools, self.tool_choice, self.parallel_tool_calls)
+        system = [Message("system", self.instructions)] if self.instructions else []
+        messages = system + await load_messages(dict(self._messages()), loader)
+        wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
+        with renaming(WIRE_NAMES):
+            return Request(
+                with_verbosity(messages, self.text.verbosity),
+                seed=self.seed,
+                thinker=Sampling(temperature=self.temperature, top_p=self.top_p, max_tokens=self.max_output_tokens),
+                request_id=request_id,
+                **tools,
+                schema=self.text.format.answer_schema(),
+                chat_template_kwargs=effort_variables(self.reasoning.effort) | (self.chat_template_kwargs or {}),
+                logprobs=self.top_logprobs if wants_logprobs else None,
+            )
+
+    def _messages(self) -> Iterator[tuple[str, ChatMessage]]:
+        """An answer's reasoning, words and calls are separate items here, and one message to a chat template."""
+        answer: ChatMessage | None = None
+        for index, item in enumerate(self.input):
+            item.check(where := f"input[{index}]")
+            parts = tuple(part.as_chat() for part in item.content or item.output)
+            if item.type == "function_call_output" or (item.type == "message" and item.role != "assistant"):
+                role = "tool" if item.type == "function_call_output" else item.role
+                answer = None
+                yield where, ChatMessage.model_construct(role=role, content=parts, tool_call_id=item.call_id)
+                continue
+            if answer is None:
+                yield where, (answer := ChatMessage.model_construct(role="assistant"))
+            if item.type == "function_call":
+                answer.tool_calls += (Call(id=str(item.call_id), name=str(item.name), arguments=item.arguments),)
+            elif item.type == "reasoning":
+                answer.reasoning += "".join(part.text for part in item.content)
+            else:
+                answer.content += parts

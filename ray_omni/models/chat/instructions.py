@@ -1,0 +1,70 @@
+"""Puts into words what a chat template has no place for: tools, calls and their results, and the answer's schema."""
+
+import json
+from itertools import groupby
+from typing import Any
+
+from ray_omni.stages.answer_format import CallFormat
+
+#: The format that the most models have seen in training.
+CALLS = CallFormat(
+    start='<tool_call>\n{"name": "',
+    after_name='", "arguments": ',
+    between='}\n</tool_call>\n<tool_call>\n{"name": "',
+    end="}\n</tool_call>",
+)
+_INSTRUCTIONS = """You can call these functions:
+{functions}
+
+To call one, write its name and its arguments like this, and then wait for the result:
+<tool_call>
+{{"name": "NAME", "arguments": {{"KEY": VALUE}}}}
+</tool_call>
+If no function is needed, just answer."""
+
+Turn = dict[str, Any]
+
+
+def tool_instructions(tools: list[dict[str, Any]]) -> str:
+    return _INSTRUCTIONS.format(functions="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
+
+
+def schema_instructions(schema: Any) -> str:
+    """A grammar gives an answer its shape, but only this tells the model what the fields mean."""
+    return f"Write your answer as JSON that follows this schema: {json.dumps(schema, ensure_ascii=False)}"
+
+
+def with_calls_as_text(conversation: list[Turn]) -> list[Turn]:
+    turns: list[Turn] = []
+    for is_result, run in groupby(conversation, lambda turn: turn["role"] == "tool"):
+        if is_result:
+            results = [("\n<tool_response>\n", turn["content"], "\n</tool_response>") for turn in run]
+            turns.append({"role": "user", "content": _joined("<tool_response>\n", *sum(results, ())[1:])})
+        else:
+            turns += map(_as_text, run)
+    return turns
+
+
+def with_instructions(turns: list[Turn], instructions: str, has_system_role: bool) -> list[Turn]:
+    first = turns[0]
+    if first["role"] == "system":
+        return [first | {"content": _joined(first["content"], "\n\n", instructions)}, *turns[1:]]
+    if has_system_role:
+        return [{"role": "system", "content": instructions}, *turns]
+    return [first | {"content": _joined(instructions, "\n\n", first["content"])}, *turns[1:]]
+
+
+def _as_text(turn: Turn) -> Turn:
+    functions = [call["function"] for call in turn.get("tool_calls", ())]
+    if not functions:
+        return turn
+    calls = [f["name"] + CALLS.after_name + json.dumps(f["arguments"], ensure_ascii=False) for f in functions]
+    written = CALLS.start + str(CALLS.between).join(calls) + CALLS.end
+    return {"role": turn["role"], "content": _joined(turn["content"], "\n" * bool(turn["content"]), written)}
+
+
+def _joined(*contents: Any) -> Any:
+    """Each is a string or a list of typed parts."""
+    if all(isinstance(content, str) for content in contents):
+        return "".join(contents)
+    return [part for c in contents for part in ([{"type": "text", "text": c}] if isinstance(c, str) else c)]
