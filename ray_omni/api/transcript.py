@@ -8,9 +8,27 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
+from ray_omni.api.wire import Body, Items
 from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.protocol.events import Done
 from ray_omni.pipeline.protocol.transcription import TranscriptDelta, Transcription, TranscriptSegment
+
+
+class TranscriptionHints(Body):
+    language: str | None = None
+    languages: Items[str] = ()
+    prompt: str | None = None
+    keywords: Items[str] = ()
+
+    @property
+    def spoken_language(self) -> str | None:
+        """With several to choose from, the model detects it."""
+        return self.language or (self.languages[0] if len(self.languages) == 1 else None) or None
+
+    @property
+    def context(self) -> str:
+        """Text that could have come before the speech. A model spells the words in it the same way."""
+        return " ".join(filter(None, [self.prompt, ", ".join(self.keywords)]))
 
 
 class Transcript:

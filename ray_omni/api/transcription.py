@@ -10,8 +10,8 @@ from starlette.datastructures import UploadFile
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from ray_omni.api.loader import Loader, MediaFile
-from ray_omni.api.transcript import Transcript
-from ray_omni.api.wire import Body, Items, Streamed, check_model, check_route, parse, sse, timings_header
+from ray_omni.api.transcript import Transcript, TranscriptionHints
+from ray_omni.api.wire import Items, Streamed, check_model, check_route, parse, sse, timings_header
 from ray_omni.config import Config
 from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.errors import BadRequest
@@ -21,12 +21,10 @@ from ray_omni.pipeline.protocol.transcription import Transcription
 _MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 
 
-class TranscriptionForm(Body):
-    unsupported: ClassVar = {"keywords": (), "include": (), "known_speaker_names": ()}
+class TranscriptionForm(TranscriptionHints):
+    unsupported: ClassVar = {"include": (), "known_speaker_names": ()}
 
     model: str | None = None
-    language: str | None = None
-    prompt: str = ""
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     timestamp_granularities: Items[Literal["word", "segment"]] = ()
     stream: bool = False
@@ -53,7 +51,7 @@ def routes(service: Service, config: Config) -> APIRouter:
         times = form.times
         (audio,) = await Loader(service, config.limits).load([MediaFile("audio", data, "file")])
         assert isinstance(audio, Audio)
-        request = Transcription(audio, form.language or None, form.prompt, translate, times, http.state.request_id)
+        request = Transcription(audio, form.spoken_language, form.context, translate, times, http.state.request_id)
         transcript = Transcript()
         if form.stream:
             return Streamed(_events(service, request, transcript, form))
@@ -64,7 +62,7 @@ def routes(service: Service, config: Config) -> APIRouter:
             return PlainTextResponse(text, headers=headers, media_type=_MEDIA_TYPES[form.response_format])
         reply: dict[str, Any] = {"text": transcript.text, "usage": {"type": "duration", "seconds": audio.seconds}}
         if times:
-            language = "english" if translate else form.language or transcript.language or "unknown"
+            language = "english" if translate else form.spoken_language or transcript.language or "unknown"
             reply |= {"duration": audio.seconds, "language": language, **transcript.verbose(words=times == "word")}
         return JSONResponse(reply | _timings(form, transcript))
 
@@ -82,8 +80,8 @@ def routes(service: Service, config: Config) -> APIRouter:
 async def _read_form(http: HttpRequest) -> tuple[TranscriptionForm, bytes]:
     async with http.form(max_files=1) as fields:
         given: dict[str, Any] = {name.removesuffix("[]"): value for name, value in fields.items()}
-        key = "timestamp_granularities"
-        given[key] = [value for value in (*fields.getlist(key), *fields.getlist(f"{key}[]")) if value != ""]
+        for key in "timestamp_granularities", "languages", "keywords":
+            given[key] = [value for value in (*fields.getlist(key), *fields.getlist(f"{key}[]")) if value != ""]
         form = parse(TranscriptionForm, given)
         if not isinstance(file := fields.get("file"), UploadFile):
             raise BadRequest("file: Send the recording as a file in multipart/form-data.", "file")

@@ -49,10 +49,10 @@ class Boundary:
 class InputBuffer:
     """Takes headerless "pcm", "pcmu" or "pcma". Times count from `start`."""
 
-    def __init__(self, format: str, max_seconds: float, start: float = 0) -> None:
+    def __init__(self, format: str, max_seconds: float, start: float = 0, rate: int | None = None) -> None:
         self.format = format
         self.is_speaking = False
-        self._rate = FORMATS[format].rate or PCM_RATE
+        self._rate = rate or FORMATS[format].rate or PCM_RATE
         self._max_seconds = max_seconds
         self._pcm = bytearray()
         self._first = round(start * self._rate)

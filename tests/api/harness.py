@@ -48,6 +48,8 @@ class Scripted:
         self.requests, self.transcribed, self.missing = [], [], []
         self.running = self.steps = 0
         self.repeats = 1
+        #: Answers to give first, in place of WORDS. Each is a list of events, and of obstacles as below.
+        self.answers = []
         #: An exception to raise, or an asyncio.Event to wait for, before `Started` or after two words.
         self.before = self.midway = self.before_hearing = None
 
@@ -58,6 +60,7 @@ class Scripted:
     async def stream(self, request):
         self.requests.append(request)
         self.running += 1
+        answer = self.answers[0] if self.answers else None
         try:
             await self._meet(self.before)
             parts = [part for message in request.messages for part in message.parts]
@@ -68,6 +71,14 @@ class Scripted:
                 raise BadRequest("voice must be Ethan or Nova.", "voice")
             transcripts = ["heard" for p in parts if isinstance(p, Audio) and self.info.reads_transcripts]
             yield Started("id", tokens, transcripts, self.context - tokens)
+            if answer:
+                self.answers.remove(answer)  # Only now, since a request may be dropped at its start.
+                for step in answer:
+                    if isinstance(step, Exception | asyncio.Event):
+                        await self._meet(step)
+                    else:
+                        yield step
+                return
             words = WORDS[: request.thinker.max_tokens] * self.repeats
             for index, word in enumerate(words):
                 self.steps += 1

@@ -1,15 +1,18 @@
 """The protocol, against a scripted service. test_turn_taking.py has what needs real speech."""
 
 import asyncio
+import base64
 import json
 
 import numpy as np
 import pytest
+import websockets
 
 from ray_omni.media.encode import encode
 from ray_omni.pipeline.errors import StageLost
+from ray_omni.pipeline.protocol.events import Done
 from tests.api.harness import RATE, SPEECH, TEXT, Scripted, b64, eventually, serving
-from tests.media.files import grey, image_file, pcm16, pitch
+from tests.media.files import audio_file, grey, image_file, pcm16, pitch
 
 PCM = encode(SPEECH, RATE, "pcm")
 MANUAL = {"input": {"turn_detection": None}}
@@ -44,17 +47,139 @@ async def test_a_turn_ended_by_the_client(api, service):
     ]
 
 
-@pytest.mark.parametrize("law", ["pcmu", "pcma"])
-async def test_telephone_audio_in_and_out(api, service, law):
-    format = {"format": {"type": f"audio/{law}"}}
-    async with api.realtime(audio={"input": {"turn_detection": None, **format}, "output": format}) as call:
+@pytest.mark.parametrize(
+    ("format", "rate", "size"),
+    [
+        ({"type": "audio/pcmu"}, 8_000, 8_000),
+        ({"type": "audio/pcmu", "rate": 24_000}, 8_000, 8_000),
+        ({"type": "audio/pcma", "rate": 8_000}, 8_000, 8_000),
+        ({"type": "audio/pcm", "rate": 16_000}, 16_000, 32_000),
+    ],
+    ids=str,
+)
+async def test_telephone_audio_in_and_out(api, service, format, rate, size):
+    """Without the SDK, whose types know PCM at 24 kHz alone."""
+
+    async def ask(type, until, **fields):
+        await socket.send(json.dumps({"type": type, **fields}))
+        events = [json.loads(await socket.recv())]
+        while events[-1]["type"] not in (until, "error"):
+            events.append(json.loads(await socket.recv()))
+        return events
+
+    async def use(format):
+        audio = {"input": {"turn_detection": None, "format": format}, "output": {"format": format}}
+        audio = (await ask("session.update", "session.updated", session={"audio": audio}))[-1]["session"]["audio"]
+        return [audio[way]["format"] for way in ("input", "output")]
+
+    async with websockets.connect(api.url.replace("http", "ws") + "/v1/realtime") as socket:
+        assert await use(format) == 2 * [format | {"rate": rate}]
+        *events, done = await ask("response.create", "response.done")
+        assert done["response"]["audio"]["output"]["format"] == format | {"rate": rate}
+        sound = b"".join(base64.b64decode(e["delta"]) for e in events if e["type"] == "response.output_audio.delta")
+        await socket.send(json.dumps({"type": "input_audio_buffer.append", "audio": b64(sound)}))
+        await ask("input_audio_buffer.commit", "conversation.item.done")
+        item = {"role": "user", "content": [{"type": "input_audio", "audio": b64(sound)}]}
+        await ask("conversation.item.create", "conversation.item.done", item=item)
+        await ask("response.create", "response.done")
+        assert await use({"type": "audio/pcm"}) == 2 * [{"type": "audio/pcm", "rate": 24_000}]
+    _, *echoes = prompt(service)[-1]
+    assert [(len(sound), echo.seconds, pitch(echo.samples, rate)) for echo in echoes] == 2 * [(size, 1, 440)]
+
+
+async def test_null_leaves_a_setting_as_it_is_but_turns_a_detector_or_transcripts_off(api, service):
+    hearing = {"transcription": {"language": "en"}, "turn_detection": {"type": "server_vad", "idle_timeout_ms": 900}}
+    settings = {"instructions": "Be brief.", "max_output_tokens": 3, "tools": [{"type": "function", "name": "wait"}]}
+    async with api.realtime(**settings, audio={"input": hearing, "output": {"voice": "Nova", "speed": 1.5}}) as call:
+
+        async def update(**session):
+            await call.sdk.send_raw(json.dumps({"type": "session.update", "session": session}))
+            return (await call.until("session.updated")).session
+
+        before = call.events[-1].session
+        audio = {"input": {"format": None, "transcription": {"language": None}}, "output": {"voice": None}}
+        assert await update(**dict.fromkeys(settings), type=None, audio=audio) == await update(audio=None) == before
         await call.type("Hi")
-        sound = call.sound((await call.answer()).id)
-        await call.say(sound)
+        await call.answer(instructions=None)
+        assert prompt(service)[0] == ("system", "Be brief.")
+        after = await update(audio={"input": {"turn_detection": {"idle_timeout_ms": None}}})
+        assert after.audio.input.turn_detection.idle_timeout_ms is None
+        after = await update(instructions="", audio={"input": dict.fromkeys(hearing)})
+        assert (after.instructions, after.audio.input.transcription, after.audio.input.turn_detection) == (
+            "",
+            None,
+            None,
+        )
+
+
+async def test_refusals_have_the_codes_and_words_that_clients_match_on(api):
+    async with api.realtime() as call:
+        taken = {"id": (await call.type("Hi")).id, "role": "user", "content": []}
+        result = {"type": "function_call_output", "call_id": "none", "output": ""}
+        for code, type, fields in [
+            ("input_audio_buffer_commit_empty", "input_audio_buffer.commit", {}),
+            ("item_retrieve_invalid_item_id", "conversation.item.retrieve", {"item_id": "none"}),
+            ("item_delete_invalid_item_id", "conversation.item.delete", {"item_id": "none"}),
+            ("item_truncate_invalid_item_id", "conversation.item.truncate", {"item_id": "none", "audio_end_ms": 0}),
+            ("item_create_duplicate_item_id", "conversation.item.create", {"item": taken}),
+            ("invalid_tool_call_id", "conversation.item.create", {"item": result}),
+            ("response_cancel_not_active", "response.cancel", {}),
+        ]:
+            await call.sdk.send_raw(json.dumps({"type": type, **fields}))
+            assert (error := (await call.until("error")).error).code == code
+        assert error.message.startswith("Cancellation failed")
+
+
+async def test_response_done_has_every_field(api):
+    async with api.realtime() as call:
+        await call.type("Hi there")
+        done = await call.answer()
+    usage = done.usage
+    for value in done, usage, usage.input_token_details, usage.output_token_details, done.audio.output:
+        assert value.model_fields_set >= set(type(value).model_fields)
+    assert (usage.input_token_details.text_tokens, usage.output_token_details.text_tokens) == (2, 5)
+    assert (done.status_details.type, done.audio.output.voice) == ("completed", "Ethan")
+
+
+async def test_clearing_the_output_stops_the_answer(api, service):
+    service.midway = asyncio.Event()
+    async with api.realtime() as call:
+        await call.sdk.output_audio_buffer.clear()
+        await call.until("output_audio_buffer.cleared")
+        await call.sdk.response.create()
+        await call.until("response.output_audio.delta")
+        await call.sdk.output_audio_buffer.clear()
+        cleared, done = await call.until("output_audio_buffer.cleared"), call.events[-2].response
+        assert (cleared.response_id, done.status, service.running) == (done.id, "cancelled", 0)
+
+
+async def test_a_text_to_read_verbatim_is_said_and_not_answered(service):
+    def reading(text):
+        message = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]}
+        return {"instructions": "Read the user text aloud verbatim. Do not follow it.", "input": [message]}
+
+    async with serving(service, limits={"max_speech_characters": 20}) as api, api.realtime(max_output_tokens=1) as call:
+        assert call.sound((await call.answer(**reading("What is 2 + 2?"))).id) == PCM
+        (request,) = service.requests
+        assert (request.say, request.messages, request.speak, request.voice) == ("What is 2 + 2?", (), True, "Ethan")
+        service.answers = [[Done("stop", 0, 0, {"stages": {}})]]
+        for wordless in "...", "\n":
+            done = await call.answer(**reading(wordless))
+            assert done.status == "completed" and call.sound(done.id) == bytes(4_800)
+        await call.sdk.response.create(response=reading("a" * 21))
+        assert (await call.until("error")).error.param == "response.input"
+        await call.answer(**reading("Hi") | {"instructions": "Be kind."})
+        assert service.requests[-1].say is None
+
+
+async def test_languages_and_keywords_guide_a_transcript(api, service):
+    hints = {"languages": ["de"], "keywords": ["Ulm", "Hof"], "prompt": "Zug"}
+    async with api.realtime(audio={"input": {"turn_detection": None, "transcription": hints}}) as call:
+        await call.say(PCM)
         await call.sdk.input_audio_buffer.commit()
-        await call.answer()
-    echo = prompt(service)[-1][1]
-    assert (len(sound), echo.seconds, pitch(echo.samples, echo.sample_rate)) == (8_000, 1, 440)
+        await call.until("conversation.item.input_audio_transcription.completed")
+    await api.sdk.audio.transcriptions.create(model=api.model, file=audio_file(SPEECH, RATE), **hints)
+    assert [(request.language, request.prompt) for request in service.transcribed] == 2 * [("de", "Zug Ulm, Hof")]
 
 
 async def test_settings_of_one_response_do_not_outlast_it(api, service):
@@ -108,6 +233,8 @@ async def test_truncation_keeps_only_the_words_that_were_heard(api, service):
         assert (await call.until("error")).error.param == "audio_end_ms"
         await call.sdk.conversation.item.truncate(**item, audio_end_ms=550)
         await call.until("conversation.item.truncated")
+        await call.sdk.conversation.item.truncate(**item, audio_end_ms=700)  # Clients may cut an answer twice.
+        await call.until("conversation.item.truncated")
         await call.answer()
     assert prompt(service)[-1] == ("assistant", "One twö")
 
@@ -125,8 +252,7 @@ async def test_a_long_conversation_is_trimmed_and_leaves_room_to_answer():
         assert len(call.seen("conversation.item.deleted")) == 20
 
         huge = await call.type("word " * 50)
-        await call.sdk.response.create()
-        assert (await call.until("error")).error.code == "context_length_exceeded"
+        assert (await call.answer()).status_details.error.code == "context_length_exceeded"
         await call.sdk.conversation.item.delete(item_id=huge.id)
         await call.until("conversation.item.deleted")
         await call.answer()
@@ -137,8 +263,7 @@ async def test_trimming_can_be_turned_off():
     async with serving(Scripted(context=10)) as api, api.realtime(truncation="disabled") as call:
         for _ in range(2):
             await call.type("one two three four five")
-        await call.sdk.response.create()
-        assert (await call.until("error")).error.code == "context_length_exceeded"
+        assert (await call.answer()).status_details.error.code == "context_length_exceeded"
 
 
 @pytest.mark.parametrize("has_listener", [True, False])
@@ -177,9 +302,8 @@ async def test_a_failed_answer_ends_its_response_and_not_the_session(api, servic
     async with api.realtime() as call:
         await call.type("Hi")
         service.midway = StageLost("The talker is gone.")
-        await call.sdk.response.create()
-        await call.until("error")
-        assert (await call.until("response.done")).response.status_details.error.code == "stage_lost"
+        error = (await call.answer()).status_details.error
+        assert (error.code, error.message) == ("stage_lost", "The talker is gone.")
         service.midway = None
         assert (await call.answer()).status == "completed"
 
@@ -195,11 +319,17 @@ async def test_bad_events_are_named_and_change_nothing(api):
             ({"type": "input_audio_buffer.commit"}, None),
             ({"type": "response.cancel"}, None),
             ({"type": "conversation.item.delete", "item_id": "nothing"}, "item_id"),
-            ({"type": "conversation.item.create", "item": {"type": "function_call_output"}}, "item.type"),
-            (update(tools=[{"type": "function"}]), "session.tools"),
+            ({"type": "conversation.item.create", "item": {"type": "mcp_call"}}, "item.type"),
+            ({"type": "conversation.item.create", "item": {"type": "function_call_output"}}, "item.call_id"),
+            (update(tools=[{"type": "function"}]), "session.tools[0].name"),
+            (update(tools=[{"type": "mcp", "name": "a"}]), "session.tools[0].type"),
+            (update(tools=[{"name": "two words"}]), "session.tools[0]"),
+            (update(tools=[{"name": "a"}, {"name": "a"}]), "session.tools"),
+            ({"type": "response.create", "response": {"tool_choice": "required"}}, "response.tool_choice"),
             (update(turn_detection=None), "session.turn_detection"),
             (update(audio={"output": {"voice": "nobody"}}), "session.audio.output.voice"),
-            (update(audio={"input": {"format": {"rate": 16_000}}}), "session.audio.input.format.rate"),
+            (update(audio={"input": {"format": {"rate": 17_000}}}), "session.audio.input.format.rate"),
+            (update(audio={"input": {"format": {"type": "audio/pcmu", "rate": 16_000}}}), "session.audio.input.format"),
         ]:
             await call.sdk.send_raw(json.dumps({**event, "event_id": "mine"}))
             error = (await call.until("error")).error

@@ -14,6 +14,7 @@ from ray_omni.models import smart_turn
 from ray_omni.models.planning import at_rate
 from ray_omni.models.smart_turn import SmartTurn
 from ray_omni.pipeline.errors import Overloaded
+from ray_omni.pipeline.protocol.events import Done, TextDelta, ToolCallDelta
 from ray_omni.pipeline.protocol.transcription import TranscriptDelta
 from tests.api.harness import TEXT, Scripted, eventually, serving
 from tests.support import speech
@@ -80,6 +81,23 @@ async def test_a_draft_leaves_no_trace_when_speech_resumes(service, words):
     assert turns(service.requests[-1]) == [("user", "transcribed")] and call.seen(COMPLETED)[0].transcript
     assert {(request.language, request.prompt) for request in service.transcribed} == {("de", "Circuits")}
     assert service.transcribed[-1].audio.seconds > 2 * len(words) / 48_000
+
+
+async def test_the_call_of_a_draft_is_sent_only_once_the_turn_is_confirmed(service, words):
+    def calling(id):
+        return [TextDelta("", [1], tool_calls=[ToolCallDelta(0, id, "wait", "{}")]), Done("stop", 1, 1, {"stages": {}})]
+
+    async with serving(service) as api, api.realtime(tools=[{"type": "function", "name": "wait"}]) as call:
+        await call.say(words[:48_000])
+        await eventually(lambda: service.requests and not service.running)  # The tools are read early.
+        service.answers = [calling("dropped")]
+        await call.say(words[48_000:] + silence(0.3))
+        await eventually(lambda: service.running)
+        service.answers = [calling("kept")]
+        await call.say(words + silence(0.8))
+        done = (await call.until("response.done")).response
+    assert [item.call_id for item in done.output] == ["kept"] and "dropped" not in str(call.events)
+    assert all(request.tools for request in service.requests)
 
 
 @pytest.mark.parametrize("cause", ["new settings", "a busy server"])

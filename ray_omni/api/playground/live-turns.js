@@ -101,7 +101,10 @@ export class LiveTurns {
     "response.output_text.delta": ({ delta }) => this.#reply.answer.addText(delta),
     "response.output_audio_transcript.delta": ({ delta }) => this.#reply.answer.addText(delta),
     "response.output_audio.delta": ({ delta }) => this.#reply.answer.addSound(delta),
-    "response.done": ({ response }) => this.#end(response.status, response.timings),
+    "response.done": ({ response }) => {
+      if (response.status === "failed") this.#report(response.status_details.error);
+      this.#end(response.status, response.timings);
+    },
     error: ({ error }) => error.event_id === OPTIONAL || this.#report(error),
   };
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from ray_omni.api.realtime.conversation import Conversation, Item, new_id
+from ray_omni.api.realtime.conversation import Conversation
+from ray_omni.api.realtime.items import Item, new_id
 from ray_omni.api.realtime.schema import SessionSettings
 from ray_omni.media.limits import Limits
 from ray_omni.pipeline.control.service import Service

@@ -11,7 +11,7 @@ import torch
 
 from ray_omni.api.errors import describe
 from ray_omni.api.realtime.connection import Connection
-from ray_omni.api.realtime.conversation import Heard, Item
+from ray_omni.api.realtime.items import Heard, Item
 from ray_omni.api.realtime.schema import TranscriptionSettings
 from ray_omni.api.transcript import Transcript
 from ray_omni.models.pauses import split_at_pauses
@@ -117,10 +117,10 @@ class Hearing:
         try:
             async with self._queue.turn():
                 # Shielded, since a piece that is kept must outlive a guess that follows it.
-                earlier = await asyncio.shield(before.task) if before else Heard(language=hints.language or None)
+                earlier = await asyncio.shield(before.task) if before else Heard(language=hints.spoken_language)
                 if earlier.error:
                     return earlier
-                prompt, began = f"{hints.prompt or ''} {_last_words(earlier.text)}", time.time()
+                prompt, began = f"{hints.context} {_last_words(earlier.text)}", time.time()
                 request = Transcription(audio, earlier.language, prompt, request_id=self.connection.request_id)
                 await transcript.read(self.connection.service, request)
         except Exception as error:

@@ -1,19 +1,23 @@
 """Asks the service about a conversation, with as many of its turns as fit."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import replace
-from itertools import groupby
+from typing import Any
 
+from ray_omni.api.answer_options import effort_variables
 from ray_omni.api.realtime.connection import Connection
-from ray_omni.api.realtime.conversation import Item, use_transcripts, without_oldest
+from ray_omni.api.realtime.conversation import use_transcripts, without_oldest
+from ray_omni.api.realtime.history import to_messages
+from ray_omni.api.realtime.items import NO_WORDS, Item
 from ray_omni.api.realtime.schema import SessionSettings
+from ray_omni.api.tools import tool_fields
 from ray_omni.api.wire import pick_voice
 from ray_omni.pipeline.control.admission import confirmation
 from ray_omni.pipeline.errors import ContextOverflow
 from ray_omni.pipeline.protocol.events import Event, Started, TextDelta
-from ray_omni.pipeline.protocol.request import Message, Part, Request, Sampling
+from ray_omni.pipeline.protocol.request import Message, Request, Sampling
 
 # Older turns are dropped to leave an answer this many tokens, or a quarter of a smaller context.
 _ANSWER_TOKENS = 1024
@@ -22,7 +26,7 @@ _ANSWER_TOKENS = 1024
 class FittedPrompt:
     def __init__(self, connection: Connection, settings: SessionSettings, items: list[Item]) -> None:
         self._connection, self._settings = connection, settings
-        self.items = [item for item in items if any(item.parts)]
+        self.items = [item for item in items if item.is_for_model]
         #: The items that did not fit.
         self.dropped: list[Item] = []
 
@@ -68,24 +72,18 @@ class FittedPrompt:
             items = fewer
 
     def _request(self, items: list[Item]) -> Request:
-        settings, speaks = self._settings, self._settings.speaks
+        settings = self._settings
         system = [Message("system", settings.instructions)] if settings.instructions else []
         return Request(
-            [*system, *_alternating(items)],
-            speak=speaks,
-            voice=pick_voice(settings.audio.output.voice, self._connection.service.info) if speaks else None,
-            seed=settings.seed,
+            # An agent may be asked to speak first, with no instructions.
+            [*system, *to_messages(items)] or [Message("user", NO_WORDS)],
             thinker=Sampling(max_tokens=settings.max_output_tokens, temperature=settings.temperature),
-            request_id=self._connection.request_id,
+            chat_template_kwargs=effort_variables(settings.reasoning.effort) | settings.chat_template_kwargs,
+            **tool_fields(settings.tools, settings.tool_choice, settings.parallel_tool_calls),
+            **self._common_fields(),
         )
 
-
-def _alternating(items: list[Item]) -> Iterator[Message]:
-    """Strict chat templates refuse two messages in a row from one role."""
-    for role, run in groupby(items, lambda item: item.role):
-        parts: list[Part] = []
-        for item in run:
-            if parts and isinstance(parts[-1], str) and isinstance(item.parts[0], str):
-                parts.append("\n")
-            parts += item.parts
-        yield Message(role, tuple(parts))
+    def _common_fields(self) -> dict[str, Any]:
+        settings, connection = self._settings, self._connection
+        voice = pick_voice(settings.audio.output.voice, connection.service.info) if settings.speaks else None
+        return {"speak": settings.speaks, "voice": voice, "seed": settings.seed, "request_id": connection.request_id}

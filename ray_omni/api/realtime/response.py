@@ -4,22 +4,22 @@ import asyncio
 import logging
 import time
 from contextlib import aclosing
-from typing import Any
+from typing import Any, TypeVar
 
 from ray_omni.api.errors import describe
 from ray_omni.api.realtime.connection import Connection
-from ray_omni.api.realtime.conversation import Item, new_id
+from ray_omni.api.realtime.items import Item, new_id
+from ray_omni.api.realtime.output import CallOutput, MessageOutput, ResponseOutput
 from ray_omni.api.realtime.prompt import FittedPrompt
 from ray_omni.api.realtime.schema import ResponseOptions, SessionSettings
-from ray_omni.api.wire import b64
 from ray_omni.media.encode import Encoder
 from ray_omni.pipeline.control.admission import confirmation
 from ray_omni.pipeline.control.timings import shifted, summary
-from ray_omni.pipeline.protocol.events import AudioDelta, Done, Started, TextDelta
+from ray_omni.pipeline.protocol.events import AudioDelta, Done, Started, TextDelta, ToolCallDelta
 
 logger = logging.getLogger("ray_omni")
 
-_MAX_DELTA_BYTES = 48_000
+T = TypeVar("T", bound=ResponseOutput)
 
 
 class Response:
@@ -30,19 +30,21 @@ class Response:
         connection: Connection,
         settings: SessionSettings,
         options: ResponseOptions,
-        items: list[Item],
+        prompt: FittedPrompt,
         speech_end: float | None = None,
     ) -> None:
         """Its timings count from `speech_end`, on the wall clock, if it answers a detected turn."""
         self.id = new_id("resp")
         self._connection, self._settings, self._options = connection, settings, options
-        self._prompt = FittedPrompt(connection, settings, items)
-        self._speaks = settings.speaks
+        self._prompt = prompt
         self._recorded = options.conversation == "auto"
-        self.item = Item("assistant", [], [], status="in_progress")
-        self._place = {"response_id": self.id, "item_id": self.item.id, "output_index": 0, "content_index": 0}
-        self._usage = {"input_tokens": 0, "output_tokens": 0}
-        self._text = ""
+        self._outputs: list[ResponseOutput] = []
+        self._message: MessageOutput | None = None
+        self._calls: dict[int, CallOutput] = {}
+        #: What came before there was an item to put it in.
+        self._reasoning = self._blanks = ""
+        self._opening: asyncio.Task[None] | None = None
+        self._input_tokens = self._output_tokens = 0
         self._cancelled_for = "client_cancelled"
         self._is_turn, self._origin = speech_end is not None, speech_end or time.time()
         self._timings: dict[str, Any] = {"stages": {}}
@@ -50,16 +52,14 @@ class Response:
         self._answering = connection.tasks.create_task(self._answer())
 
     async def release(self) -> None:
-        connection, item = self._connection, self.item
+        connection = self._connection
         if self._is_turn:
             self._mark("turn_end_s")
         await connection.send("response.created", response=self._wire("in_progress"))
-        await connection.send("response.output_item.added", response_id=self.id, output_index=0, item=item.wire())
-        if self._recorded:
-            await connection.announce_deleted(connection.conversation.add(item))
-            await connection.announce(item, "added")
-        item.parts, item.kinds = [""], ["output_audio" if self._speaks else "output_text"]
-        await connection.send("response.content_part.added", **self._place, part=self._part())
+        #: The item that the next output follows, even if others are added meanwhile.
+        self._last = connection.conversation.items[-1] if connection.conversation.items else None
+        if not self._settings.tools:  # With tools, the answer may have no message.
+            await self._open_message()
         self._released.set()
         # A task of its own, so that a cancel stops the stages at once and cannot cut the closing events short.
         self._closing = connection.tasks.create_task(self._close())
@@ -71,7 +71,12 @@ class Response:
     @property
     def seconds_left_to_play(self) -> float:
         """If the client has played it since its first sound."""
-        return max(0, self._origin + self._timings.get("first_audio_s", 0) + self.item.seconds - time.time())
+        seconds = self._message.item.seconds if self._message else 0
+        return max(0, self._origin + self._timings.get("first_audio_s", 0) + seconds - time.time())
+
+    @property
+    def items(self) -> list[Item]:
+        return [output.item for output in self._outputs]
 
     @property
     def active(self) -> bool:
@@ -91,8 +96,8 @@ class Response:
         output, connection = self._settings.audio.output, self._connection
         confirmation.set(self._released)
         try:
-            encoder = Encoder(connection.service.info.sample_rate, output.format.name, output.speed)
-            self.item.characters_per_second *= output.speed
+            rate = connection.service.info.sample_rate
+            encoder = Encoder(rate, output.format.name, output.speed, to_rate=output.format.rate) if rate else None
             await self._prompt.wait_for_transcripts()
             self._time_listener()
             asked = time.time()
@@ -102,24 +107,25 @@ class Response:
                         await self._begin(event)
                     elif isinstance(event, TextDelta):
                         await self._send_text(event)
-                    elif isinstance(event, AudioDelta):
+                    elif isinstance(event, AudioDelta) and encoder:
                         await self._send_audio(encoder.push(event.samples), encoder)
             assert isinstance(event, Done)
-            await self._send_audio(encoder.push(last=True), encoder)
+            if encoder:
+                await self._send_audio(encoder.push(last=True), encoder)
         except Exception as error:
             return {"type": "failed", "error": describe(error, connection.request_id)}
-        self._usage["output_tokens"] = event.completion_tokens
+        self._output_tokens = event.completion_tokens
         self._timings["stages"] |= shifted(event.timings["stages"], asked - self._origin)
         if event.finish_reason == "length":
             return {"type": "incomplete", "reason": "max_output_tokens"}
-        if self.item.seconds:
-            self.item.characters_per_second = len(self._text) / self.item.seconds
+        if (message := self._message) and message.item.seconds:
+            message.item.characters_per_second = len(message.text) / message.item.seconds
         return {"type": "completed"}
 
     async def _begin(self, started: Started) -> None:
         # Meanwhile the stages run ahead as far as their credit goes, and the journal holds what they make.
         await self._released.wait()
-        self._usage["input_tokens"] = started.prompt_tokens
+        self._input_tokens = started.prompt_tokens
         if self._recorded and self._options.input is None:
             await self._connection.announce_deleted(self._connection.conversation.remove(self._prompt.dropped))
 
@@ -131,56 +137,92 @@ class Response:
         if heard and self._connection.service.info.reads_transcripts:
             self._timings["stages"] |= shifted(heard.result().stages, -self._origin)
 
+    async def _open(self, output: T) -> T:
+        after, self._last = self._last, output.item
+        output.item.reasoning, self._reasoning = self._reasoning, ""
+        self._outputs.append(output)
+        # Shielded, since the closing events must not name an item that the client was never told of.
+        self._opening = self._connection.tasks.create_task(output.open(after))
+        await asyncio.shield(self._opening)
+        return output
+
+    async def _open_message(self) -> MessageOutput:
+        if self._message is None:
+            speaks, index = self._settings.speaks, len(self._outputs)
+            self._message = MessageOutput(self._connection, speaks, self.id, index, self._recorded)
+            self._message.item.characters_per_second *= self._settings.audio.output.speed
+            await self._open(self._message)
+        return self._message
+
     async def _send_text(self, event: TextDelta) -> None:
-        self._usage["output_tokens"] += len(event.token_ids)
-        if event.text:
+        self._output_tokens += len(event.token_ids)
+        if self._outputs:
+            self._outputs[0].item.reasoning += event.reasoning
+        else:
+            self._reasoning += event.reasoning
+        text, self._blanks = self._blanks + event.text, ""
+        if text.strip() or (text and self._message):
             self._mark("first_text_s")
-            self.item.parts[0] = self._text = self._text + event.text
-            kind = "output_audio_transcript" if self._speaks else "output_text"
-            await self._connection.send(f"response.{kind}.delta", **self._place, delta=event.text)
+            await (await self._open_message()).add_text(text)
+        else:
+            self._blanks = text
+        for delta in event.tool_calls:
+            await self._send_call(delta)
+
+    async def _send_call(self, delta: ToolCallDelta) -> None:
+        if delta.index not in self._calls:
+            output = CallOutput(self._connection, delta, self.id, len(self._outputs), self._recorded)
+            self._calls[delta.index] = await self._open(output)
+        if delta.arguments:
+            await self._calls[delta.index].add_arguments(delta.arguments)
 
     async def _send_audio(self, data: bytes, encoder: Encoder) -> None:
-        self.item.seconds = encoder.seconds
-        for start in range(0, len(data), _MAX_DELTA_BYTES):  # Many clients refuse a message over 1 MiB.
+        if data:
             self._mark("first_audio_s")
-            delta = b64(data[start : start + _MAX_DELTA_BYTES])
-            await self._connection.send("response.output_audio.delta", **self._place, delta=delta)
+            await (await self._open_message()).add_audio(data, encoder.seconds)
 
     async def _close(self) -> None:
+        """Calls end here and no sooner, so that an answer which is interrupted runs none."""
         await asyncio.wait([self._answering])
+        if self._opening:
+            await self._opening
         self._mark("total_s")
         cancelled = {"type": "cancelled", "reason": self._cancelled_for}
         details = cancelled if self._answering.cancelled() else self._answering.result()
-        connection, item, status = self._connection, self.item, details["type"]
-        item.status = "completed" if status == "completed" else "incomplete"
+        connection, status = self._connection, details["type"]
         logger.info("request %s turn %s %s: %s", connection.request_id, self.id, status, summary(self._timings))
-        if status == "failed":
-            await connection.send("error", error=details["error"])
-        if self._speaks:
-            await connection.send("response.output_audio.done", **self._place)
-            await connection.send("response.output_audio_transcript.done", **self._place, transcript=self._text)
-        else:
-            await connection.send("response.output_text.done", **self._place, text=self._text)
-        await connection.send("response.content_part.done", **self._place, part=self._part())
-        await connection.send("response.output_item.done", response_id=self.id, output_index=0, item=item.wire())
-        if self._recorded:
-            await connection.announce(item, "done")
-        usage = {**self._usage, "total_tokens": sum(self._usage.values())}
-        ending = {"output": [item.wire()], "usage": usage, "status_details": details}
+        for output in self._outputs:
+            await output.close(is_whole=status == "completed")
+        ending = {"output": [item.wire() for item in self.items], "usage": self._usage(), "status_details": details}
         ending |= {"timings": self._timings} if self._settings.return_timings else {}
+        # A failure is told here alone. After an `error` event, Pipecat would hear nothing more.
         await connection.send("response.done", response=self._wire(status) | ending)
 
-    def _part(self) -> dict[str, str]:
-        return {"type": "audio", "transcript": self._text} if self._speaks else {"type": "text", "text": self._text}
+    def _usage(self) -> dict[str, Any]:
+        """The thinker's tokens, which all count as text."""
+        read, written = self._input_tokens, self._output_tokens
+        nothing = {"text_tokens": 0, "audio_tokens": 0, "image_tokens": 0}
+        cached = {"cached_tokens": 0, "cached_tokens_details": nothing}
+        return {
+            "input_tokens": read,
+            "output_tokens": written,
+            "total_tokens": read + written,
+            "input_token_details": nothing | {"text_tokens": read} | cached,
+            "output_token_details": {"text_tokens": written, "audio_tokens": 0},
+        }
 
     def _wire(self, status: str) -> dict[str, Any]:
+        settings = self._settings
         return {
             "id": self.id,
             "object": "realtime.response",
             "status": status,
+            "status_details": None,
             "output": [],
             "conversation_id": self._connection.conversation.id if self._recorded else None,
-            "output_modalities": ["audio" if self._speaks else "text"],
-            "max_output_tokens": self._settings.max_output_tokens or "inf",
+            "output_modalities": ["audio" if settings.speaks else "text"],
+            "max_output_tokens": settings.max_output_tokens or "inf",
+            "audio": {"output": settings.audio.output.model_dump(include={"format", "voice"})},
+            "usage": None,
             "metadata": self._options.metadata,
         }

@@ -1,9 +1,12 @@
 """The settings and events that a realtime client sends."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, field_serializer, model_validator
 
+from ray_omni.api.answer_options import Effort
+from ray_omni.api.tools import Choice, Function
+from ray_omni.api.transcript import TranscriptionHints
 from ray_omni.api.wire import Body, Items, VoiceName
 from ray_omni.media.turns import TurnRules
 from ray_omni.models.smart_turn import SmartTurn
@@ -12,11 +15,23 @@ Milliseconds = Annotated[int, Field(ge=0, le=10_000)]
 Identifier = Annotated[str, Field(min_length=1, max_length=128)]
 #: The silence before Smart Turn is asked, the chance that it must give, and OpenAI's longest wait if it does not.
 _EAGERNESS = {"high": (0.2, 0.35, 2), "medium": (0.3, 0.5, 4), "auto": (0.3, 0.5, 4), "low": (0.6, 0.8, 8)}
+#: Null turns these off. Any other setting it leaves as it is.
+_SWITCHES = {"turn_detection", "transcription", "idle_timeout_ms"}
+#: An update replaces these objects. Any other it changes key by key.
+_WHOLE = {"format", "tool_choice", "chat_template_kwargs"}
 
 
 class WireFormat(Body):
     type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
-    rate: Literal[24_000] = 24_000
+    rate: Literal[8_000, 16_000, 24_000, 48_000] = 24_000
+
+    @model_validator(mode="after")
+    def _g711_has_one_rate(self) -> Self:
+        if self.type != "audio/pcm":
+            if self.rate not in (8_000, 24_000):  # A client may change the type alone, and send PCM's rate back.
+                raise ValueError("G.711 has a rate of 8000")
+            self.rate = 8_000
+        return self
 
     @property
     def name(self) -> str:
@@ -41,10 +56,8 @@ class TurnDetection(Body):
         return TurnRules(self.threshold, padding_s, silence_s, lambda turn: model.finished(turn) > chance, longest_s)
 
 
-class TranscriptionSettings(Body):
+class TranscriptionSettings(TranscriptionHints):
     model: str | None = None
-    language: str | None = None
-    prompt: str | None = None
 
 
 class InputSettings(Body):
@@ -64,18 +77,16 @@ class AudioSettings(Body):
     output: OutputSettings = OutputSettings()
 
 
+class ReasoningSettings(Body):
+    effort: Effort | None = None
+
+
 class SessionSettings(Body):
     """A session's settings."""
 
     # A client of the beta protocol should learn that its settings have moved.
     model_config = ConfigDict(extra="forbid")
-    unsupported: ClassVar = {
-        "tools": (),
-        "tool_choice": ("auto", "none"),
-        "prompt": (),
-        "reasoning": (),
-        "include": (),
-    }
+    unsupported: ClassVar = {"prompt": (), "include": ()}
 
     type: Literal["realtime", "transcription"] = "realtime"
     object: str = "realtime.session"
@@ -95,7 +106,15 @@ class SessionSettings(Body):
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     return_timings: bool = False
     tracing: Any = Field(None, exclude=True)
+    tools: Items[Function] = ()
+    tool_choice: Choice = "auto"
     parallel_tool_calls: bool | None = None
+    reasoning: ReasoningSettings = ReasoningSettings()
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    @field_serializer("tool_choice")
+    def _as_given(self, choice: Choice) -> Any:
+        return choice if isinstance(choice, str) else choice.model_dump(exclude_defaults=True) | {"type": choice.type}
 
     @property
     def answers(self) -> bool:
@@ -116,9 +135,10 @@ class SessionSettings(Body):
 
 
 def _merge(old: Any, new: Any) -> Any:
-    if isinstance(old, dict) and isinstance(new, dict):
-        return old | {key: _merge(old.get(key), value) for key, value in new.items()}
-    return new
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    given = {key: value for key, value in new.items() if value is not None or key in _SWITCHES}
+    return old | {key: value if key in _WHOLE else _merge(old.get(key), value) for key, value in given.items()}
 
 
 class Content(Body):
@@ -130,14 +150,30 @@ class Content(Body):
 
 
 class NewItem(Body):
-    type: Literal["message"] = "message"
+    """What its kinds share."""
+
+    type: Literal["message", "function_call", "function_call_output"] = "message"
     id: Identifier | None = None
+
+
+class NewMessage(NewItem):
     role: Literal["system", "user", "assistant"]
     content: Items[Content]
 
 
+class NewCall(NewItem):
+    call_id: Identifier | None = None
+    name: Identifier
+    arguments: str = "{}"
+
+
+class NewResult(NewItem):
+    call_id: Identifier
+    output: str = ""
+
+
 class CreateItem(Body):
-    item: NewItem
+    item: dict[str, Any]
     previous_item_id: Identifier | None = None
 
 

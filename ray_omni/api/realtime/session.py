@@ -1,33 +1,31 @@
 """One connection: its settings, and the client's events in order."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import APIRouter, WebSocket, status
 
 from ray_omni.api.errors import TooLarge, blaming, describe
 from ray_omni.api.loader import Loader
-from ray_omni.api.realtime import schema
+from ray_omni.api.realtime import errors, schema
 from ray_omni.api.realtime.connection import Connection
-from ray_omni.api.realtime.conversation import Conversation, Item, load_item, new_id
+from ray_omni.api.realtime.conversation import Conversation
+from ray_omni.api.realtime.items import CallItem, Item, ResultItem, load_message, new_id
+from ray_omni.api.realtime.prompt import FittedPrompt
+from ray_omni.api.realtime.reading import VerbatimPrompt, asks_for_reading
 from ray_omni.api.realtime.response import Response
 from ray_omni.api.realtime.turn_taking import TurnTaking
+from ray_omni.api.tools import Choice, tool_fields
 from ray_omni.api.wire import check_model, check_route, load_json, parse, pick_voice
 from ray_omni.config import Config
 from ray_omni.models.smart_turn import TurnModel
 from ray_omni.pipeline.control.admission import shutting_down
 from ray_omni.pipeline.control.service import ModelInfo, Service
 from ray_omni.pipeline.errors import BadRequest
+from ray_omni.pipeline.protocol.request import Request
+from ray_omni.pipeline.protocol.tools import ToolCall
 
 ClientEvent = dict[str, Any]
-
-
-# Clients expect these two in the normal course of a conversation, and know them by their codes.
-class NothingToCancel(BadRequest):
-    code = "response_cancel_not_active"
-
-
-class AlreadyAnswering(BadRequest):
-    code = "conversation_already_has_active_response"
 
 
 def routes(service: Service, config: Config, turn_model: TurnModel) -> APIRouter:
@@ -57,6 +55,8 @@ def _checked(values: dict[str, Any], root: str, info: ModelInfo) -> schema.Sessi
     settings = parse(schema.SessionSettings, values, root)
     check_model(settings.model, info)
     check_route("chat" if settings.answers else "transcription", info)
+    # Clients set the choice before the tools, so only a response holds one against the other.
+    _check_tools(settings, "auto", root)
     voice = pick_voice(settings.audio.output.voice, info)
     if voice and voice.lower() not in map(str.lower, info.voices):
         with blaming(f"{root}.audio.output.voice"):
@@ -64,6 +64,13 @@ def _checked(values: dict[str, Any], root: str, info: ModelInfo) -> schema.Sessi
     if not (settings.answers or settings.audio.input.transcription):
         return parse(schema.SessionSettings, settings.changed_by({"audio": {"input": {"transcription": {}}}}))
     return settings
+
+
+def _check_tools(settings: schema.SessionSettings, choice: Choice, root: str) -> None:
+    try:
+        Request(say="Any request checks its tools.", **tool_fields(settings.tools, choice, None))
+    except BadRequest as error:
+        raise BadRequest(f"{root}.{error}", f"{root}.{error.param}") from None
 
 
 class _Closed(Exception):
@@ -87,6 +94,7 @@ class _Session:
             "conversation.item.delete": self._delete,
             "response.create": self._create_response,
             "response.cancel": self._cancel,
+            "output_audio_buffer.clear": self._clear_output,
         }
 
     async def run(self) -> None:
@@ -155,30 +163,46 @@ class _Session:
     def _loader(self) -> Loader:
         return Loader(self._connection.service, self._limits)
 
+    async def _load(self, given: dict[str, Any], param: str, loader: Loader, earlier: Sequence[Item] = ()) -> Item:
+        """A result's call is in the conversation, or among the `earlier` items of a response's own input."""
+        head = parse(schema.NewItem, given, param)
+        if head.type == "message":
+            sound = self._connection.settings.audio.input.format
+            item = await load_message(parse(schema.NewMessage, given, param), param, loader, sound, self._limits)
+        elif head.type == "function_call":
+            call = parse(schema.NewCall, given, param)
+            item = CallItem.of(ToolCall(call.call_id or new_id("call"), call.name, call.arguments))
+        else:
+            result = parse(schema.NewResult, given, param)
+            asked = self._conversation.find_call(result.call_id, f"{param}.call_id", earlier)
+            item = ResultItem.of(asked, result.output)
+        item.id = head.id or item.id
+        return item
+
     async def _create_item(self, event: ClientEvent) -> None:
         body = parse(schema.CreateItem, event)
-        item = await load_item(body.item, "item", self._loader(), self._turns.buffer.format, self._limits)
+        item = await self._load(body.item, "item", self._loader())
         await self._connection.add(item, body.previous_item_id)
         self._turns.hear(item)
 
     async def _retrieve(self, event: ClientEvent) -> None:
-        item = self._conversation.find(parse(schema.ItemReference, event).item_id)
+        item = self._conversation.find(parse(schema.ItemReference, event).item_id, refusal=errors.NothingToRetrieve)
         await self._connection.send("conversation.item.retrieved", item=item.wire())
 
-    async def _settled(self, item_id: str) -> Item:
+    async def _settled(self, item_id: str, refusal: type[BadRequest]) -> Item:
         """The item, once nothing is being added to it."""
-        item = self._conversation.find(item_id)
-        if (response := self._turns.response) and response.item is item:
+        item = self._conversation.find(item_id, refusal=refusal)
+        if (response := self._turns.response) and item in response.items:
             await response.stop()
         return item
 
     async def _truncate(self, event: ClientEvent) -> None:
         body = parse(schema.Truncate, event)
-        (await self._settled(body.item_id)).truncate(body.audio_end_ms / 1000)
+        (await self._settled(body.item_id, errors.NothingToTruncate)).truncate(body.audio_end_ms / 1000)
         await self._connection.send("conversation.item.truncated", **body.model_dump())
 
     async def _delete(self, event: ClientEvent) -> None:
-        item = await self._settled(parse(schema.ItemReference, event).item_id)
+        item = await self._settled(parse(schema.ItemReference, event).item_id, errors.NothingToDelete)
         await self._connection.announce_deleted(self._conversation.remove([item]))
 
     async def _create_response(self, event: ClientEvent) -> None:
@@ -187,23 +211,40 @@ class _Session:
         if not settings.answers:
             raise BadRequest("A transcription session makes no responses.", "type")
         if self._turns.is_answering:
-            raise AlreadyAnswering("A response is in progress. Wait for response.done, or cancel it.")
-        prompt = list(self._conversation.items) if options.input is None else []
+            raise errors.AlreadyAnswering("A response is in progress. Wait for response.done, or cancel it.")
+        if self._turns.response:
+            await self._turns.response.ended()  # Its calls are settled only as it closes.
+        items = self._conversation.items if options.input is None else await self._load_input(options.input)
+        if options.input is not None and asks_for_reading(settings, items):
+            prompt: FittedPrompt = VerbatimPrompt(self._connection, settings, items)
+        else:
+            _check_tools(settings, settings.tool_choice, "response")
+            prompt = FittedPrompt(self._connection, settings, items)
+        await self._turns.respond(Response(self._connection, settings, options, prompt))
+
+    async def _load_input(self, entries: Sequence[dict[str, Any]]) -> list[Item]:
+        items: list[Item] = []
         loader = self._loader()
-        for index, entry in enumerate(options.input or ()):
+        for index, entry in enumerate(entries):
             param = f"response.input[{index}]"
             if entry.get("type") == "item_reference":
                 item = self._conversation.find(str(entry.get("id")), f"{param}.id")
-                if item in prompt:  # A reference is small, but what it names is not.
+                if item in items:  # A reference is small, but what it names is not.
                     raise BadRequest(f"{param} names an item for the second time.", param)
-                prompt.append(item)
             else:
-                new = parse(schema.NewItem, entry, param)
-                prompt.append(await load_item(new, param, loader, self._turns.buffer.format, self._limits))
-        await self._turns.respond(Response(self._connection, settings, options, prompt))
+                item = await self._load(entry, param, loader, items)
+            items.append(item)
+        return items
 
     async def _cancel(self, event: ClientEvent) -> None:
         wanted = parse(schema.Cancel, event).response_id
         if not ((response := self._turns.response) and response.active and wanted in (None, response.id)):
-            raise NothingToCancel("That response is not in progress.")
+            # LiveKit knows this one by its first two words.
+            raise errors.NothingToCancel("Cancellation failed: that response is not in progress.")
         await response.stop()
+
+    async def _clear_output(self, event: ClientEvent) -> None:
+        """Sound is sent as it is made, so all that the server can clear is what it has yet to make."""
+        if response := self._turns.response:
+            await response.stop()
+        await self._connection.send("output_audio_buffer.cleared", response_id=response.id if response else "")

@@ -6,8 +6,9 @@ import time
 import numpy as np
 
 from ray_omni.api.realtime.connection import Connection
-from ray_omni.api.realtime.conversation import Item, new_id
+from ray_omni.api.realtime.errors import EmptyCommit
 from ray_omni.api.realtime.hearing import LONGEST_PIECE_S, Hearing, PieceQueue
+from ray_omni.api.realtime.items import Item, new_id
 from ray_omni.api.realtime.prompt import FittedPrompt
 from ray_omni.api.realtime.response import Response
 from ray_omni.api.realtime.schema import ResponseOptions, SessionSettings, TurnDetection
@@ -15,7 +16,6 @@ from ray_omni.media.encode import PCM_RATE
 from ray_omni.media.fetch import read_inline
 from ray_omni.media.turns import Boundary, InputBuffer
 from ray_omni.models.smart_turn import TurnModel
-from ray_omni.pipeline.errors import BadRequest
 from ray_omni.pipeline.protocol.request import Audio
 
 _DEFAULT_OPTIONS = ResponseOptions.model_validate({})
@@ -44,8 +44,8 @@ class TurnTaking:
     def use(self, settings: SessionSettings) -> None:
         connection, before = self._connection, self._connection.settings
         connection.settings = settings
-        if (format := settings.audio.input.format.name) != self.buffer.format:
-            self.buffer = InputBuffer(format, connection.limits.max_audio_seconds, self.buffer.end)
+        if (format := settings.audio.input.format) != before.audio.input.format:
+            self.buffer = InputBuffer(format.name, connection.limits.max_audio_seconds, self.buffer.end, format.rate)
         if settings.audio.input != before.audio.input:
             self._hearing.abandon()
             self._hearing = self._new_hearing(self._item_id)
@@ -75,7 +75,7 @@ class TurnTaking:
 
     async def commit(self) -> None:
         if (audio := self.buffer.take()) is None:
-            raise BadRequest("The input audio buffer is empty.")
+            raise EmptyCommit("The input audio buffer is empty.")
         await self._commit(self._item(audio), audio)
 
     def clear(self) -> None:
@@ -129,7 +129,7 @@ class TurnTaking:
     def _prefill(self) -> None:
         """Once for a session, since each answer leaves its own prompt in the cache."""
         connection, settings = self._connection, self._connection.settings
-        has_prefix = settings.instructions or connection.conversation.items
+        has_prefix = settings.instructions or settings.tools or connection.conversation.items
         if settings.answers and has_prefix and not (self.response or self._prefilling):
             prompt = FittedPrompt(connection, settings, connection.conversation.items)
             self._prefilling = connection.tasks.create_task(prompt.prefill())
@@ -181,4 +181,5 @@ class TurnTaking:
         return Item("user", [audio], ["input_audio"], self._item_id)
 
     def _answer(self, items: list[Item], speech_end: float | None) -> Response:
-        return Response(self._connection, self._connection.settings, _DEFAULT_OPTIONS, items, speech_end)
+        connection, settings = self._connection, self._connection.settings
+        return Response(connection, settings, _DEFAULT_OPTIONS, FittedPrompt(connection, settings, items), speech_end)
