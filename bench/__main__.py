@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 from bench.bursts import bursts, growth
 from bench.comparison import Comparison, Setup, Side
+from bench.grammar import grammar
 from bench.hearing import hearing
 from bench.overheads import overhead, scale, transfer
 from bench.realtime import conversation
@@ -22,7 +23,7 @@ from ray_omni.load import spread
 SCENARIOS = {
     scenario.__name__: scenario
     for scenario in (
-        *(conversation, hearing, qwen3, qwen25, cpu, int8),
+        *(conversation, hearing, qwen3, qwen25, cpu, int8, grammar),
         *(overhead, transfer, scale, first_audio, split, failover, bursts, growth),
     )
 }

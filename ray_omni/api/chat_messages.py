@@ -74,7 +74,7 @@ class SpokenTurn(Body):
     id: str
 
 
-class Call(Body):
+class EarlierCall(Body):
     type: Literal["function"] = "function"
     id: str
     name: str
@@ -87,7 +87,7 @@ class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Items[ContentPart], BeforeValidator(_as_parts)] = ()
     audio: SpokenTurn | None = None
-    tool_calls: Items[Annotated[Call, BeforeValidator(flattened)]] = ()
+    tool_calls: Items[Annotated[EarlierCall, BeforeValidator(flattened)]] = ()
     tool_call_id: str | None = None
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
 

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from ray_omni.api.answer_options import (
     TEXT_FORMAT,
     Effort,
-    Format,
+    ResponseFormat,
     TopLogprobs,
     Verbosity,
     effort_variables,
@@ -97,7 +97,7 @@ class ChatBody(SamplingBody):
     tools: Items[Function] = ()
     tool_choice: Choice = "auto"
     parallel_tool_calls: bool = True
-    response_format: Format = TEXT_FORMAT
+    response_format: ResponseFormat = TEXT_FORMAT
     reasoning_effort: Effort | None = None
     verbosity: Verbosity = "medium"
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)

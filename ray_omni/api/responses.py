@@ -31,7 +31,9 @@ def routes(service: Service, config: Config) -> APIRouter:
         check_route("chat", service.info)
         body = parse(ResponsesBody, load_json(await http.body()))
         check_model(body.model, service.info)
-        answer = _Answer(service, body, await body.to_request(Loader(service, config.limits), http.state.request_id))
+        answer = _Responding(
+            service, body, await body.to_request(Loader(service, config.limits), http.state.request_id)
+        )
         if body.stream:
             return Streamed(answer.stream())
         async with aclosing(answer.events()) as events:
@@ -42,10 +44,10 @@ def routes(service: Service, config: Config) -> APIRouter:
     return router
 
 
-class _Answer:
+class _Responding:
     def __init__(self, service: Service, body: ResponsesBody, request: Request) -> None:
         self._service, self._request = service, request
-        self._output = _Output()
+        self._output = _OutputItems()
         self._head = {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
@@ -102,7 +104,7 @@ class _Answer:
         return _event(step, response=self._head | {"status": status, "output": self._output.items, **more})
 
 
-class _Output:
+class _OutputItems:
     """The answer's items. Only the last is open."""
 
     def __init__(self) -> None:

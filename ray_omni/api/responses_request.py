@@ -8,13 +8,13 @@ from pydantic import BeforeValidator
 from ray_omni.api.answer_options import (
     TEXT_FORMAT,
     Effort,
-    Format,
+    ResponseFormat,
     TopLogprobs,
     Verbosity,
     effort_variables,
     with_verbosity,
 )
-from ray_omni.api.chat_messages import Call, ChatMessage, ContentPart, Source, load_messages
+from ray_omni.api.chat_messages import ChatMessage, ContentPart, EarlierCall, Source, load_messages
 from ray_omni.api.errors import renaming
 from ray_omni.api.loader import Loader
 from ray_omni.api.tools import Choice, Function, tool_fields
@@ -26,7 +26,7 @@ from ray_omni.pipeline.protocol.request import Message, Request, Sampling
 WIRE_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "schema": "text.format"}
 
 
-class _Part(Body):
+class _InputPart(Body):
     unsupported: ClassVar = {"file_id": ()}
 
     type: Literal["input_text", "output_text", "reasoning_text", "refusal", "input_image", "input_audio"]
@@ -44,11 +44,11 @@ class _Part(Body):
 
 
 _Parts = Annotated[
-    Items[_Part], BeforeValidator(lambda v: [{"type": "input_text", "text": v}] if isinstance(v, str) else v)
+    Items[_InputPart], BeforeValidator(lambda v: [{"type": "input_text", "text": v}] if isinstance(v, str) else v)
 ]
 
 
-class _Item(Body):
+class _InputItem(Body):
     type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: _Parts = ()
@@ -65,7 +65,7 @@ class _Item(Body):
 
 
 class _Text(Body):
-    format: Format = TEXT_FORMAT
+    format: ResponseFormat = TEXT_FORMAT
     verbosity: Verbosity = "medium"
 
 
@@ -88,7 +88,7 @@ class ResponsesBody(Body):
 
     model: str | None = None
     input: Annotated[
-        Items[_Item], BeforeValidator(lambda v: [{"role": "user", "content": v}] if isinstance(v, str) else v)
+        Items[_InputItem], BeforeValidator(lambda v: [{"role": "user", "content": v}] if isinstance(v, str) else v)
     ]
     instructions: str | None = None
     tools: Items[Function] = ()
@@ -137,7 +137,7 @@ class ResponsesBody(Body):
             if answer is None:
                 yield where, (answer := ChatMessage.model_construct(role="assistant"))
             if item.type == "function_call":
-                answer.tool_calls += (Call(id=str(item.call_id), name=str(item.name), arguments=item.arguments),)
+                answer.tool_calls += (EarlierCall(id=str(item.call_id), name=str(item.name), arguments=item.arguments),)
             elif item.type == "reasoning":
                 answer.reasoning += "".join(part.text for part in item.content)
             else:

@@ -29,7 +29,7 @@ class _Function(Body):
 Function = Annotated[_Function, BeforeValidator(flattened)]
 
 
-class _Choice(Body):
+class _NamedChoice(Body):
     type: Literal["function", "allowed_tools"] = "function"
     name: str | None = None
     mode: Literal["auto", "none", "required"] = "auto"
@@ -39,13 +39,13 @@ class _Choice(Body):
 def _checked_choice(value: Any) -> Any:
     """A union's own errors would name its members as if they were fields."""
     if isinstance(value, dict):
-        return _Choice.model_validate(flattened(value))
-    if not (isinstance(value, _Choice) or value in ("auto", "none", "required")):
+        return _NamedChoice.model_validate(flattened(value))
+    if not (isinstance(value, _NamedChoice) or value in ("auto", "none", "required")):
         raise ValueError("Input should be 'auto', 'none', 'required' or an object that names a function")
     return value
 
 
-Choice = Annotated[Literal["auto", "none", "required"] | _Choice, BeforeValidator(_checked_choice)]
+Choice = Annotated[Literal["auto", "none", "required"] | _NamedChoice, BeforeValidator(_checked_choice)]
 
 
 def tool_fields(functions: Sequence[_Function], choice: Choice, parallel: bool | None) -> dict[str, Any]:

@@ -18,14 +18,14 @@ _OWN_ID = r'(?:\s*+,\s*+"id"\s*+:\s*+"\w*+")?'
 _PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     kind: Kind
     text: str
     #: How many of the answer's characters it stands for.
     size: int
 
 
-class _Undecided(Exception):
+class _NeedsMore(Exception):
     """What comes next will tell."""
 
 
@@ -42,7 +42,7 @@ class AnswerParser:
         self._form = form
         self._held = ""
         self._is_last = False
-        self._pieces: list[Piece] = []
+        self._segments: list[Segment] = []
         self._state: Callable[[], None] = self._text
         if form.starts_reasoning:
             self._state = self._before_reasoning
@@ -56,14 +56,14 @@ class AnswerParser:
         """Whether a character that begins no marker would be text."""
         return not self._held and self._state in (self._start, self._gap, self._text)
 
-    def feed(self, text: str, is_last: bool = False) -> list[Piece]:
-        self._held, self._is_last, self._pieces = self._held + text, is_last, []
-        with suppress(_Undecided):
+    def feed(self, text: str, is_last: bool = False) -> list[Segment]:
+        self._held, self._is_last, self._segments = self._held + text, is_last, []
+        with suppress(_NeedsMore):
             while self._held and not (self._form.one_call and self.whole_calls):
                 self._state()
         if is_last or (self._form.one_call and self.whole_calls):
             self._take("markup", len(self._held))
-        return self._pieces
+        return self._segments
 
     @property
     def _calls(self) -> CallFormat:
@@ -72,7 +72,7 @@ class AnswerParser:
 
     def _take(self, kind: Kind, size: int, text: str | None = None) -> None:
         if size or text:
-            self._pieces.append(Piece(kind, self._held[:size] if text is None else text, size))
+            self._segments.append(Segment(kind, self._held[:size] if text is None else text, size))
         self._held = self._held[size:]
 
     def _match(self, pattern: str) -> regex.Match | None:
@@ -80,7 +80,7 @@ class AnswerParser:
         is_in_call = self._state in (self._tagged_key, self._after_call)
         found = regex.match(pattern, self._held, partial=is_in_call or not self._is_last)
         if found and found.partial:
-            raise _Undecided
+            raise _NeedsMore
         return found
 
     def _take_until(self, kind: Kind, pattern: str) -> regex.Match | None:
@@ -88,7 +88,7 @@ class AnswerParser:
         found = regex.search(pattern, self._held, partial=not self._is_last)
         self._take(kind, found.start() if found else len(self._held))
         if found and found.partial:
-            raise _Undecided
+            raise _NeedsMore
         return found
 
     def _start(self) -> None:
@@ -175,7 +175,7 @@ class AnswerParser:
         assert tags
         value, closer, _ = self._held.partition(tags.value_close.strip())
         if not closer:
-            raise _Undecided
+            raise _NeedsMore
         size, newline = len(value + closer), "\n" * tags.key_close.endswith("\n")
         kind = self._form.value_kinds.get(self._name, {}).get(self._key.strip(), "json")
         self._take("arguments", size, _as_json(value.removeprefix(newline).removesuffix(newline), kind))
@@ -201,7 +201,7 @@ class AnswerParser:
         closer = self._calls.closer
         size = self._held.index(closer) + len(closer) if closer and closer in self._held else 0
         if not (size or self._is_last):
-            raise _Undecided
+            raise _NeedsMore
         size = size or len(self._held)
         if call := _json_call(self._held[:size], needs_arguments=not self._calls.opener):
             self._take("name", size, call[0])

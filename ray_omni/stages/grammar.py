@@ -14,13 +14,18 @@ _COMPILERS = ThreadPoolExecutor(2, thread_name_prefix="ray_omni-grammar")
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
-class Vocabulary:
+class TokenTable:
     """Each token's bytes. Any token that shows in an answer counts as its text, so grammars need name no tokens."""
 
     def __init__(self, tokenizer: Tokenizer, hidden: Collection[int], eos_tokens: Collection[int]) -> None:
         eos = sorted(eos_tokens)
-        self._own = LLTokenizer(tokenizer.to_str(), eos_token=eos, slices=[])
         self._hidden = {*hidden, *eos}
+        self._as_text: LLTokenizer | None = None
+        try:
+            self._own = LLTokenizer(tokenizer.to_str(), eos_token=eos, slices=[])
+        except ValueError:  # It knows byte-level and byte-fallback tokenizers. Any other still serves free answers.
+            self.tokens = [tokenizer.decode([token]).encode() for token in range(tokenizer.get_vocab_size())]
+            return
         # `TokenizerWrapper` reads these four, and calls this object to tokenize.
         self.tokens = [self._own.decode_bytes([token]) for token in range(self._own.vocab_size)]
         self.special_token_ids, self.eos_token_id, self.bos_token_id = sorted(self._hidden), eos[0], None
@@ -35,9 +40,9 @@ class Vocabulary:
         return self.tokens[token] if token < len(self.tokens) else b""
 
     def compile(self, grammar: str, so_far: Sequence[int]) -> "Future[Matcher]":
-        return _COMPILERS.submit(
-            lambda: Matcher(LLMatcher(self._as_text, grammar, log_level=0, limits=_LIMITS), so_far)
-        )
+        if (tokenizer := self._as_text) is None:
+            raise BadRequest("This model's tokenizer does not allow its answers to be held to a schema.", "schema")
+        return _COMPILERS.submit(lambda: Matcher(LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS), so_far))
 
 
 class Matcher:

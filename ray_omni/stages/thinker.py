@@ -16,7 +16,7 @@ from ray_omni.pipeline.protocol.request import Sampling
 from ray_omni.pipeline.worker.stage import Stage, Task
 from ray_omni.stages.answer import Answer
 from ray_omni.stages.answer_format import AnswerFormat
-from ray_omni.stages.grammar import Matcher, Vocabulary
+from ray_omni.stages.grammar import Matcher, TokenTable
 from ray_omni.stages.streams import ANSWER, ANSWER_HIDDEN_STATES, PROMPT_HIDDEN_STATES, SPEECH_TEXT
 
 
@@ -51,7 +51,7 @@ class ThinkerStage(Stage[ThinkerParams, _Writing]):
         pool: PoolId,
         engine: Engine,
         decode: Callable[[list[int]], str],
-        vocabulary: Vocabulary,
+        vocabulary: TokenTable,
         eos_tokens: Collection[int],
     ) -> None:
         super().__init__(pool)

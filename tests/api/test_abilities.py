@@ -13,7 +13,9 @@ CHAT, REALTIME, SPEAK, TRANSCRIBE, TRANSLATE = (
     "/v1/audio/transcriptions",
     "/v1/audio/translations",
 )
+CHATS = [CHAT, "/v1/responses"]
 CALLS = {
+    "/v1/responses": {"json": {"input": "Hi"}},
     CHAT: {"json": {"messages": [{"role": "user", "content": "Hi"}]}},
     SPEAK: {"json": {"input": "Hi"}},
     TRANSCRIBE: {"files": {"file": audio_file(SPEECH, RATE)}},
@@ -26,8 +28,8 @@ CALLS = {
     [
         (["transcription"], ["audio"], ["audio"], ["text"], [REALTIME, TRANSCRIBE, TRANSLATE]),
         (["speech"], [], ["text"], ["audio"], [SPEAK]),
-        (["chat", "transcription"], ["audio"], ["text", "audio"], ["text"], [CHAT, REALTIME, TRANSCRIBE, TRANSLATE]),
-        (["chat", "speech"], ["image"], ["text", "image"], ["text", "audio"], [CHAT, REALTIME, SPEAK]),
+        (["chat", "transcription"], ["audio"], ["text", "audio"], ["text"], [*CHATS, REALTIME, TRANSCRIBE, TRANSLATE]),
+        (["chat", "speech"], ["image"], ["text", "image"], ["text", "audio"], [*CHATS, REALTIME, SPEAK]),
     ],
 )
 async def test_the_card_lists_what_works_and_the_other_routes_point_there(abilities, media, inputs, outputs, routes):

@@ -1,5 +1,6 @@
 """Calls and reasoning as real chat templates write them: read back at every cut, and held to their grammars."""
 
+import asyncio
 import json
 import random
 from dataclasses import replace
@@ -7,10 +8,14 @@ from dataclasses import replace
 import jsonschema
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 from ray_omni import BadRequest, Message, Request, Tool, ToolCall
+from ray_omni.models.chat.grammar_trial import find_fault
 from ray_omni.pipeline.protocol.events import joined_calls
 from ray_omni.stages.answer import Answer
+from ray_omni.stages.grammar import TokenTable
 from ray_omni.stages.streams import text_delta
 from tests.support.answers import CLOCK, SCHEMAS, TEMPLATES, WEATHER, chat_format, record
 
@@ -232,3 +237,14 @@ def test_any_walk_through_a_forced_calls_grammar_reads_back_as_valid_arguments(n
         _, text, _, [(called, arguments)], finish = outcome(answer)
         assert (text, called, finish) == ("", "f", "tool_calls")
         jsonschema.validate(arguments, schema)
+
+
+def test_a_tokenizer_that_llguidance_cannot_read_refuses_only_grammars():
+    table = TokenTable(Tokenizer(WordLevel({"end": 0, "word": 1}, "end")), (), {0})
+    assert table.utf8(1) == b"word"
+    with pytest.raises(BadRequest, match="tokenizer"):
+        table.compile("start: /./", [])
+
+
+def test_a_schema_too_large_to_compile_is_refused_unread():
+    assert "characters" in asyncio.run(find_fault(" " * 300_000))

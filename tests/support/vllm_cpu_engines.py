@@ -74,6 +74,7 @@ class Run:
 
     def __init__(self, engine, generations, count=8):
         self.engine, self.count = engine, count
+        self.masks = dict
         self.before = engine.stats()
         self.results = {generation.key: Result() for generation in generations}
         self.open = list(self.results)
@@ -81,7 +82,7 @@ class Run:
             engine.add(generation)
 
     def step(self, keys):
-        for output in self.engine.step(list(keys)):
+        for output in self.engine.step(list(keys), self.masks()):
             assert output.key in keys, "a stalled request moved"
             result = self.results[output.key]
             result.tokens += [] if output.token is None else [output.token]

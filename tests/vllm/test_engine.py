@@ -150,6 +150,24 @@ def test_stalled_requests_starve_nobody(model, held):
     check(model, [*stalled, late], run.finish())
 
 
+def test_masks_hold_through_a_preemption(models):
+    model = models["qwen25"]
+
+    def only(token):
+        return (1 << token).to_bytes(8, "little")
+
+    stalled, late = fill_the_cache(model, 70, SAMPLED)[:3], ask(model, seed=74)
+    late.forced = [6] * (200 - len(late.prompt.token_ids))
+    run = Run(model.vllm, [*stalled, late], count=3)
+    run.masks = lambda: {g.key: only(10 * n + len(run.results[g.key].tokens)) for n, g in enumerate(stalled)}
+    for generation in stalled:
+        while not run.results[generation.key].tokens:
+            run.step([generation.key])
+    run.finish([late.key])
+    assert run.counted("preemptions")
+    assert [run.finish()[g.key].tokens for g in stalled] == [[0, 1, 2], [10, 11, 12], [20, 21, 22]]
+
+
 def test_a_request_can_stall_inside_its_media(model):
     stalled, other = generations = [ask(model, "video with sound", seed=50), ask(model, "audio", seed=51)]
     run = Run(model.vllm, generations, count=2)

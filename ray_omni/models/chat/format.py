@@ -21,7 +21,7 @@ from ray_omni.pipeline.protocol.checks import is_json_object
 from ray_omni.pipeline.protocol.request import Message, Request
 from ray_omni.pipeline.protocol.tools import Tool, ToolCall
 from ray_omni.stages.answer_format import AnswerFormat, CallFormat
-from ray_omni.stages.grammar import Vocabulary
+from ray_omni.stages.grammar import TokenTable
 
 #: Tokenizing takes hundreds of bytes for each character, so a long text is first counted in slices of this many.
 _SLICE = 32_768
@@ -54,7 +54,7 @@ class ChatFormat:
         markup = f"{self._reasoning}{self.calls}"
         special = {n: token.content for n, token in self._backend.get_added_tokens_decoder().items() if token.special}
         self._hidden = {token for token, text in special.items() if text not in markup}
-        self._vocabularies: dict[frozenset[int], Vocabulary] = {}
+        self._vocabularies: dict[frozenset[int], TokenTable] = {}
 
     def prompt(self, messages: Sequence[Message], request: Request | None = None) -> list[int]:
         """Token ids, with the template's one placeholder for each media part. `request` adds tools and variables."""
@@ -101,9 +101,9 @@ class ChatFormat:
             grammar = grammars.without_calls(self.calls)
         return replace(form, grammar=grammar)
 
-    def vocabulary(self, eos_tokens: Collection[int]) -> Vocabulary:
+    def vocabulary(self, eos_tokens: Collection[int]) -> TokenTable:
         if (key := frozenset(eos_tokens)) not in self._vocabularies:
-            self._vocabularies[key] = Vocabulary(self._backend, self._hidden, key)
+            self._vocabularies[key] = TokenTable(self._backend, self._hidden, key)
         return self._vocabularies[key]
 
     def _render(self, conversation: list[Any], tools: list[Any], opens_turn: bool, /, **variables: Any) -> str:

@@ -1,0 +1,60 @@
+"""What a schema costs in speed, and whether every answer keeps to it."""
+
+import json
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import httpx
+import jsonschema
+
+from bench import servers
+from bench.comparison import Comparison, Setup, Side, medians
+from ray_omni import load
+from ray_omni.models.chat.instructions import schema_instructions
+from tests.support.answers import SCHEMAS, record
+
+_TOKENS, _SAMPLES = 128, 200
+_PERSON = record(name={"type": "string"}, age={"type": "integer"}, about={"type": "string"})
+#: Too long to end, so that every answer has the same number of tokens.
+_PEOPLE = {"type": "array", "minItems": 50, "items": _PERSON}
+
+
+def _format(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}
+
+
+def _held(question: str) -> dict[str, Any]:
+    return load.chat_body(question, _TOKENS, False, None) | {"ignore_eos": False} | _format(_PEOPLE)
+
+
+def _free(question: str) -> dict[str, Any]:
+    """With the same prompt."""
+    body = load.chat_body(question, _TOKENS, False, None)
+    return body | {"messages": [{"role": "system", "content": schema_instructions(_PEOPLE)}, *body["messages"]]}
+
+
+def _is_valid(url: str, seed: int) -> bool:
+    schema = SCHEMAS[seed % len(SCHEMAS)]
+    body = {"messages": [{"role": "user", "content": load.question(seed)}], "seed": seed, "temperature": 1}
+    reply = httpx.post(f"{url}/v1/chat/completions", json=body | _format(schema), timeout=300).json()
+    validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
+    return validator.is_valid(json.loads(reply["choices"][0]["message"]["content"]))
+
+
+def grammar(setup: Setup) -> Iterator[Comparison]:
+    with servers.ray_omni("deployments/cpu.yaml") as server:
+        for count in 1, 8:
+            sides = [(Side("with a schema", []), _held), (Side("free", []), _free)]
+            # In turns, since the machine's speed drifts. The first round warms up.
+            for round_ in range(setup.rounds + 1):
+                for group, (side, body) in enumerate(sides):
+                    run = load.run(server.url, list(map(body, setup.questions(round_, count, count + group))), count)
+                    assert all(trace.tokens == _TOKENS for trace in run.traces), "an answer has another length"
+                    side.rounds += [medians(run)] * bool(round_)
+            yield Comparison(f"CPU default, text, {count} at once", sides[0][0], sides[1][0])
+        with ThreadPoolExecutor(16) as clients:
+            valid = sum(clients.map(lambda seed: _is_valid(server.url, seed), range(_SAMPLES)))
+        yield Comparison(
+            f"Valid answers of {_SAMPLES}, over {len(SCHEMAS)} schemas", Side("ray_omni", [{"valid": valid}]), None
+        )
