@@ -16,7 +16,7 @@ TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 _LENGTHS = {"low": "Keep your answers brief.", "high": "Answer in detail."}
 
 
-class _ResponseFormat(Body):
+class _WantedFormat(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str | None = None
     description: str | None = None
@@ -35,8 +35,8 @@ class _ResponseFormat(Body):
         return ({"description": self.description} if self.description else {}) | (self.given or {"type": "object"})
 
 
-ResponseFormat = Annotated[_ResponseFormat, BeforeValidator(flattened)]
-TEXT_FORMAT = _ResponseFormat.model_validate({})
+ResponseFormat = Annotated[_WantedFormat, BeforeValidator(flattened)]
+TEXT_FORMAT = _WantedFormat.model_validate({})
 
 
 def effort_variables(effort: str | None) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from ray_omni.api.answer_options import (
 from ray_omni.api.chat_messages import ChatMessage, load_messages
 from ray_omni.api.errors import renaming
 from ray_omni.api.loader import Loader
-from ray_omni.api.tools import Choice, Function, tool_fields
+from ray_omni.api.tools import Function, WireChoice, tool_fields
 from ray_omni.api.wire import Body, Items, VoiceName, pick_voice
 from ray_omni.config import Config
 from ray_omni.pipeline.control.service import Service
@@ -95,7 +95,7 @@ class ChatBody(SamplingBody):
     model: str | None = None
     messages: Items[ChatMessage]
     tools: Items[Function] = ()
-    tool_choice: Choice = "auto"
+    tool_choice: WireChoice = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = TEXT_FORMAT
     reasoning_effort: Effort | None = None

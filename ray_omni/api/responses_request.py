@@ -17,7 +17,7 @@ from ray_omni.api.answer_options import (
 from ray_omni.api.chat_messages import ChatMessage, ContentPart, EarlierCall, Source, load_messages
 from ray_omni.api.errors import renaming
 from ray_omni.api.loader import Loader
-from ray_omni.api.tools import Choice, Function, tool_fields
+from ray_omni.api.tools import Function, WireChoice, tool_fields
 from ray_omni.api.wire import Body, Items
 from ray_omni.pipeline.errors import BadRequest
 from ray_omni.pipeline.protocol.request import Message, Request, Sampling
@@ -92,7 +92,7 @@ class ResponsesBody(Body):
     ]
     instructions: str | None = None
     tools: Items[Function] = ()
-    tool_choice: Choice = "auto"
+    tool_choice: WireChoice = "auto"
     parallel_tool_calls: bool = True
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()

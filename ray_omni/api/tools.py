@@ -18,7 +18,7 @@ def flattened(value: Any) -> Any:
     return value
 
 
-class _Function(Body):
+class _FunctionBody(Body):
     type: Literal["function"] = "function"
     name: str
     description: str = ""
@@ -26,7 +26,7 @@ class _Function(Body):
     strict: bool = False
 
 
-Function = Annotated[_Function, BeforeValidator(flattened)]
+Function = Annotated[_FunctionBody, BeforeValidator(flattened)]
 
 
 class _NamedChoice(Body):
@@ -45,10 +45,10 @@ def _checked_choice(value: Any) -> Any:
     return value
 
 
-Choice = Annotated[Literal["auto", "none", "required"] | _NamedChoice, BeforeValidator(_checked_choice)]
+WireChoice = Annotated[Literal["auto", "none", "required"] | _NamedChoice, BeforeValidator(_checked_choice)]
 
 
-def tool_fields(functions: Sequence[_Function], choice: Choice, parallel: bool | None) -> dict[str, Any]:
+def tool_fields(functions: Sequence[_FunctionBody], choice: WireChoice, parallel: bool | None) -> dict[str, Any]:
     """The fields of a `Request` for these."""
     tools = []
     for index, function in enumerate(functions):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from ray_omni.stages.answer_format import AnswerFormat
-from ray_omni.stages.answer_parser import AnswerParser, Segment
+from ray_omni.stages.answer_parser import AnswerParser, AnswerPiece
 
 #: What a decoder gives for the bytes of a character that is not yet complete.
 _UNFINISHED = "\ufffd"
@@ -58,8 +58,8 @@ class Answer:
                 self.finish = self._limit_reason
         fresh = (self._written if self.finish else self._written.rstrip(_UNFINISHED))[self._fed :]
         self._fed += len(fresh)
-        for segment in self._parser.feed(fresh, is_last=bool(self.finish)):
-            self._record(segment, extras)
+        for piece in self._parser.feed(fresh, is_last=bool(self.finish)):
+            self._record(piece, extras)
         if self._form.one_call and self._parser.whole_calls:
             self.finish = "stop"
         text = self._text
@@ -89,18 +89,18 @@ class Answer:
             self._settled = self._written
             self._context_from, self._unsettled_from = self._unsettled_from, len(self._tokens)
 
-    def _record(self, segment: Segment, extras: dict[str, Any]) -> None:
+    def _record(self, piece: AnswerPiece, extras: dict[str, Any]) -> None:
         before = len(self._text)
-        if segment.kind in ("text", "unspoken"):
-            self._text += segment.text
-        elif segment.kind == "reasoning":
-            extras["reasoning"] = extras.get("reasoning", "") + segment.text
-        elif segment.kind != "markup":
-            self.calls += [segment.text] * (segment.kind == "name")
-            arguments = segment.text * (segment.kind == "arguments")
+        if piece.kind in ("text", "unspoken"):
+            self._text += piece.text
+        elif piece.kind == "reasoning":
+            extras["reasoning"] = extras.get("reasoning", "") + piece.text
+        elif piece.kind != "markup":
+            self.calls += [piece.text] * (piece.kind == "name")
+            arguments = piece.text * (piece.kind == "arguments")
             extras.setdefault("calls", []).append([len(self.calls) - 1, self.calls[-1], arguments])
-        self._is_spoken += bytes([segment.kind == "text"]) * segment.size
-        self._text_before += [min(before + n, len(self._text)) for n in range(1, segment.size + 1)]
+        self._is_spoken += bytes([piece.kind == "text"]) * piece.size
+        self._text_before += [min(before + n, len(self._text)) for n in range(1, piece.size + 1)]
 
     def _judge(self, index: int) -> bool:
         """Add the token to `spoken` if it belongs there. False if that is not known yet."""

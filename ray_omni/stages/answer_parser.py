@@ -18,7 +18,7 @@ _OWN_ID = r'(?:\s*+,\s*+"id"\s*+:\s*+"\w*+")?'
 _PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 
 
-class Segment(NamedTuple):
+class AnswerPiece(NamedTuple):
     kind: Kind
     text: str
     #: How many of the answer's characters it stands for.
@@ -42,7 +42,7 @@ class AnswerParser:
         self._form = form
         self._held = ""
         self._is_last = False
-        self._segments: list[Segment] = []
+        self._pieces: list[AnswerPiece] = []
         self._state: Callable[[], None] = self._text
         if form.starts_reasoning:
             self._state = self._before_reasoning
@@ -56,14 +56,14 @@ class AnswerParser:
         """Whether a character that begins no marker would be text."""
         return not self._held and self._state in (self._start, self._gap, self._text)
 
-    def feed(self, text: str, is_last: bool = False) -> list[Segment]:
-        self._held, self._is_last, self._segments = self._held + text, is_last, []
+    def feed(self, text: str, is_last: bool = False) -> list[AnswerPiece]:
+        self._held, self._is_last, self._pieces = self._held + text, is_last, []
         with suppress(_NeedsMore):
             while self._held and not (self._form.one_call and self.whole_calls):
                 self._state()
         if is_last or (self._form.one_call and self.whole_calls):
             self._take("markup", len(self._held))
-        return self._segments
+        return self._pieces
 
     @property
     def _calls(self) -> CallFormat:
@@ -72,7 +72,7 @@ class AnswerParser:
 
     def _take(self, kind: Kind, size: int, text: str | None = None) -> None:
         if size or text:
-            self._segments.append(Segment(kind, self._held[:size] if text is None else text, size))
+            self._pieces.append(AnswerPiece(kind, self._held[:size] if text is None else text, size))
         self._held = self._held[size:]
 
     def _match(self, pattern: str) -> regex.Match | None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, field_serializer, model_validator
 
 from ray_omni.api.answer_options import Effort
-from ray_omni.api.tools import Choice, Function
+from ray_omni.api.tools import Function, WireChoice
 from ray_omni.api.transcript import TranscriptionHints
 from ray_omni.api.wire import Body, Items, VoiceName
 from ray_omni.media.turns import TurnRules
@@ -107,13 +107,13 @@ class SessionSettings(Body):
     return_timings: bool = False
     tracing: Any = Field(None, exclude=True)
     tools: Items[Function] = ()
-    tool_choice: Choice = "auto"
+    tool_choice: WireChoice = "auto"
     parallel_tool_calls: bool | None = None
     reasoning: ReasoningSettings = ReasoningSettings()
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     @field_serializer("tool_choice")
-    def _as_given(self, choice: Choice) -> Any:
+    def _as_given(self, choice: WireChoice) -> Any:
         return choice if isinstance(choice, str) else choice.model_dump(exclude_defaults=True) | {"type": choice.type}
 
     @property

@@ -15,7 +15,7 @@ from ray_omni.api.realtime.prompt import FittedPrompt
 from ray_omni.api.realtime.reading import VerbatimPrompt, asks_for_reading
 from ray_omni.api.realtime.response import Response
 from ray_omni.api.realtime.turn_taking import TurnTaking
-from ray_omni.api.tools import Choice, tool_fields
+from ray_omni.api.tools import WireChoice, tool_fields
 from ray_omni.api.wire import check_model, check_route, load_json, parse, pick_voice
 from ray_omni.config import Config
 from ray_omni.models.smart_turn import TurnModel
@@ -66,7 +66,7 @@ def _checked(values: dict[str, Any], root: str, info: ModelInfo) -> schema.Sessi
     return settings
 
 
-def _check_tools(settings: schema.SessionSettings, choice: Choice, root: str) -> None:
+def _check_tools(settings: schema.SessionSettings, choice: WireChoice, root: str) -> None:
     try:
         Request(say="Any request checks its tools.", **tool_fields(settings.tools, choice, None))
     except BadRequest as error:

@@ -38,8 +38,9 @@ def with_calls_as_text(conversation: list[Turn]) -> list[Turn]:
     turns: list[Turn] = []
     for is_result, run in groupby(conversation, lambda turn: turn["role"] == "tool"):
         if is_result:
-            results = [("\n<tool_response>\n", turn["content"], "\n</tool_response>") for turn in run]
-            turns.append({"role": "user", "content": _joined("<tool_response>\n", *sum(results, ())[1:])})
+            # In plain words, since a small model repeats any tags that it is shown.
+            results = [("\n", f"The function {turn['name']} returned: ", turn["content"]) for turn in run]
+            turns.append({"role": "user", "content": _joined(*sum(results, ())[1:])})
         else:
             turns += map(_as_text, run)
     return turns
