@@ -20,12 +20,14 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class Checkpoint:
-    def __init__(self, name: str, revision: str | None = None) -> None:
-        self.revision = revision
+    def __init__(self, name: str, revision: str | None = None, subfolder: str = "") -> None:
+        """A `subfolder`, with a slash at its end, has a config and weights of its own."""
+        self.revision, self._subfolder = revision, subfolder
         self.name = str(Path(name).expanduser()) if name.startswith("~") else name
         self._files: dict[str, Any] = {}
 
     def path(self, filename: str) -> Path:
+        filename = self._subfolder + filename
         if Path(self.name).is_dir():
             if not (path := Path(self.name, filename)).is_file():
                 raise MissingFile(f"model: {self.name} has no {filename}")
@@ -105,7 +107,8 @@ class Checkpoint:
     @cached_property
     def _shards(self) -> dict[str, str]:
         # The cache may not know that there is no index, and the hub may be down.
-        is_whole = not Path(self.name).is_dir() and is_cached(self.name, "model.safetensors", self.revision)
+        whole = f"{self._subfolder}model.safetensors"
+        is_whole = not Path(self.name).is_dir() and is_cached(self.name, whole, self.revision)
         if not is_whole and (index := self.json("model.safetensors.index.json", optional=True)):
             return index["weight_map"]
         return dict.fromkeys(self._open("model.safetensors").keys(), "model.safetensors")

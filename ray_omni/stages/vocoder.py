@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -22,6 +22,8 @@ from ray_omni.stages.streams import AUDIO, CODES
 class VocoderParams:
     voice: str
     seed: int
+    #: Frames that the speech continues, such as those of a cloned voice's clip. Their own sound is left out.
+    lead_in: list[list[int]] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -34,6 +36,8 @@ class Segment:
     end: int
     #: What the vocoder carried over from the frames before `start`.
     carried: Any
+    #: See `VocoderParams`.
+    lead_in: Sequence[list[int]] = ()
 
     def is_delivered(self, frame_samples: int) -> bool:
         """Whether the caller had all of its sound before a crash."""
@@ -115,7 +119,7 @@ class VocoderStage(Stage[VocoderParams, _Decoding]):
     def _segment(self, task: _VocoderTask) -> Segment:
         state = task.state
         assert state.next
-        return Segment(task.job, task.inputs[CODES], state.frames, state.next[0], state.carried)
+        return Segment(task.job, task.inputs[CODES], state.frames, state.next[0], state.carried, task.params.lead_in)
 
     def _decode(self, tasks: Sequence[_VocoderTask]) -> None:
         segments = [self._segment(task) for task in tasks]

@@ -1,4 +1,4 @@
-"""Qwen3-Omni's vocoder, streamed exactly.
+"""The vocoder of Qwen3-Omni and Qwen3-TTS, streamed exactly.
 
 Every layer is causal, so a chunk needs only the last inputs of each convolution and a window of keys and values.
 A request carries those as one flat vector, which makes a batch a matrix.
@@ -7,11 +7,14 @@ A request carries those as one flat vector, which makes a batch a matrix.
 import math
 import random
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import nn
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
 from ray_omni.engines.torch.batch import counted, paged_batch
@@ -28,10 +31,28 @@ from ray_omni.stages.vocoder import Segment
 
 #: The frames in one segment. Few sizes make for large batches and few graphs.
 _SEGMENT_SIZES = (16, 8, 4, 2, 1)
+#: The states after this many lead-ins are kept, since a voice is seldom used only once.
+_KEPT_LEAD_INS = 16
+
+
+class Code2WavParts(NamedTuple):
+    config: Any
+    #: A frame is the sum of a row for each of its codes. Each group of codes has `codebook_size` rows.
+    table: torch.Tensor
+    before: Sequence[nn.Module]
+    transformer: nn.Module
+    after: Sequence[nn.Module]
+    #: Whether upsampling drops the start of a signal, which makes the first frame short.
+    trims_start: bool
 
 
 def frame_samples(config: Any) -> int:
     return math.prod([*config.upsample_rates, *config.upsampling_ratios])
+
+
+def frames_remembered(config: Any) -> int:
+    """No sample depends on a frame further back. The convolutions together reach less than one segment."""
+    return config.num_hidden_layers * config.sliding_window + _SEGMENT_SIZES[0]
 
 
 class _Memory:
@@ -56,13 +77,17 @@ class _Memory:
             self.kept.append(x[:, -steps:].flatten(1))
         return x
 
+    def untouched(self) -> torch.Tensor:
+        """What the layers that have not run had kept."""
+        return self._carried[:, self._at :]
+
 
 #: Takes and gives (rows, time, channels).
 _StreamingLayer = Callable[[torch.Tensor, _Memory], torch.Tensor]
 
 
 class _Convolutions:
-    """The layers after the transformer. Each snake runs together with the convolution that it feeds."""
+    """The layers on one side of the transformer. Each snake runs together with the convolution that it feeds."""
 
     def __init__(self, kernels: Kernels, modules: Sequence[Any]) -> None:
         #: How many values the layers keep between chunks.
@@ -88,6 +113,9 @@ class _Convolutions:
 
     def _layer(self, module: Any, activation: Snake | None) -> _StreamingLayer:
         kernels = self._kernels
+        if isinstance(module, nn.Linear):
+            linear = projection(kernels, module)
+            return lambda x, memory: kernels.linear(x, linear)
         if isinstance(module, modeling.Qwen3OmniMoeCausalConvNet):
             conv = convolution(kernels, module.conv)
             self.memory_size += conv.reach * module.conv.in_channels
@@ -123,24 +151,26 @@ class _Convolutions:
 class Code2Wav:
     lookback = 0
 
-    def __init__(self, model: Any, sample_rate: int, graphs: Graphs) -> None:
-        self.sample_rate, self.frame_samples = sample_rate, frame_samples(model.config)
-        self._graphs, self._kernels, self._config = graphs, graphs.kernels, model.config
+    def __init__(self, parts: Code2WavParts, sample_rate: int, graphs: Graphs) -> None:
+        self.sample_rate, self.frame_samples = sample_rate, frame_samples(parts.config)
+        self._graphs, self._kernels, self._config = graphs, graphs.kernels, parts.config
         self.batch_frames = 256
         if self._kernels.device.type == "cpu":
             # A frame costs about a thousand multiplications for each of these, and a long step keeps newcomers waiting.
             self.batch_frames = min(max(2**18 // self._config.decoder_dim**2, _SEGMENT_SIZES[0]), 256)
-        self._transformer = FusedDecoder(self._kernels, model.pre_transformer)
-        self._table = model.code_embedding.weight
-        self._convolutions = _Convolutions(self._kernels, [*model.upsample, *model.decoder])
+        self._transformer = FusedDecoder(self._kernels, parts.transformer)
+        self._table, self._trims_start = parts.table, parts.trims_start
+        self._before, self._after = (_Convolutions(self._kernels, side) for side in (parts.before, parts.after))
         #: Keys and values lie in a ring of blocks, with room for a window and the longest segment.
         self._ring = blocks_for(self._config.sliding_window - 1 + _SEGMENT_SIZES[0])
         self._ring_size = math.prod(cache_shape(self._transformer, self._ring))
-        self._silence = self._kernels.empty(self._ring_size + self._convolutions.memory_size).zero_()
+        memory_size = self._before.memory_size + self._after.memory_size
+        self._silence = self._kernels.empty(self._ring_size + memory_size).zero_()
+        self._state_after = lru_cache(_KEPT_LEAD_INS)(self._take_in)
         shapes = [
             (r, size, False) for r in graphs.row_buckets for size in _SEGMENT_SIZES if r * size <= self.batch_frames
         ]
-        shapes += [(rows, 1, True) for rows in graphs.row_buckets]
+        shapes += [(rows, 1, True) for rows in graphs.row_buckets if parts.trims_start]
         self._step = graphs.compile("vocoder", self.step, shapes, self.example)
 
     def next_segment(self, codes: Stream, start: int, hurry: bool) -> tuple[int, Hashable] | None:
@@ -153,29 +183,50 @@ class Code2Wav:
     def decode(self, segments: Sequence[Segment]) -> list[tuple[torch.Tensor, Any]]:
         padded = [*segments, *[segments[-1]] * (self._graphs.rows(len(segments)) - len(segments))]
         frames = np.array([segment.codes.read(segment.start, segment.end) for segment in padded])
-        carried = torch.stack([segment.carried if segment.start else self._silence for segment in padded])
-        samples, kept = self._step(*self._inputs(frames, [segment.start for segment in padded], carried))
+        carried = torch.stack([self._state_before(segment) for segment in padded])
+        starts = [len(segment.lead_in) + segment.start for segment in padded]
+        samples, kept = self._step(*self._inputs(frames, starts, carried))
         # Copies, so that one slow request does not keep its whole batch's state alive.
         states = [row.clone() for row in kept[: len(segments)]] if len(padded) > 1 else [kept[0]]
         return list(zip(samples[: len(segments)].cpu(), states, strict=True))
 
-    def step(
-        self, codes: torch.Tensor, carried: torch.Tensor, is_first: bool, rotation: torch.Tensor, *batch: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Samples for the frames of each row of `carried`, and what to carry on."""
-        rows, rings = carried.shape[0], carried[:, : self._ring_size].contiguous()
-        blocks = rings.view(-1, *cache_shape(self._transformer, 0)[2:])
-        cache = [blocks[layer * self._ring :] for layer in range(self._transformer.kv_shape[0])]
-        x = self._kernels.embed(self._table, codes).div_(codes.shape[1])
-        x, _ = self._transformer(x, rotation, cache, Batch(*batch))
-        memory = _Memory(self._kernels, carried[:, self._ring_size :], is_first)
-        samples = self._convolutions.run(x.view(rows, -1, x.shape[1]), memory)
+    def step(self, *inputs: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        """Samples for the frames of each row, and what to carry on. It takes what `_attend` does."""
+        x, rings, memory = self._attend(*inputs)
+        samples = self._after.run(x, memory)
         return samples[..., 0].clamp(-1, 1).float(), torch.cat([rings, *memory.kept], 1)
 
     def example(self, rows: int, steps: int, is_first: bool) -> tuple[Any, ...]:
         frames = np.random.randint(self._config.codebook_size, size=(rows, steps, self._config.num_quantizers))
         carried = self._kernels.empty(rows, len(self._silence)).normal_()
         return self._inputs(frames, [0 if is_first else random.randint(1, 300) for _ in range(rows)], carried)
+
+    def _attend(
+        self, codes: torch.Tensor, carried: torch.Tensor, is_first: bool, rotation: torch.Tensor, *batch: Any
+    ) -> tuple[torch.Tensor, torch.Tensor, _Memory]:
+        """Up to the end of the transformer: its output, its keys and values, and the convolutions' memory."""
+        rows, rings = carried.shape[0], carried[:, : self._ring_size].contiguous()
+        blocks = rings.view(-1, *cache_shape(self._transformer, 0)[2:])
+        cache = [blocks[layer * self._ring :] for layer in range(self._transformer.kv_shape[0])]
+        memory = _Memory(self._kernels, carried[:, self._ring_size :], is_first)
+        x = self._before.run(self._kernels.embed(self._table, codes).unflatten(0, (rows, -1)), memory)
+        x, _ = self._transformer(x.flatten(0, 1), rotation, cache, Batch(*batch))
+        return x.view(rows, -1, x.shape[1]), rings, memory
+
+    def _state_before(self, segment: Segment) -> torch.Tensor:
+        if segment.carried is not None:
+            return segment.carried
+        return self._state_after(tuple(map(tuple, segment.lead_in)))
+
+    def _take_in(self, frames: tuple[tuple[int, ...], ...]) -> torch.Tensor:
+        """The state after frames that nobody hears. Only the last segment needs the costly convolutions."""
+        carried, edges = self._silence[None].clone(), [0, *reversed(range(len(frames), 0, -_SEGMENT_SIZES[0]))]
+        for start, end in pairwise(edges):
+            x, rings, memory = self._attend(*self._inputs(np.array([frames[start:end]]), [start], carried))
+            if end == len(frames):
+                self._after.run(x, memory)
+            carried = torch.cat([rings, *memory.kept, memory.untouched()], 1)
+        return carried[0]
 
     def _inputs(self, frames: np.ndarray, starts: list[int], carried: torch.Tensor) -> tuple[Any, ...]:
         """Those of `step`, for `frames` (rows, time, codes) that begin at frames `starts`."""
@@ -188,4 +239,5 @@ class Code2Wav:
         codes = frames.reshape(-1, groups) + np.arange(groups) * self._config.codebook_size
         rotation = self._transformer.encode_positions(counted(np.add.outer(starts, range(steps))))
         batch = paged_batch(extents, device)
-        return upload(codes, device), carried, not starts[0], upload(rotation, device, np.float32), *batch
+        is_first = self._trims_start and not starts[0]
+        return upload(codes, device), carried, is_first, upload(rotation, device, np.float32), *batch

@@ -1,7 +1,8 @@
-"""Qwen3-Omni's code predictor: the other codes of each frame, for a whole batch, as one fixed-shape step."""
+"""The Qwen3 models' code predictor: the other codes of each frame of a batch, as one fixed-shape step."""
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -20,13 +21,13 @@ from ray_omni.engines.torch.transfer import upload
 from ray_omni.kernels.operands import Batch, Draws
 from ray_omni.pipeline.protocol.request import Sampling
 
-_TOP_K, _TOP_P = 50, 0.8
+_PUBLISHED = Sampling(temperature=1, top_k=50, top_p=0.8)
 
 
 @lru_cache(maxsize=1024)
-def predictor_sampling(greedy: bool, seed: int | None) -> Sampling:
-    """The published settings, unless the talker is greedy."""
-    return Sampling(temperature=0 if greedy else 1, top_k=_TOP_K, top_p=_TOP_P, seed=seed)
+def predictor_sampling(greedy: bool, seed: int | None, usual: Sampling = _PUBLISHED) -> Sampling:
+    """The usual settings, unless the talker is greedy."""
+    return replace(usual, temperature=0 if greedy else usual.temperature, seed=seed)
 
 
 class _Passes(NamedTuple):
@@ -39,11 +40,13 @@ class _Passes(NamedTuple):
 
 
 class CodePredictor:
-    def __init__(self, model: Any, first_table: torch.Tensor, graphs: Graphs) -> None:
-        self._graphs, self._kernels = graphs, graphs.kernels
+    def __init__(self, model: Any, first_table: torch.Tensor, graphs: Graphs, sampling: Sampling = _PUBLISHED) -> None:
+        self._graphs, self._kernels, self._sampling = graphs, graphs.kernels, sampling
         self._decoder = FusedDecoder(self._kernels, model.model)
         self._heads = [projection(self._kernels, head) for head in model.lm_head]
-        self._vocabulary = model.config.vocab_size
+        self._vocabulary = self._heads[0].outputs
+        is_narrower = first_table.shape[1] != self._decoder.width
+        self._narrow = projection(self._kernels, model.small_to_mtp_projection) if is_narrower else None
         # One table for all groups, each followed by a row of zeros that stands for "no code".
         tables = [first_table, *(table.weight for table in model.model.codec_embedding)]
         self._table = torch.cat([F.pad(table, (0, 0, 0, 1)) for table in tables])
@@ -55,9 +58,9 @@ class CodePredictor:
         shapes = [(rows,) for rows in graphs.row_buckets]
         self._step = graphs.compile("code predictor", self.step, shapes, self.example, kernels_only=True)
 
-    def lone_code(self, code: int) -> list[int]:
-        """A frame with a first code and no others."""
-        return [code] + [self._vocabulary] * len(self._heads)
+    def lone_code(self, code: int | None) -> list[int]:
+        """A frame with at most a first code."""
+        return [len(self._tables[0]) - 1 if code is None else code] + [self._vocabulary] * len(self._heads)
 
     def embed(self, frames: torch.Tensor) -> torch.Tensor:
         return self._kernels.embed(self._table, (frames + self._offsets).contiguous())
@@ -66,7 +69,7 @@ class CodePredictor:
         self, hidden: torch.Tensor, first: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]
     ) -> torch.Tensor:
         count, rows = len(samplings), self._graphs.rows(len(samplings))
-        own = [predictor_sampling(is_greedy(sampling), sampling.seed) for sampling in samplings]
+        own = [predictor_sampling(is_greedy(sampling), sampling.seed, self._sampling) for sampling in samplings]
         padding = rows - count
         draws = plan_draws(own + own[:1] * padding, [*positions, *[0] * padding], self._vocabulary, hidden.device)
         opening = torch.cat([hidden, self._kernels.embed(self._tables[0], first)], 1)
@@ -79,6 +82,7 @@ class CodePredictor:
         layout, codes = self._layout(rows), kernels.empty(len(self._heads), rows, dtype=torch.int64)
         for number, (head, (rotation, batch)) in enumerate(zip(self._heads, layout.passes, strict=True)):
             x = kernels.embed(self._tables[number], codes[number - 1]) if number else opening.view(2 * rows, -1)
+            x = kernels.linear(x, self._narrow) if self._narrow else x
             state, _ = self._decoder(x, rotation, layout.cache, batch)
             state = state if number else kernels.embed(state, layout.second_positions)
             kernels.sample(kernels.linear(state, head), Draws(*draws), None, codes[number], number + 1)
@@ -86,8 +90,8 @@ class CodePredictor:
 
     def example(self, rows: int) -> tuple[Any, ...]:
         device = self._kernels.device
-        samplings = [predictor_sampling(row % 4 == 3, secrets.randbits(32)) for row in range(rows)]
-        opening = torch.randn(rows, 2 * self._decoder.width, device=device, dtype=self._kernels.dtype)
+        samplings = [predictor_sampling(row % 4 == 3, secrets.randbits(32), self._sampling) for row in range(rows)]
+        opening = torch.randn(rows, 2 * self._table.shape[1], device=device, dtype=self._kernels.dtype)
         return opening, *plan_draws(samplings, range(rows), self._vocabulary, device)
 
     def _plan_passes(self, rows: int) -> _Passes:

@@ -8,7 +8,7 @@ from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import Qwen3Omni
 from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.qwen.speech import SAMPLE_RATE, thinker_embeddings
-from ray_omni.models.qwen3_omni.code2wav import Code2Wav, frame_samples
+from ray_omni.models.qwen3_omni.code2wav import Code2Wav, Code2WavParts, frame_samples
 from ray_omni.models.qwen3_omni.talker import Qwen3Talker
 from ray_omni.models.replica import Replica
 from ray_omni.stages.talker import TalkerStage
@@ -30,4 +30,7 @@ def build_vocoder(checkpoint: Checkpoint, config: Any, replica: Replica) -> Voco
 
 def _code2wav(checkpoint: Checkpoint, config: Any, replica: Replica, graphs: Graphs) -> Code2Wav:
     model = replica.load(checkpoint, partial(Qwen3OmniMoeCode2Wav, config.code2wav_config), "code2wav.")
-    return Code2Wav(model, SAMPLE_RATE, graphs)
+    # This model takes the mean of a frame's rows.
+    table, after = model.code_embedding.weight.div_(model.config.num_quantizers), [*model.upsample, *model.decoder]
+    parts = Code2WavParts(model.config, table, [], model.pre_transformer, after, trims_start=True)
+    return Code2Wav(parts, SAMPLE_RATE, graphs)

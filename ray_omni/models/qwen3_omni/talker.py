@@ -21,7 +21,7 @@ from ray_omni.stages.talker import TalkerParams
 #: After the user's turns: three tokens that open the assistant's, four pads, bos, and the text's first token.
 OPENING_LENGTH = 9
 #: The last ids of the codec vocabulary are control codes.
-_CONTROL_CODES = 1024
+CONTROL_CODES = 1024
 
 
 def user_positions(tokens: Sequence[int], config: Any) -> list[int]:
@@ -61,7 +61,7 @@ class Qwen3Talker:
             for mlp in (model.text_projection, model.hidden_projection)
         )
         codes = torch.arange(own.text_config.vocab_size)
-        allowed = (codes < len(codes) - _CONTROL_CODES) | (codes == own.codec_eos_token_id)
+        allowed = (codes < len(codes) - CONTROL_CODES) | (codes == own.codec_eos_token_id)
         self.head = masked_head(kernels, model.codec_head, allowed)
 
     def prompt_layout(self, prompt: Prompt) -> tuple[list[int], torch.Tensor | None]:
