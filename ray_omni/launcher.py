@@ -1,6 +1,7 @@
 """`ray-omni serve`: a private Ray cluster on this machine, with the application on it, until Ctrl-C."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -26,6 +27,10 @@ from ray_omni.pipeline.errors import ConfigError
 APP_NAME = "omni"
 #: For the last bytes to pass through Serve's proxy.
 _FLUSH_S = 0.5
+_VOICE_EXAMPLES = {
+    "VoiceDesign": {"instructions": "A calm, low voice."},
+    "Base": {"ref_audio": "URL OR BASE64 OF A CLIP", "ref_text": "WHAT IS SAID IN IT"},
+}
 
 
 def start_cluster(host: str, port: int, **ray_options: Any) -> None:
@@ -86,7 +91,10 @@ def _warm_up(handle: Any, info: ModelInfo) -> None:
     if "chat" in info.abilities:
         handle.generate.remote(Request([Message("user", "Hello")], speak=bool(info.voices), **brief)).result()
     elif "speech" in info.abilities:
-        handle.generate.remote(Request(say="Hello", speak=True, **brief)).result()
+        voice: dict[str, Any] = {"instructions": "A calm voice."}
+        if info.task_type == "Base":
+            voice |= {"ref_audio": Audio(np.sin(np.arange(24_000) / 8), 24_000), "ref_text": "Ah."}
+        handle.generate.remote(Request(say="Hello", speak=True, **brief, **voice)).result()
     if info.reads_transcripts or not info.abilities & {"chat", "speech"}:
         handle.transcribe.remote(Audio(np.sin(np.arange(8000) / 8), 16_000)).result()
 
@@ -97,7 +105,8 @@ def _example(info: ModelInfo, url: str, port: int) -> str:
         options = (" --out answer.wav" if info.voices else "") + ("" if port == 8000 else f" --url {url}")
         return f'{command} chat "Why is the sky blue?"{options}'
     if "speech" in info.abilities:
-        return f"""curl {url}/v1/audio/speech -d '{{"input": "Hello there."}}' -o hello.mp3"""
+        body = {"input": "Hello there."} | _VOICE_EXAMPLES.get(info.task_type, {})
+        return f"curl {url}/v1/audio/speech -d '{json.dumps(body)}' -o hello.mp3"
     return f"curl {url}/v1/audio/transcriptions -F file=@recording.wav"
 
 

@@ -1,4 +1,4 @@
-"""`ray-omni verify`: a few prompts through the pipeline, then through transformers, forced along the same choices."""
+"""`ray-omni verify`: a few prompts through the pipeline, then through a reference, forced along the same choices."""
 
 import asyncio
 import gc
@@ -21,15 +21,18 @@ from ray_omni.kernels.sampling import penalise
 from ray_omni.local import open_pipeline
 from ray_omni.models import open_family
 from ray_omni.models.chat_family import ChatFamily
+from ray_omni.models.family import Family
 from ray_omni.models.qwen.family import QwenFamily
 from ray_omni.models.qwen.speech import SAMPLE_RATE
+from ray_omni.models.qwen3_tts import reference as qwen_tts
+from ray_omni.models.qwen3_tts.family import Qwen3Tts, Qwen3TtsFamily
 from ray_omni.models.reference import Choice, decibels
 from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.protocol.events import Reply
 from ray_omni.pipeline.protocol.request import Audio, Image, Message, Part, Request, Sampling, Video
 from ray_omni.pipeline.settings import Settings
 from ray_omni.pipeline.worker.stage import Stage
-from ray_omni.stages.talker import TalkerStage
+from ray_omni.stages.frames import FrameStage
 from ray_omni.stages.thinker import ThinkerStage
 
 #: In float32, how far below the reference's best score a choice may be.
@@ -38,7 +41,7 @@ NEAR_TIE = 1e-4
 #: steps, since rounding can send a token to another expert.
 _ROUNDING = 0.1
 _FLOAT32_DECIBELS, _ROUNDED_DECIBELS = 40, 15
-_TOKENS, _SPEECH_SECONDS = 16, 2
+_TOKENS, _SPEECH_SECONDS, _READING_FRAMES = 16, 2, 25
 #: Every stage shares one device here, so none may take all of its memory.
 _KV_CACHE_TOKENS = 2048
 
@@ -58,32 +61,45 @@ def verify(args: Mapping[str, Any], device_name: str | None = None) -> Iterator[
     transformers.logging.set_verbosity_error()
     config, device = parse_config(args), _find_device(device_name)
     family = open_family(config)
-    if not isinstance(family, ChatFamily):
-        raise ConfigError(f"model: {config.model} has no thinker, and so nothing to compare with transformers")
+    if not isinstance(family, ChatFamily | Qwen3TtsFamily):
+        raise ConfigError(f"model: {config.model} has no thinker, and no other reference to compare with")
     family.check()
-    dtype, requests = family.dtype_on(device), _requests(family)
-    exact = dtype == torch.float32 and not family.thinker.quantization
+    dtype = family.dtype_on(device)
+    requests = _requests(family) if isinstance(family, ChatFamily) else _readings(family.speaker)
+    exact = dtype == torch.float32 and not (isinstance(family, ChatFamily) and family.thinker.quantization)
     results = asyncio.run(_run_pipeline(_with_small_caches(family), device, list(requests.values())))
     gc.collect()
     if device.type != "cpu":
         torch.accelerator.empty_cache()
-    reference = family.reference(device)
-    for (name, request), (reply, logits) in zip(requests.items(), results, strict=True):
+    followed = _follow(family, device, [(r, reply) for r, (reply, _) in zip(requests.values(), results, strict=True)])
+    for name, (reply, logits), (choices, whole) in zip(requests, results, followed, strict=True):
         parts: dict[str, list[Choice]] = defaultdict(list)
-        # transformers cannot speak an empty answer.
-        for choice in reference.follow(replace(request, speak=bool(reply.codes)), reply):
+        for choice in choices:
             parts[choice.part].append(choice)
         made = {"thinker": len(reply.token_ids), "talker": len(reply.codes)}
         made["predictor"] = sum(len(frame) - 1 for frame in reply.codes)
         for part, count in made.items():
             if count != len(parts[part]):
-                yield Finding(name, part, False, f"{count} choices, but transformers ends after {len(parts[part])}")
+                yield Finding(name, part, False, f"{count} choices, but the reference ends after {len(parts[part])}")
             elif count:
                 yield Finding(name, part, *_compare_choices(parts[part], logits.get(part, [])[:count], exact))
-        if reply.codes and reply.audio:
-            whole = reference.waveform(request, reply.codes)
+        if whole is not None and reply.audio:
             least = _FLOAT32_DECIBELS if dtype == torch.float32 else _ROUNDED_DECIBELS
             yield Finding(name, "vocoder", *_compare_sound(reply.audio.samples, whole, least))
+
+
+def _follow(
+    family: ChatFamily | Qwen3TtsFamily, device: torch.device, cases: list[tuple[Request, Reply]]
+) -> Iterator[tuple[list[Choice], np.ndarray | None]]:
+    """The reference's choices along each reply, and its sound."""
+    if isinstance(family, Qwen3TtsFamily):
+        yield from qwen_tts.follow([(family.checkpoint, *case) for case in cases], str(device), family.dtype_on(device))
+        return
+    reference = family.reference(device)
+    for request, reply in cases:
+        # transformers cannot speak an empty answer.
+        choices = reference.follow(replace(request, speak=bool(reply.codes)), reply)
+        yield choices, reference.waveform(request, reply.codes) if reply.codes else None
 
 
 def _find_device(name: str | None) -> torch.device:
@@ -93,9 +109,28 @@ def _find_device(name: str | None) -> torch.device:
         raise ConfigError(f"--device: torch cannot use {name} here") from None
 
 
+def _sweep(rate: int) -> Audio:
+    time = np.arange(2 * rate) / rate
+    return Audio((0.3 * np.sin(1500 * time * (1 + time))).astype(np.float32), rate)
+
+
+def _readings(model: Qwen3Tts) -> dict[str, Request]:
+    """Both ways of giving a text, and for a model that clones, both ways of giving a clip."""
+    talker = Sampling(temperature=0, max_tokens=_READING_FRAMES, ignore_eos=True)
+    text = "Tell me about the sea, and then about the sky."
+    request = Request(say=text, speak=True, language="English", talker=talker, return_codes=True)
+    if model.task_type == "Base":
+        # A pure tone leaves most of the mel bands to rounding.
+        hiss = np.random.default_rng(0).normal(0, 0.01, 2 * SAMPLE_RATE).astype(np.float32)
+        request = replace(request, ref_audio=Audio(_sweep(SAMPLE_RATE).samples + hiss, SAMPLE_RATE), ref_text="A rise.")
+    else:
+        request = replace(request, instructions="A calm, low voice.", voice=next(iter(model.speakers.values()), None))
+    requests = {name: replace(request, non_streaming_mode=name == "whole") for name in ("whole", "pieces")}
+    return requests | ({"vector": replace(request, x_vector_only_mode=True)} if request.ref_audio else {})
+
+
 def _requests(family: ChatFamily) -> dict[str, Request]:
-    time = np.arange(32_000) / 16_000
-    sweep = Audio((0.3 * np.sin(1500 * time * (1 + time))).astype(np.float32), 16_000)
+    sweep = _sweep(16_000)
     stripes = (np.indices((4, 112, 140, 3)).T @ np.array([40, 3, 5, 90])).T.astype(np.uint8)
     prompts = {
         "text": [Message("user", "Tell me about the sea.")],
@@ -117,7 +152,7 @@ def _requests(family: ChatFamily) -> dict[str, Request]:
     }
 
 
-def _with_small_caches(family: ChatFamily) -> Settings:
+def _with_small_caches(family: Family) -> Settings:
     engines = {pool.id: pool.settings for pool in family.pools.values() if isinstance(pool.settings, EngineSettings)}
     sizes = {pool: own.kv_cache_tokens or _KV_CACHE_TOKENS for pool, own in engines.items()}
     return family.settings.with_pool_key("kv_cache_tokens", sizes)
@@ -142,7 +177,7 @@ def _record_logits(stage: Stage, rows: list[torch.Tensor]) -> None:
     """vLLM and the code predictor keep their logits to themselves, so those are judged by their choices."""
 
     owner = stage.engine if isinstance(stage, ThinkerStage) else stage
-    if isinstance(owner, TalkerStage | TorchEngine):
+    if isinstance(owner, FrameStage | TorchEngine):
         sampler = owner.sampler
 
         def record(logits: torch.Tensor, samplings: Any, histories: Any, positions: Any) -> torch.Tensor:

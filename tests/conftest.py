@@ -2,6 +2,7 @@ import gc
 import os
 import sys
 from contextlib import closing
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -75,6 +76,14 @@ def qwen25(tmp_path_factory):
     from tests.support.checkpoints import write_qwen25
 
     return write_qwen25(tmp_path_factory.mktemp("qwen25"))
+
+
+@pytest.fixture(scope="session")
+def qwen3_tts(tmp_path_factory):
+    """`qwen3_tts(kind)` is a tiny checkpoint of that `tts_model_type`."""
+    from tests.support.qwen3_tts import write_qwen3_tts
+
+    return cache(lambda kind: write_qwen3_tts(tmp_path_factory.mktemp(kind), kind))
 
 
 @pytest.fixture(scope="session", params=["qwen3", pytest.param("qwen25", marks=pytest.mark.slow)])

@@ -1,4 +1,4 @@
-"""Run a few prompts here and in transformers, and report where they differ."""
+"""Run a few prompts here and in the model's reference, and report where they differ."""
 
 import argparse
 import warnings
@@ -22,5 +22,5 @@ def run(options: argparse.Namespace) -> None:
         print(f"{found.prompt:<7}{found.part:<11}{'ok' if found.agrees else 'DIFFERS':<9}{found.detail}", flush=True)
         differing += not found.agrees
     if differing:
-        raise CommandError(f"{differing} of these differ from transformers")
-    print("All agree with transformers.")
+        raise CommandError(f"{differing} of these differ from the reference")
+    print("All agree with the reference.")

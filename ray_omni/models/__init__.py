@@ -19,6 +19,7 @@ S = TypeVar("S", bound="Settings")
 FAMILIES = {
     "qwen3_omni_moe": "ray_omni.models.qwen3_omni.family:Qwen3Omni",
     "qwen2_5_omni": "ray_omni.models.qwen2_5_omni.family:Qwen25Omni",
+    "qwen3_tts": "ray_omni.models.qwen3_tts.family:Qwen3TtsFamily",
     "whisper": "ray_omni.models.whisper.family:WhisperFamily",
     "piper": "ray_omni.models.piper.family:PiperFamily",
 }

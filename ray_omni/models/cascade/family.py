@@ -9,8 +9,10 @@ from ray_omni.models.cascade.frontend import CascadeFrontend
 from ray_omni.models.cascade.reference import ChatReference
 from ray_omni.models.chat.format import ChatFormat
 from ray_omni.models.chat_family import ChatFamily
+from ray_omni.models.family import StageSpec
 from ray_omni.models.piper.family import Piper, PiperSettings
 from ray_omni.models.replica import Replica
+from ray_omni.models.speaker import Speaker
 from ray_omni.models.whisper.family import ListenerSettings, Whisper
 from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.settings import Pool, Settings
@@ -20,13 +22,23 @@ class Cascade(ChatFamily):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         listener = self.stage_settings("listener", ListenerSettings)
-        talker = self.stage_settings("talker", PiperSettings)
-        self._whisper, self._piper = Whisper(listener.model, settings), Piper(talker.voices, settings)
-        self.declare(
-            self._whisper.stage(listener, gpu_share=0.15),
-            self.thinker_stage(gpu_share=0.85),
-            *self._piper.stages(talker, self.stage_settings("vocoder", Pool)),
-        )
+        self._whisper = Whisper(listener.model, settings)
+        self._speaker, speaking = self._open_speaker()
+        self.declare(self._whisper.stage(listener, gpu_share=0.15), self.thinker_stage(gpu_share=0.85), *speaking)
+
+    def _open_speaker(self) -> tuple[Speaker, list[StageSpec]]:
+        if "model" not in (self.settings.stages.get("talker") or {}):
+            voices = self.stage_settings("talker", PiperSettings)
+            piper = Piper(voices.voices, self.settings)
+            return piper, piper.stages(voices, self.stage_settings("vocoder", Pool))
+        # Imported late, since its transformers models would slow the start of every process of a Piper cascade.
+        from ray_omni.models.qwen3_tts.family import CascadeTtsSettings, Qwen3Tts
+
+        talker = self.stage_settings("talker", CascadeTtsSettings)
+        tts = Qwen3Tts(talker.model, talker, self)
+        if key := tts.missing_key():
+            raise ConfigError(f"{key}: {talker.model} has no voice of its own, so a cascade needs this key")
+        return tts, tts.stages
 
     @cached_property
     def chat(self) -> ChatFormat:
@@ -36,15 +48,15 @@ class Cascade(ChatFamily):
         return ChatFormat(tokenizer, tokenizer.get_chat_template(), self.max_positions() - 1, typed_parts=False)
 
     def frontend(self) -> CascadeFrontend:
-        return CascadeFrontend(self, self._whisper, self._piper)
+        return CascadeFrontend(self, self._whisper, self._speaker)
 
     def commits(self) -> dict[str, str]:
-        return super().commits() | self._whisper.checkpoint.commit() | self._piper.commits()
+        return super().commits() | self._whisper.checkpoint.commit() | self._speaker.commits()
 
     def download(self) -> None:
         super().download()
         self._whisper.checkpoint.download_weights()
-        self._piper.download()
+        self._speaker.download()
 
     def max_positions(self) -> int:
         return self.checkpoint.pretrained(AutoConfig).get_text_config().max_position_embeddings

@@ -1,26 +1,24 @@
-from collections.abc import AsyncIterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
-from ray_omni.models.family import Family, StageSpec
+from ray_omni.models.family import StageSpec
 from ray_omni.models.piper.talker import CLAUSES, PiperParams, PiperTalker
 from ray_omni.models.piper.vocoder import PiperVocoder
 from ray_omni.models.piper.voice import FRAME_SAMPLES, HUB, Voice, names_voices
-from ray_omni.models.planning import plan_reading, stage_seed
+from ray_omni.models.planning import stage_seed
 from ray_omni.models.replica import Replica
-from ray_omni.pipeline.control.frontend import Frontend
+from ray_omni.models.speaker import Speaker, SpeechFamily, language_name
 from ray_omni.pipeline.control.service import ModelInfo
-from ray_omni.pipeline.errors import ConfigError
+from ray_omni.pipeline.errors import BadRequest, ConfigError
 from ray_omni.pipeline.protocol.graph import Plan, StreamSpec, Work
 from ray_omni.pipeline.protocol.request import Request
 from ray_omni.pipeline.settings import Pool, Settings
 from ray_omni.stages.streams import speech_streams
 from ray_omni.stages.vocoder import VocoderParams, VocoderStage
-
-#: With no tokenizer, a text goes in pieces of about a token's length, so that `flow.tokens_ahead` means the same.
-_PIECE_CHARACTERS = 4
 
 
 class PiperSettings(Pool):
@@ -28,7 +26,7 @@ class PiperSettings(Pool):
     voices: Annotated[tuple[str, ...], Field(min_length=1)] = ("en_US-ljspeech-medium", "en_US-john-medium")
 
 
-class Piper:
+class Piper(Speaker):
     """Some Piper voices, as a part of a family."""
 
     def __init__(self, names: Sequence[str], settings: Settings) -> None:
@@ -48,6 +46,10 @@ class Piper:
             raise ConfigError(f"stages.talker.voices: all need one sample rate, but they have {sorted(rates)}")
         return rates.pop()
 
+    def describe(self, info: ModelInfo) -> ModelInfo:
+        options = frozenset({"language", "more"})
+        return replace(info, voices=tuple(self.voices), sample_rate=self.sample_rate, speech_options=options)
+
     def stages(self, talker: Pool, vocoder: Pool) -> list[StageSpec]:
         return [StageSpec("talker", talker, self._build_talker), StageSpec("vocoder", vocoder, self._build_vocoder)]
 
@@ -58,16 +60,17 @@ class Piper:
         for voice in self.voices.values():
             voice.file(".onnx")
 
-    def plan_speaking(self, request: Request) -> Plan:
-        """Speak the speech text, wherever it comes from."""
+    def plan_voice(self, request: Request, is_whole: bool, then: Callable[[Plan], Plan]) -> Plan:
         if not request.voice:
-            return Plan()
+            return then(Plan())
+        if language_name(request.language) not in (None, own := language_name(self.voices[request.voice].language)):
+            raise BadRequest(f"language: the voice {request.voice} speaks only {str(own).title()}.", "language")
         talker = PiperParams(request.voice, stage_seed(request, "talker"), request.talker.max_tokens)
         vocoder = VocoderParams(request.voice, stage_seed(request, "vocoder"))
         # The latents follow from the seed, so they need no journal.
         streams = speech_streams(self._flow, self.sample_rate, FRAME_SAMPLES)
         streams.append(StreamSpec(CLAUSES, "talker", journaled=True))
-        return Plan({"talker": Work(talker), "vocoder": Work(vocoder)}, streams)
+        return then(Plan({"talker": Work(talker), "vocoder": Work(vocoder)}, streams))
 
     def _build_talker(self, replica: Replica) -> PiperTalker:
         return PiperTalker(replica.pool, self.voices, self.sample_rate, replica.settings.threads)
@@ -76,8 +79,8 @@ class Piper:
         return VocoderStage(replica.pool, PiperVocoder(self.voices, self.sample_rate, replica.settings.threads))
 
 
-class PiperFamily(Family, Frontend):
-    """A speech server. The model is its default voice, or the hub's whole collection."""
+class PiperFamily(SpeechFamily):
+    """The model is its default voice, or the hub's whole collection."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -85,23 +88,5 @@ class PiperFamily(Family, Frontend):
             raise ConfigError("dtype: this model has no such setting")
         talker = self.stage_settings("talker", PiperSettings)
         others = talker.voices if "voices" in talker.model_fields_set else ()
-        self._piper = Piper(talker.voices if settings.model == HUB else (settings.model, *others), settings)
-        self.declare(*self._piper.stages(talker, self.stage_settings("vocoder", Pool)))
-
-    def frontend(self) -> Frontend:
-        voices, rate = tuple(self._piper.voices), self._piper.sample_rate
-        self.info = ModelInfo(self.settings.model, frozenset({"speech"}), voices=voices, sample_rate=rate)
-        return self
-
-    def commits(self) -> dict[str, str]:
-        return self._piper.commits()
-
-    def download(self) -> None:
-        self._piper.download()
-
-    def plan_speech(self, request: Request, more: AsyncIterable[str] | None) -> Plan:
-        return plan_reading(request, more, _split, self.settings.flow) + self._piper.plan_speaking(request)
-
-
-def _split(text: str) -> list[Any]:
-    return [[None, text[at : at + _PIECE_CHARACTERS]] for at in range(0, len(text), _PIECE_CHARACTERS)]
+        self.speaker = piper = Piper(talker.voices if settings.model == HUB else (settings.model, *others), settings)
+        self.declare(*piper.stages(talker, self.stage_settings("vocoder", Pool)))

@@ -12,6 +12,7 @@ from ray_omni.pipeline.protocol.request import Request
 from ray_omni.pipeline.protocol.transcription import Transcription
 
 Ability = Literal["chat", "speech", "transcription"]
+TaskType = Literal["CustomVoice", "VoiceDesign", "Base"]
 _VERBS: dict[Ability, str] = {"chat": "chat", "speech": "read a text aloud", "transcription": "transcribe"}
 #: Clients send these by default. Models go by family, since each release of a client brings new ones.
 _OPENAI_MODELS = re.compile(
@@ -39,6 +40,11 @@ class ModelInfo:
     other_names: tuple[str, ...] = field(default=(), kw_only=True)
     #: More names for its voices, case-folded. None of them is a voice's own.
     voice_aliases: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    #: Where its voice comes from, in vLLM-Omni's words: a name, a description or a clip.
+    task_type: TaskType = field(default="CustomVoice", kw_only=True)
+    #: Which of the optional fields of speech it honours. "sampling" stands for the temperature and its like,
+    #: and "more" for a text that comes in pieces.
+    speech_options: frozenset[str] = field(default=frozenset({"sampling"}), kw_only=True)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -50,6 +56,11 @@ class ModelInfo:
     def refusal(self, ability: Ability) -> BadRequest:
         able = " and ".join(verb for own, verb in _VERBS.items() if own in self.abilities)
         return BadRequest(f"This model cannot {_VERBS[ability]}. It can only {able}.", "model")
+
+    def check_speech_option(self, option: str, param: str | None = None) -> None:
+        if option not in self.speech_options:
+            cause = "cannot clone a voice" if option.startswith(("ref_", "x_vector")) else "has no such setting"
+            raise BadRequest(f"{param or option}: this model {cause}. Leave it out.", param or option)
 
     def unaliased(self, voice: str | None) -> str | None:
         """What an alias stands for, or any other name as it is. OpenAI's names are aliases of None, the default."""

@@ -183,6 +183,17 @@ class Request:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     #: Return each token's log-probability, and those of this many of the likeliest in its place.
     logprobs: int | None = field(default=None, kw_only=True)
+    #: The language of the speech, by its English name or its code. None leaves it to the model.
+    language: str | None = field(default=None, kw_only=True)
+    #: How to speak, or a description of the voice. A voice that cannot follow them ignores them.
+    instructions: str | None = field(default=None, kw_only=True)
+    #: A clip whose voice is cloned in place of `voice`, and what is said in it.
+    ref_audio: Audio | None = field(default=None, kw_only=True)
+    ref_text: str | None = field(default=None, kw_only=True)
+    #: Clone from the clip's speaker embedding alone, which needs no transcript.
+    x_vector_only_mode: bool = field(default=False, kw_only=True)
+    #: Whether the model reads all of a passage before it speaks. None leaves it to the model.
+    non_streaming_mode: bool | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         valid = is_list_of(self.messages, Message)
@@ -200,6 +211,11 @@ class Request:
         require(self.schema is None or is_json_object(self.schema), "schema", "a JSON Schema object")
         require(is_json_object(self.chat_template_kwargs), "chat_template_kwargs", "a JSON object")
         check_number(self.logprobs, "logprobs", 0, MAX_LOGPROBS, whole=True)
+        for name in ("language", "instructions", "ref_text"):
+            require(getattr(self, name) is None or is_text(getattr(self, name)), name, "text")
+        require(isinstance(self.ref_audio, Audio | None), "ref_audio", "an Audio")
+        for name in ("x_vector_only_mode", "non_streaming_mode"):
+            require(isinstance(getattr(self, name), bool | None), name, "true or false")
 
     def _check_tools(self) -> None:
         tools, choice = self.tools, self.tool_choice

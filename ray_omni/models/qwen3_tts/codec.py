@@ -1,0 +1,69 @@
+"""The codec's decoder: Qwen3-Omni's code2wav behind a residual quantiser, a convolution and two projections."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
+from transformers.models.qwen3_omni_moe.configuration_qwen3_omni_moe import Qwen3OmniMoeCode2WavConfig
+
+from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.models.qwen.speech import SAMPLE_RATE
+from ray_omni.models.qwen3_omni.code2wav import Code2Wav, Code2WavParts
+from ray_omni.models.replica import Replica
+from ray_omni.stages.vocoder import VocoderStage
+
+
+def bundle(**members: nn.Module | nn.Parameter) -> Any:
+    """A module that only gives weights their names."""
+    module = nn.Module()
+    for name, member in members.items():
+        setattr(module, name, member)
+    return module
+
+
+def codec_of(checkpoint: Checkpoint) -> Checkpoint:
+    return Checkpoint(checkpoint.name, checkpoint.revision, "speech_tokenizer/")
+
+
+def decoder_config(checkpoint: Checkpoint, **changes: Any) -> Any:
+    return Qwen3OmniMoeCode2WavConfig(**codec_of(checkpoint).json("config.json")["decoder_config"] | changes)
+
+
+def decoder_modules(checkpoint: Checkpoint) -> Any:
+    """Under the checkpoint's names."""
+    config = decoder_config(checkpoint)
+    size, width, latent = config.codebook_size, config.codebook_dim, config.latent_dim
+
+    def quantizer(groups: int) -> nn.Module:
+        shapes = {"cluster_usage": (size,), "embedding_sum": (size, width // 2)}
+        books = (bundle(**{name: nn.Parameter(torch.empty(shapes[name])) for name in shapes}) for _ in range(groups))
+        layers = nn.ModuleList(bundle(_codebook=book) for book in books)
+        return bundle(vq=bundle(layers=layers), output_proj=nn.Conv1d(width // 2, width, 1, bias=False))
+
+    transformer = modeling.Qwen3OmniMoeCode2WavTransformerModel(config)
+    transformer.input_proj = nn.Linear(latent, config.hidden_size)
+    transformer.output_proj = nn.Linear(config.hidden_size, latent)
+    upsampler = modeling.Qwen3OmniMoeCode2Wav(decoder_config(checkpoint, hidden_size=latent, num_hidden_layers=0))
+    return bundle(
+        quantizer=bundle(rvq_first=quantizer(1), rvq_rest=quantizer(config.num_quantizers - 1)),
+        pre_conv=modeling.Qwen3OmniMoeCausalConvNet(width, latent, 3),
+        pre_transformer=transformer,
+        upsample=upsampler.upsample,
+        decoder=upsampler.decoder,
+    )
+
+
+def build_vocoder(checkpoint: Checkpoint, replica: Replica) -> VocoderStage:
+    model = replica.load(codec_of(checkpoint), lambda: decoder_modules(checkpoint), "decoder.")
+    # The projection after each sum of codes is folded into their table.
+    tables = [
+        book.embedding_sum.float() / book.cluster_usage.float().clamp(min=1e-5)[:, None] @ out.weight[..., 0].float().T
+        for codebooks, out in (quantizer.children() for quantizer in model.quantizer.children())
+        for book in (layer._codebook for layer in codebooks.layers)
+    ]
+    transformer, graphs = model.pre_transformer, replica.graphs()
+    before, after = [model.pre_conv, transformer.input_proj], [transformer.output_proj, *model.upsample, *model.decoder]
+    table = torch.cat(tables).to(replica.dtype)
+    parts = Code2WavParts(transformer.config, table, before, transformer, after, trims_start=False)
+    return VocoderStage(replica.pool, Code2Wav(parts, SAMPLE_RATE, graphs), graphs)

@@ -1,0 +1,98 @@
+"""The stage that turns a clip into a voice: a speaker embedding, and the clip's own codes."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from transformers import MimiConfig
+from transformers.audio_utils import mel_filter_bank
+from transformers.models.mimi.modeling_mimi import MimiEncoderModel, MimiSplitResidualVectorQuantizer
+from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDelayNet
+
+from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.models.qwen.speech import SAMPLE_RATE
+from ray_omni.models.qwen3_tts.codec import bundle, codec_of
+from ray_omni.models.replica import Replica
+from ray_omni.pipeline.worker.stage import Stage, Task
+
+#: A stream whose one item is [speaker embedding, frames].
+VOICE = "voice"
+_WINDOW, _HOP, _MELS = 1024, 256, 128
+#: The published configs leave these out.
+_SPEAKER_SIZES = {
+    "mel_dim": _MELS,
+    "enc_channels": [512, 512, 512, 512, 1536],
+    "enc_kernel_sizes": [5, 3, 3, 3, 1],
+    "enc_dilations": [1, 2, 3, 4, 1],
+    "enc_attention_channels": 128,
+    "enc_res2net_scale": 8,
+    "enc_se_channels": 128,
+    "enc_dim": 1024,
+}
+
+
+@dataclass(eq=False)
+class EncoderParams:
+    samples: torch.Tensor
+    digest: bytes
+
+
+def speaker_modules(checkpoint: Checkpoint) -> Any:
+    sizes = checkpoint.json("config.json").get("speaker_encoder_config") or {}
+    return ECAPA_TimeDelayNet(SimpleNamespace(**_SPEAKER_SIZES | sizes))
+
+
+def mimi_modules(checkpoint: Checkpoint) -> Any:
+    """Under the checkpoint's names."""
+    codec = codec_of(checkpoint).json("config.json")
+    # The makers' package runs it with a transformers that applies no window.
+    changes = {"num_quantizers": codec["encoder_valid_num_quantizers"], "sliding_window": 1 << 20}
+    config = MimiConfig(**codec["encoder_config"] | changes, attn_implementation="sdpa")
+    seanet, transformer, downsample = MimiEncoderModel(config.encoder_config).children()
+    quantizer = MimiSplitResidualVectorQuantizer(config)
+    return bundle(encoder=seanet, encoder_transformer=transformer, downsample=downsample, quantizer=quantizer)
+
+
+class ClipEncoder(Stage[EncoderParams, None]):
+    """In float32 on any device, since rounding would change which code is nearest."""
+
+    params_type = EncoderParams
+
+    def __init__(self, checkpoint: Checkpoint, replica: Replica) -> None:
+        super().__init__(replica.pool)
+        codec, where = codec_of(checkpoint), (replica.device, torch.float32)
+        self._speaker = checkpoint.load(lambda: speaker_modules(checkpoint), "speaker_encoder.", *where)
+        self._mimi = codec.load(lambda: mimi_modules(checkpoint), "encoder.", *where)
+        for name, codebook in self._mimi.quantizer.named_buffers("encoder.quantizer"):
+            codec.read(name, codebook)
+        filters = mel_filter_bank(_WINDOW // 2 + 1, _MELS, 0, SAMPLE_RATE / 2, SAMPLE_RATE, "slaney", "slaney")
+        self._filters, self._window = torch.from_numpy(filters).to(*where), torch.hann_window(_WINDOW).to(*where)
+        #: The requests for a text's sentences come together, before the ingress has their voice.
+        self._last: tuple[bytes, list[Any]] = (b"", [])
+
+    def _open(self, task: Task[EncoderParams, None]) -> None:
+        task.state = None
+
+    def _ready(self, task: Task[EncoderParams, None]) -> bool:
+        return True
+
+    def _advance(self, tasks: list[Task[EncoderParams, None]]) -> list[Task[EncoderParams, None]]:
+        self.guard(tasks[0], self._answer)
+        return tasks[:1]
+
+    def _answer(self, task: Task[EncoderParams, None]) -> None:
+        if self._last[0] != task.params.digest:
+            self._last = task.params.digest, self._encode(task.params.samples)
+        self.emit(task, VOICE, [self._last[1]], "stop")
+        self.finish(task)
+
+    def _encode(self, clip: torch.Tensor) -> list[Any]:
+        samples, mimi = clip.to(self._window, copy=True)[None, None], self._mimi
+        padded = F.pad(samples, [(_WINDOW - _HOP) // 2] * 2, "reflect")[0]
+        spectrum = torch.stft(padded, _WINDOW, _HOP, window=self._window, center=False, return_complex=True)
+        mels = ((spectrum.abs().square() + 1e-9).sqrt().mT @ self._filters).clamp(min=1e-5).log()
+        latents = mimi.downsample(mimi.encoder_transformer(mimi.encoder(samples).mT).last_hidden_state.mT)
+        frames = mimi.quantizer.encode(latents)[:, 0].T
+        return [self._speaker(mels)[0].tolist(), frames.tolist()]

@@ -1,0 +1,53 @@
+"""What the talker is told: its text, the prompt that opens each passage, and how to sample."""
+
+import re
+from typing import Any
+
+from tokenizers import Tokenizer
+from transformers import Qwen2Tokenizer
+
+from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.pipeline.protocol.request import Sampling
+from ray_omni.stages.passages import Passages
+
+_USUAL_SAMPLING = {"temperature": 0.9, "top_k": 50, "top_p": 1.0}
+#: What a chat model writes for the eye: emphasis, headings, bullets, fences, and where a link leads.
+_MARKUP = re.compile(r"(?<=\S)\*+|\*+(?=\S)|(?:^|(?<=\n))(?:[-*+•>]|#+)$|`{3}\w*|~~|[`|\[]|\](?:\(\S*\))?")
+
+
+def sampling_defaults(checkpoint: Checkpoint, prefix: str = "") -> Sampling:
+    """The talker's, or with the prefix "subtalker_" the code predictor's."""
+    given = checkpoint.json("generation_config.json", optional=True)
+    values: dict[str, Any] = {name: given.get(prefix + name, usual) for name, usual in _USUAL_SAMPLING.items()}
+    return Sampling(**values, repetition_penalty=None if prefix else given.get("repetition_penalty", 1.05))
+
+
+class TextReader:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        full = checkpoint.pretrained(Qwen2Tokenizer).backend_tokenizer
+        # Without the added tokens, so that a control token in a text stays text.
+        self._tokenizer = Tokenizer(full.model)
+        self._tokenizer.normalizer, self._tokenizer.pre_tokenizer = full.normalizer, full.pre_tokenizer
+
+    def tokenize(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text).ids
+
+    def passages(self, size: int, is_markdown: bool = False) -> Passages:
+        return Passages(self.tokenize, size, (lambda word: _MARKUP.sub("", word)) if is_markdown else str)
+
+
+def opening(
+    config: dict[str, Any], reader: TextReader, instructions: str, language: str | None, voice: list[int | None]
+) -> list[tuple[int, int | None]]:
+    """`voice` is a speaker's code, or None where a clone's embedding goes, or empty for a designed voice."""
+    own, start, end = config["talker_config"], config["im_start_token_id"], config["im_end_token_id"]
+    tokens = [start, *reader.tokenize(f"user\n{instructions}"), end, *reader.tokenize("\n")] if instructions else []
+    tokens += [start, *reader.tokenize("assistant\n")]
+    thought = [own["codec_language_id"][language]] if language else []
+    mode = own["codec_think_id" if language else "codec_nothink_id"]
+    codes = [mode, own["codec_think_bos_id"], *thought, own["codec_think_eos_id"], *voice]
+    return [
+        *((token, None) for token in tokens),
+        *((config["tts_pad_token_id"], code) for code in codes),
+        (config["tts_bos_token_id"], own["codec_pad_id"]),
+    ]
