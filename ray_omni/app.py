@@ -17,6 +17,7 @@ from ray_omni.cluster.deployments import bind_pool, deployment_options
 from ray_omni.cluster.garbage import Sweeper
 from ray_omni.cluster.metrics import IngressMetrics
 from ray_omni.cluster.periodic import repeat
+from ray_omni.cluster.pieces import InboxAddress, open_inbox
 from ray_omni.cluster.replicas import ServeReplicas
 from ray_omni.config import Config, parse_config
 from ray_omni.models import open_family, pin_revisions
@@ -74,6 +75,14 @@ class Ingress:
         async with aclosing(self._service.stream(request)) as events:
             async for event in events:
                 yield event
+
+    async def _stream_open(self, request: Request) -> AsyncGenerator[Event | InboxAddress, None]:
+        """First where to send more text, and then the events."""
+        with open_inbox(self._service.channel.address) as (address, more):
+            yield address
+            async with aclosing(self._service.stream(request, more)) as events:
+                async for event in events:
+                    yield event
 
     async def transcribe(self, audio: Audio, language: str | None = None) -> str:
         return await self._service.transcribe(audio, language)

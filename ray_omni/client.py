@@ -1,6 +1,8 @@
 """A running service, from a Ray driver or from another deployment."""
 
-from collections.abc import AsyncGenerator, Generator
+import asyncio
+import threading
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Generator, Iterable
 from typing import Any, Self
 
 from ray import serve
@@ -9,11 +11,13 @@ from ray.serve.handle import DeploymentHandle
 
 from ray_omni.cluster import private
 from ray_omni.dicts import RequestLike, to_request
-from ray_omni.pipeline.errors import OmniError
+from ray_omni.pipeline.errors import BadRequest, OmniError
 from ray_omni.pipeline.protocol.events import Event, Reply
 from ray_omni.pipeline.protocol.request import Audio
 
 __all__ = ["Client"]
+
+_Pieces = Iterable[str] | AsyncIterable[str]
 
 
 class Client:
@@ -36,47 +40,85 @@ class Client:
 
     def generate(self, request: RequestLike, **fields: Any) -> Reply:
         with _Call(self._whole.generate, to_request(request, fields)) as call:
-            return call.result()
+            return call.replies.result()
 
-    def stream(self, request: RequestLike, **fields: Any) -> Generator[Event, None, None]:
-        with _Call(self._streamed.stream, to_request(request, fields)) as call:
-            yield from call
+    def stream(
+        self, request: RequestLike, *, more: _Pieces | None = None, **fields: Any
+    ) -> Generator[Event, None, None]:
+        """With `more`, each piece is added to the request's `say` as it comes. It is read on another thread."""
+        with _Call(self._streaming(more), to_request(request, fields)) as call:
+            if more is not None:
+                threading.Thread(target=asyncio.run, args=[call.send(next(call.replies), more)], daemon=True).start()
+            yield from call.replies
 
     def transcribe(self, audio: Audio, language: str | None = None) -> str:
         with _Call(self._whole.transcribe, audio, language) as call:
-            return call.result()
+            return call.replies.result()
 
     def status(self) -> dict[str, Any]:
         with _Call(self._whole.status) as call:
-            return call.result()
+            return call.replies.result()
 
     async def generate_async(self, request: RequestLike, **fields: Any) -> Reply:
         with _Call(self._whole.generate, to_request(request, fields)) as call:
-            return await call
+            return await call.replies
 
-    async def stream_async(self, request: RequestLike, **fields: Any) -> AsyncGenerator[Event, None]:
-        with _Call(self._streamed.stream, to_request(request, fields)) as call:
-            async for event in call:
-                yield event
+    async def stream_async(
+        self, request: RequestLike, *, more: _Pieces | None = None, **fields: Any
+    ) -> AsyncGenerator[Event, None]:
+        with _Call(self._streaming(more), to_request(request, fields)) as call:
+            sender = None if more is None else asyncio.create_task(call.send(await anext(call.replies), more))
+            try:
+                async for event in call.replies:
+                    yield event
+            finally:
+                if sender:
+                    sender.cancel()
 
     async def transcribe_async(self, audio: Audio, language: str | None = None) -> str:
         with _Call(self._whole.transcribe, audio, language) as call:
-            return await call
+            return await call.replies
 
     async def status_async(self) -> dict[str, Any]:
         with _Call(self._whole.status) as call:
-            return await call
+            return await call.replies
+
+    def _streaming(self, more: _Pieces | None) -> Any:
+        if more is None:
+            return self._streamed.stream
+        if not isinstance(more, Iterable | AsyncIterable):
+            raise BadRequest("more must be an iterable of text.", "more")
+        return self._streamed.options(method_name="_stream_open")
 
 
 class _Call:
     def __init__(self, method: Any, *arguments: Any) -> None:
-        self._call = method.remote(*arguments)
+        self.replies = method.remote(*arguments)
+        #: What the caller's own source of text raised.
+        self._fault: Exception | None = None
 
-    def __enter__(self) -> Any:
-        return self._call
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._fault:
+            raise self._fault from None
         if isinstance(error, RayTaskError) and isinstance(error.cause, OmniError):
             raise error.cause from None
         if error:
-            self._call.cancel()
+            self.replies.cancel()
+
+    async def send(self, address: Any, more: _Pieces) -> None:
+        from ray_omni.cluster.pieces import send_pieces  # It imports torch, which other calls do without.
+
+        try:
+            await send_pieces(address, more if isinstance(more, AsyncIterable) else _off_the_loop(more))
+        except Exception as error:
+            self._fault = error
+            self.replies.cancel()
+
+
+async def _off_the_loop(pieces: Iterable[Any]) -> AsyncIterator[Any]:
+    remaining, end = iter(pieces), object()
+    while (piece := await asyncio.to_thread(next, remaining, end)) is not end:
+        yield piece

@@ -7,7 +7,7 @@ from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
-from ray_omni.api import chat, open_webui, playground, realtime, responses, speech, transcription
+from ray_omni.api import chat, open_webui, playground, realtime, responses, speech, speech_stream, transcription
 from ray_omni.api.errors import describe
 from ray_omni.api.gate import Gate
 from ray_omni.api.wire import check_model, served_routes
@@ -29,7 +29,7 @@ def create_app(
         max_body_bytes=config.limits.max_body_bytes,
         echo_request_id=echo_request_id,
     )
-    for module in (chat, responses, speech, transcription, open_webui):
+    for module in (chat, responses, speech, speech_stream, transcription, open_webui):
         app.include_router(module.routes(service, config))
     turn_model = turn_model or config.open_turn_model()
     app.include_router(realtime.routes(service, config, turn_model))

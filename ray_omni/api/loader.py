@@ -1,6 +1,6 @@
 """Reads the media of one request, off the event loop and within one budget."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -22,7 +22,11 @@ class MediaFile(NamedTuple):
 
 
 class Loader:
-    def __init__(self, service: Service, limits: Limits, *, sound_in_video: bool = False) -> None:
+    def __init__(
+        self, service: Service, limits: Limits, *, sound_in_video: bool = False, takes: Collection[str] = ()
+    ) -> None:
+        """`takes` names the kinds of media to accept, if they are not the model's inputs."""
+        self._takes = takes or service.info.inputs
         self._info, self._admission = service.info, service.admission
         self._left = limits
         self._sound_in_video = sound_in_video
@@ -32,8 +36,8 @@ class Loader:
         """Refuse a part of a kind that the model does not take, or one part too many."""
         self._count += 1
         with blaming(param):
-            if kind not in self._info.inputs:
-                takes = ", ".join(["text", *sorted(self._info.inputs)])
+            if kind not in self._takes:
+                takes = ", ".join(["text", *sorted(self._takes)])
                 raise BadRequest(f"This model does not take {kind} input. It takes: {takes}.")
             if self._count > self._left.max_items:
                 raise BadRequest(f"There are over {self._left.max_items} media parts (limits.max_items).")

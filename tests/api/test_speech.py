@@ -7,6 +7,7 @@ import httpx
 import numpy as np
 import pytest
 
+from ray_omni import Sampling
 from ray_omni.media.encode import FORMATS, Encoder, encode
 from ray_omni.pipeline.errors import StageLost
 from tests.api.harness import RATE, SPEECH, STAGES, events, refusal
@@ -54,7 +55,7 @@ async def test_speech_takes_vllm_omnis_fields_and_a_speed(api, service):
         {"response_format": ["pcmu"]},
         {"word_timestamps": True},
         {"duration_seconds": 2},
-        {"extra_params": {"cfg": 2}},
+        {"extra_params": 2},
     ],
     ids=str,
 )
@@ -62,6 +63,13 @@ async def test_speech_takes_vllm_omnis_fields_and_a_speed(api, service):
 async def test_bad_speech_names_its_field(api, fields, stream):
     response = await api.http.post("/v1/audio/speech", json={**SAY, **fields, "stream": stream})
     assert refusal(response)["param"] in fields
+
+
+async def test_sampling_is_taken_at_the_top_or_in_extra_params(api, service):
+    await api.http.post("/v1/audio/speech", json=SAY | {"temperature": 0, "extra_params": {"top_k": 3}})
+    assert service.requests[0].talker == Sampling(temperature=0, top_k=3)
+    response = await api.http.post("/v1/audio/speech", json=SAY | {"extra_params": {"cfg": 2}})
+    assert refusal(response)["param"] == "extra_params.cfg"
 
 
 @pytest.mark.parametrize("stream", [False, True])

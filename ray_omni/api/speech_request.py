@@ -1,0 +1,109 @@
+"""How a text is to be spoken: the fields that the speech route and its WebSocket share."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from ray_omni.api.errors import blaming, renaming
+from ray_omni.api.loader import Loader, MediaFile
+from ray_omni.api.wire import Body, VoiceName, check_model, pick_voice
+from ray_omni.media.encode import FORMATS, Encoder
+from ray_omni.media.limits import Limits
+from ray_omni.models.clips import check_clip
+from ray_omni.pipeline.control.service import ModelInfo, Service, TaskType
+from ray_omni.pipeline.errors import BadRequest
+from ray_omni.pipeline.protocol.request import Audio, Sampling
+
+SPEECH_NAMES = {"say": "input", "messages": "input", "speak": "model", "max_tokens": "max_new_tokens"}
+#: What telephony services, and OpenAI's first realtime protocol, call G.711.
+_G711_NAMES = {"ulaw": "pcmu", "mulaw": "pcmu", "g711_ulaw": "pcmu", "alaw": "pcma", "g711_alaw": "pcma"}
+
+SpeechFormat = Annotated[
+    Literal["wav", "pcm16", "pcm", "mp3", "flac", "opus", "aac", "pcmu", "pcma"],
+    BeforeValidator(lambda v: _G711_NAMES.get(v, v) if isinstance(v, str) else v),
+]
+
+
+class _TalkerSampling(Body):
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    repetition_penalty: float | None = None
+
+
+class _ExtraParams(_TalkerSampling):
+    """Where vLLM-Omni's clients put these."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class SpeechFields(_TalkerSampling):
+    unsupported: ClassVar = {
+        "speaker_embedding": (),
+        "references": (),
+        "ref_audio_2": (),
+        "lang_code": (),
+        "ambient_sound": (),
+        "duration_seconds": (),
+        "word_timestamps": (False,),
+        "pitch": (),
+        "volume": (1,),
+        "volume_multiplier": (1,),
+    }
+
+    model: str | None = None
+    voice: VoiceName | None = None
+    speaker: VoiceName | None = None
+    #: Clients send these to any voice, so a voice that cannot follow them ignores them.
+    instructions: str = ""
+    language: str | None = None
+    task_type: TaskType | None = None
+    ref_audio: Annotated[str, BeforeValidator(lambda v: v[0] if isinstance(v, list) and len(v) == 1 else v)] = ""
+    ref_text: str | None = None
+    x_vector_only_mode: bool = False
+    non_streaming_mode: bool | None = None
+    response_format: SpeechFormat = "mp3"
+    sample_rate: Annotated[int, Field(ge=8_000, le=48_000)] | None = None
+    speed: Annotated[float, Field(ge=0.25, le=4)] = 1
+    seed: int | None = None
+    #: The most frames that the talker may make.
+    max_new_tokens: int | None = None
+    ignore_eos: bool = False
+    extra_params: _ExtraParams = _ExtraParams()
+    timeout_s: float | None = None
+
+    async def request_fields(self, service: Service, limits: Limits) -> dict[str, Any]:
+        """Those of a `Request`, but for its text."""
+        info, rates = service.info, FORMATS[self.response_format].rates
+        check_model(self.model, info)
+        if self.sample_rate and rates and self.sample_rate not in rates:
+            listed = ", ".join(map(str, rates))
+            raise BadRequest(f"sample_rate: {self.response_format} can only have {listed}.", "sample_rate")
+        if self.task_type not in (None, info.task_type):
+            raise BadRequest(f"task_type: this model's is {info.task_type}, not {self.task_type}.", "task_type")
+        same = {"instructions", "language", "ref_text", "x_vector_only_mode", "non_streaming_mode", "seed", "timeout_s"}
+        return self.model_dump(include=same) | {
+            "speak": True,
+            "voice": pick_voice(self.voice or self.speaker, info),
+            "talker": self._sampling(info),
+            "ref_audio": await self._clip(service, limits) if self.ref_audio else None,
+        }
+
+    def encoder(self, rate: int, whole: bool) -> Encoder:
+        return Encoder(rate, self.response_format, self.speed, whole=whole, to_rate=self.sample_rate)
+
+    def _sampling(self, info: ModelInfo) -> Sampling:
+        own = self.model_dump(include={*_TalkerSampling.model_fields, "ignore_eos"}, exclude_defaults=True)
+        given = self.extra_params.model_dump(exclude_none=True) | own
+        for name in given:
+            info.check_speech_option("sampling", name if name in own else f"extra_params.{name}")
+        with renaming(SPEECH_NAMES):
+            return Sampling(**given, max_tokens=self.max_new_tokens)
+
+    async def _clip(self, service: Service, limits: Limits) -> Audio:
+        service.info.check_speech_option("ref_audio")
+        (clip,) = await Loader(service, limits, takes={"audio"}).load([MediaFile("audio", self.ref_audio, "ref_audio")])
+        assert isinstance(clip, Audio)
+        with blaming("ref_audio"):
+            check_clip(clip)
+        return clip

@@ -1,0 +1,224 @@
+"""/v1/audio/speech/stream: text in pieces over a WebSocket, with vLLM-Omni's messages."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from fastapi import APIRouter, WebSocket, WebSocketDisconnect, status
+
+from ray_omni.api.errors import TooLarge, describe
+from ray_omni.api.speech import ReadAloud
+from ray_omni.api.speech_request import SpeechFields, SpeechFormat
+from ray_omni.api.wire import Body, check_route, load_json, parse
+from ray_omni.config import Config
+from ray_omni.media.limits import Limits
+from ray_omni.pipeline.control.admission import shutting_down
+from ray_omni.pipeline.control.service import Service
+from ray_omni.pipeline.errors import BadRequest, quoted
+from ray_omni.pipeline.protocol.request import Request
+
+#: Past this many sentences and ends that wait their turn, no more messages are read.
+_MOST_WAITING = 4096
+_CLOSERS = r"""["'”’)\]」』]*+"""
+_NOT_AN_END = "".join(
+    rf"(?<!\b{word})" for word in ("[A-Z]", "[DJMS]r", "Mrs", "Ms", "St", "Prof", "vs", r"[ei]\.[ge]")
+)
+_SENTENCE = rf"(?:{_NOT_AN_END}\.|[!?…।؟]){_CLOSERS}\s|[。！？]++{_CLOSERS}(?=.)|\n"
+_BOUNDARIES = {"sentence": re.compile(_SENTENCE), "clause": re.compile(rf"{_SENTENCE}|[,;:،]{_CLOSERS}\s|[，；：]")}
+#: No boundary is longer, so the text before this much has been searched for good.
+_LOOKBACK = 32
+
+
+class StreamConfig(SpeechFields):
+    response_format: SpeechFormat = "wav"
+    stream_audio: bool = False
+    split_granularity: Literal["none", "sentence", "clause"] = "none"
+
+
+class _InputText(Body):
+    text: str = ""
+
+
+@dataclass
+class _Sentence:
+    """What lies between an `audio.start` and its `audio.done`."""
+
+    place: dict[str, int]
+    text: str
+    #: For one that is spoken while its text comes. None ends it.
+    pieces: asyncio.Queue[str | None] | None = None
+    #: Its share of the text that is still to be spoken.
+    size: int = field(init=False)
+    is_over: bool = False
+
+    def __post_init__(self) -> None:
+        self.size = len(self.text)
+
+
+class _HungUp(Exception):
+    """Leaves the session's task group, which cancels all that is in it."""
+
+
+def routes(service: Service, config: Config) -> APIRouter:
+    router = APIRouter()
+
+    @router.websocket("/v1/audio/speech/stream")
+    async def speech_stream(socket: WebSocket) -> None:
+        check_route("speech", service.info)
+        await socket.accept()
+        await _SpeechSession(socket, service, config.limits).run()
+
+    return router
+
+
+class _SpeechSession:
+    """One task reads messages, so that text and a disconnect are seen while another speaks."""
+
+    def __init__(self, socket: WebSocket, service: Service, limits: Limits) -> None:
+        self._socket, self._service, self._limits = socket, service, limits
+        self._config: StreamConfig | None = None
+        self._fields: dict[str, Any] = {}
+        #: Sentences to speak, and messages to send after them.
+        self._turns: asyncio.Queue[_Sentence | dict[str, Any]] = asyncio.Queue(_MOST_WAITING)
+        self._utterances = self._sentences = self._unspoken = 0
+        self._buffer = ""
+        self._live: _Sentence | None = None
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._speak_in_turn())
+                tasks.create_task(self._end_with_server())
+                while (message := await self._socket.receive())["type"] == "websocket.receive":
+                    await self._handle(message.get("bytes") or (message.get("text") or "").encode())
+                raise _HungUp
+        except* _HungUp:
+            pass
+
+    async def _end_with_server(self) -> None:
+        await self._service.admission.closed.wait()
+        await self._send_error(shutting_down())
+        await self._close(status.WS_1012_SERVICE_RESTART)
+
+    async def _handle(self, data: bytes) -> None:
+        try:
+            if len(data) > (most := self._limits.max_body_bytes):
+                raise TooLarge(f"The message is over {most:,} bytes (limits.max_body_bytes).")
+            kind = message.get("type") if isinstance(message := load_json(data), dict) else None
+            if kind == "session.config":
+                await self._configure(parse(StreamConfig, message))
+            elif kind == "session.close":
+                await self._end_live()
+                await self._turns.join()
+                await self._close(status.WS_1000_NORMAL_CLOSURE)
+            elif not self._config:
+                raise BadRequest("The first message must be session.config.", "type")
+            elif kind == "input.text":
+                await self._add(parse(_InputText, message).text, self._config)
+            elif kind == "input.done":
+                await self._flush()
+            else:
+                raise BadRequest(f"Unknown message type {quoted(str(kind))}.", "type")
+        except _HungUp:
+            raise
+        except Exception as error:
+            await self._send_error(error)
+            if not self._config:
+                await self._close(status.WS_1008_POLICY_VIOLATION)
+
+    async def _configure(self, config: StreamConfig) -> None:
+        if self._buffer.strip() or self._sentences:
+            raise BadRequest("session.config cannot change within an utterance. Send input.done first.", "type")
+        await self._turns.join()
+        fields = await config.request_fields(self._service, self._limits)
+        if not Request(say=".", **fields).ref_audio:
+            self._service.info.voice(fields["voice"])
+        self._config, self._fields = config, fields
+
+    async def _add(self, text: str, config: StreamConfig) -> None:
+        if self._unspoken + len(self._buffer) + len(text) > (most := self._limits.max_speech_characters):
+            message = f"This text was dropped, since over {most:,} characters would be waiting"
+            raise BadRequest(f"{message} (limits.max_speech_characters).", "text")
+        if live := self._live:
+            if text and live.pieces and not live.is_over:
+                live.size, self._unspoken = live.size + len(text), self._unspoken + len(text)
+                live.pieces.put_nowait(text)
+            return
+        searched, buffer, start = max(len(self._buffer) - _LOOKBACK, 0), self._buffer + text, 0
+        if boundary := _BOUNDARIES.get(config.split_granularity):
+            for found in boundary.finditer(buffer, searched):
+                await self._queue(buffer[start : found.end()].strip())
+                start = found.end()
+        elif config.stream_audio and "more" in self._service.info.speech_options and text.strip():
+            self._live, start = await self._queue(buffer, asyncio.Queue()), len(buffer)
+        self._buffer = buffer[start:]
+
+    async def _flush(self) -> None:
+        text, self._buffer = self._buffer.strip(), ""
+        await self._end_live()
+        await self._queue(text)
+        done = {"type": "session.done", "utterance_index": self._utterances, "total_sentences": self._sentences}
+        self._utterances, self._sentences = self._utterances + 1, 0
+        await self._turns.put(done)
+
+    async def _end_live(self) -> None:
+        live, self._live = self._live, None
+        if live and live.pieces:
+            await live.pieces.put(None)
+
+    async def _queue(self, text: str, pieces: asyncio.Queue[str | None] | None = None) -> _Sentence | None:
+        if not text:
+            return None
+        sentence = _Sentence({"utterance_index": self._utterances, "sentence_index": self._sentences}, text, pieces)
+        self._sentences, self._unspoken = self._sentences + 1, self._unspoken + sentence.size
+        await self._turns.put(sentence)
+        return sentence
+
+    async def _speak_in_turn(self) -> None:
+        while True:
+            turn = await self._turns.get()
+            await (self._speak(turn) if isinstance(turn, _Sentence) else self._send(turn))
+            self._turns.task_done()
+
+    async def _speak(self, sentence: _Sentence) -> None:
+        config, place, sent, ending = self._config, sentence.place, 0, dict[str, Any](error=False)
+        assert config
+        request = Request(say=sentence.text, request_id=self._socket.state.request_id, **self._fields)
+        encoder = config.encoder(self._service.info.sample_rate, whole=not config.stream_audio)
+        reading = ReadAloud(self._service, request, encoder, _each(sentence.pieces) if sentence.pieces else None)
+        form = {"format": config.response_format, "sample_rate": encoder.rate}
+        await self._send({"type": "audio.start", **place, "sentence_text": sentence.text, **form})
+        try:
+            async with aclosing(reading.pieces()) as pieces:
+                async for data in pieces:
+                    await self._send(data)
+                    sent += len(data)
+            ending["finish_reason"] = reading.done.finish_reason
+        except _HungUp:
+            raise
+        except Exception as error:
+            ending["error"] = True
+            await self._send_error(error, **{"partial_audio": True, "action": "discard"} if sent else {})
+        sentence.is_over, self._unspoken = True, self._unspoken - sentence.size
+        await self._send({"type": "audio.done", **place, "total_bytes": sent, **ending})
+
+    async def _send_error(self, error: Exception, **more: Any) -> None:
+        await self._send(describe(error, self._socket.state.request_id) | {"type": "error", **more})
+
+    async def _send(self, message: bytes | dict[str, Any]) -> None:
+        try:
+            await (self._socket.send_bytes(message) if isinstance(message, bytes) else self._socket.send_json(message))
+        except (WebSocketDisconnect, RuntimeError):
+            raise _HungUp from None
+
+    async def _close(self, code: int) -> None:
+        await self._socket.close(code)
+        raise _HungUp
+
+
+async def _each(pieces: asyncio.Queue[str | None]) -> AsyncIterator[str]:
+    while (piece := await pieces.get()) is not None:
+        yield piece
