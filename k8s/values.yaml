@@ -1,4 +1,4 @@
-# docs/deploying.md explains these. values/ has four complete examples.
+# docs/deploying.md explains these. values/ has complete examples.
 
 # The application's args, as in deployments/. `model` is required.
 args: {}
@@ -17,7 +17,7 @@ image:
 groups: {}
 
 # The model's stages. One that is named in groups or in args counts too. A cascade also has a `listener`, Whisper has
-# only that, and a Piper voice has `talker` and `vocoder`.
+# only that, and a Piper voice or Qwen3-TTS has `talker` and `vocoder`. A Qwen3-TTS that clones adds `encoder`.
 stages: [thinker, talker, vocoder]
 
 groupDefaults:

@@ -102,15 +102,22 @@ def toy(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def stand_in(qwen3, qwen25):
-    """The family for some `args`, with a tiny checkpoint in place of a published Qwen model."""
+def stand_in(qwen3, qwen25, qwen3_tts):
+    """The family for some `args`, with a small checkpoint in place of each published Qwen model."""
+    from tests.support.hearing import CPU_DEFAULT
     from tests.support.rig import family_of
 
-    def open_with(args):
-        tiny = [folder for name, folder in {"Qwen3": qwen3, "Qwen2.5": qwen25}.items() if name in args["model"]]
-        return family_of(**args | {"model": tiny[0]} if tiny else args)
+    def small(model):
+        if "Qwen3-TTS" in model:
+            return str(qwen3_tts("base" if model.endswith("Base") else "custom_voice"))
+        known = {"Qwen3-Omni": qwen3, "Qwen2.5-Omni": qwen25, "Qwen3": CPU_DEFAULT}
+        return next((str(folder) for name, folder in known.items() if name in model), model)
 
-    return open_with
+    def swapped(block):
+        inner = {key: swapped(value) for key, value in block.items() if isinstance(value, dict)}
+        return block | inner | ({"model": small(block["model"])} if "model" in block else {})
+
+    return lambda args: family_of(**swapped(args))
 
 
 @pytest.fixture(scope="session")

@@ -122,7 +122,15 @@ def test_a_placement_that_cannot_fit_names_its_key(qwen3, stages, key):
 
 
 @pytest.mark.parametrize(
-    ("name", "gpus"), [("cpu", 0), ("qwen3_omni", 2), ("qwen2_5_omni_7b", 2), ("qwen2_5_omni_3b", 1)]
+    ("name", "gpus"),
+    [
+        ("cpu", 0),
+        ("qwen3_omni", 2),
+        ("qwen2_5_omni_7b", 2),
+        ("qwen2_5_omni_3b", 1),
+        ("qwen3_tts", 1),
+        ("voice_agent", 1),
+    ],
 )
 def test_deployment_files_are_valid_and_fit_the_hardware_that_they_name(stand_in, name, gpus):
     path = ROOT / "deployments" / f"{name}.yaml"

@@ -8,7 +8,7 @@ A pod offers one unit of "pool:NAME" for each pool that it holds, and each repli
 {{- $stages := $args.stages | default dict }}
 {{- $pools := dict "ingress" ($args.ingress | default dict) }}
 {{- $_ := set (set $args "stages" $stages) "ingress" $pools.ingress }}
-{{- range $name := list "listener" "thinker" "talker" "vocoder" }}
+{{- range $name := list "listener" "encoder" "thinker" "talker" "vocoder" }}
   {{- if or (has $name $.Values.stages) (hasKey $stages $name) (hasKey $.Values.groups $name) }}
     {{- $stage := get $stages $name | default dict }}
     {{- $_ := set $stages $name $stage }}

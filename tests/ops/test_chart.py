@@ -39,7 +39,14 @@ def test_lint(preset):
 
 @pytest.mark.parametrize(
     ("preset", "groups", "gpus"),
-    [("cpu", 5, [0, 0]), ("one-gpu", 2, [1, 1]), ("gpu-per-stage", 4, [3, 8]), ("prefill-decode", 6, [5, 13])],
+    [
+        ("cpu", 5, [0, 0]),
+        ("one-gpu", 2, [1, 1]),
+        ("gpu-per-stage", 4, [3, 8]),
+        ("prefill-decode", 6, [5, 13]),
+        ("qwen3-tts", 2, [1, 1]),
+        ("voice-agent", 2, [1, 1]),
+    ],
 )
 def test_every_replica_has_one_group_to_land_on(placements, preset, groups, gpus):
     release = Release(preset)
@@ -59,7 +66,8 @@ def test_every_replica_has_one_group_to_land_on(placements, preset, groups, gpus
 @pytest.mark.parametrize("path", sorted((ROOT / "deployments").glob("*.yaml")), ids=lambda path: path.stem)
 def test_the_args_of_a_serve_file_pass_through(placements, path):
     args = yaml.safe_load(path.read_text())["applications"][0]["args"]
-    release = Release(None, args=args, groups={} if "qwen" in path.name else {"listener": {}})
+    stages = ["talker", "vocoder"] if "tts" in path.name else QWEN if "qwen" in path.name else ["listener", *QWEN]
+    release = Release(None, args=args, stages=stages)
     assert_fits(release, placements(release))
 
     def holds(whole, part):
@@ -69,7 +77,12 @@ def test_the_args_of_a_serve_file_pass_through(placements, path):
 
 
 @pytest.mark.parametrize(
-    ("model", "stages"), [("openai/whisper-base", ["listener"]), ("en_US-john-medium", ["talker", "vocoder"])]
+    ("model", "stages"),
+    [
+        ("openai/whisper-base", ["listener"]),
+        ("en_US-john-medium", ["talker", "vocoder"]),
+        ("Qwen/Qwen3-TTS-12Hz-0.6B-Base", ["encoder", "talker", "vocoder"]),
+    ],
 )
 def test_a_model_with_other_stages_gets_only_their_groups(placements, model, stages):
     release = Release(None, args={"model": model}, stages=stages)
