@@ -65,6 +65,11 @@ class InputSettings(Body):
     transcription: TranscriptionSettings | None = None
     turn_detection: TurnDetection | None = None
 
+    @field_serializer("transcription")
+    def _as_given(self, transcription: TranscriptionSettings | None) -> Any:
+        """Pipecat stops at a key that it does not know."""
+        return transcription.model_dump(exclude_defaults=True) if transcription else None
+
 
 class OutputSettings(Body):
     format: WireFormat = WireFormat()
