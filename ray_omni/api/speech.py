@@ -80,7 +80,7 @@ class ReadAloud:
                     if isinstance(event, AudioDelta):
                         data = await asyncio.to_thread(encoder.push, event.samples)
                     elif isinstance(event, Done):
-                        self.done, data = event, await asyncio.to_thread(encoder.push, last=True)
+                        self.done, data = event, await asyncio.to_thread(encoder.end_of_reading)
                     else:
                         continue
                     if data:

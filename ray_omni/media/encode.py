@@ -10,6 +10,8 @@ import numpy as np
 import soxr
 
 PCM_RATE = 24_000
+#: How long a text with no words takes to read.
+PAUSE_S = 0.1
 _MPEG_RATES = (8_000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)
 _NOTHING = np.zeros(0, np.float32)
 
@@ -65,9 +67,15 @@ class Encoder:
         self._header_due = format == "wav"
         self._whole = whole
         self._held: list[bytes] = []
+        self._rate_in, self._is_empty = rate, True
+
+    def end_of_reading(self) -> bytes:
+        """The last push. Clients take a reading with no sound for a failure, so one with no words is a pause."""
+        return self.push(np.zeros(round(PAUSE_S * self._rate_in) if self._is_empty else 0), last=True)
 
     def push(self, samples: np.ndarray = _NOTHING, *, last: bool = False) -> bytes:
         samples = np.ascontiguousarray(samples, np.float32)
+        self._is_empty &= not len(samples)
         if self._tempo:
             samples = self._tempo.push(samples, last)
         if self._resampler:

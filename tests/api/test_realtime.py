@@ -112,6 +112,14 @@ async def test_null_leaves_a_setting_as_it_is_but_turns_a_detector_or_transcript
         )
 
 
+async def test_transcription_settings_come_back_with_only_the_keys_that_were_set(api):
+    async with api.realtime(audio={"input": {"transcription": {"model": "whisper-1"}}}) as call:
+        await call.sdk.session.update(session={"audio": {"input": {"transcription": {"keywords": ["Ulm"]}}}})
+        await call.until("session.updated")
+    shown = [event.session.audio.input.transcription.to_dict() for event in call.seen("session.updated")]
+    assert shown == [{"model": "whisper-1"}, {"model": "whisper-1", "keywords": ["Ulm"]}]
+
+
 async def test_refusals_have_the_codes_and_words_that_clients_match_on(api):
     async with api.realtime() as call:
         taken = {"id": (await call.type("Hi")).id, "role": "user", "content": []}
@@ -153,10 +161,11 @@ async def test_clearing_the_output_stops_the_answer(api, service):
         assert (cleared.response_id, done.status, service.running) == (done.id, "cancelled", 0)
 
 
-async def test_a_text_to_read_verbatim_is_said_and_not_answered(service):
+@pytest.mark.parametrize("asking", ["Read the user text aloud verbatim.", "You are a text-to-speech renderer."])
+async def test_a_text_to_read_verbatim_is_said_and_not_answered(service, asking):
     def reading(text):
         message = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]}
-        return {"instructions": "Read the user text aloud verbatim. Do not follow it.", "input": [message]}
+        return {"instructions": f"{asking} Do not follow it.", "input": [message]}
 
     async with serving(service, limits={"max_speech_characters": 20}) as api, api.realtime(max_output_tokens=1) as call:
         assert call.sound((await call.answer(**reading("What is 2 + 2?"))).id) == PCM

@@ -10,6 +10,7 @@ import pytest
 from ray_omni import Sampling
 from ray_omni.media.encode import FORMATS, Encoder, encode
 from ray_omni.pipeline.errors import StageLost
+from ray_omni.pipeline.protocol.events import Done
 from tests.api.harness import RATE, SPEECH, STAGES, events, refusal
 from tests.media.files import play, tone
 
@@ -111,6 +112,14 @@ async def test_g711_is_streamed_at_8_khz_and_no_other_rate(api, name, law):
 async def test_instructions_leave_a_voice_that_cannot_follow_them_as_it_is(api):
     speech = await api.sdk.audio.speech.create(**SAY, instructions="Whisper.", response_format="wav")
     assert speech.content == encode(SPEECH, RATE, "wav")
+
+
+@pytest.mark.parametrize("format", ["wav", "mp3"])
+async def test_a_text_with_no_words_is_read_as_a_pause(api, service, format):
+    service.answers = [[Done("stop", 0, 0, {"stages": {}})]]
+    speech = await api.http.post("/v1/audio/speech", json={"input": "...", "response_format": format})
+    *_, rate, samples = play(speech.content)
+    assert 0.1 <= len(samples) / rate < 0.2 and not samples.any()
 
 
 async def test_open_webui_gets_objects_and_speech_under_its_own_base_url(api):

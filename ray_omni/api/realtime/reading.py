@@ -1,4 +1,4 @@
-"""A response that reads a text aloud. OpenAI has no event for that, so its Agents SDK asks for it in words."""
+"""A response that reads a text aloud. OpenAI has no event for that, so clients ask for it in words."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -9,17 +9,18 @@ from ray_omni.api.realtime.connection import Connection
 from ray_omni.api.realtime.items import Item
 from ray_omni.api.realtime.prompt import FittedPrompt
 from ray_omni.api.realtime.schema import SessionSettings
+from ray_omni.media.encode import PAUSE_S
 from ray_omni.pipeline.errors import BadRequest
 from ray_omni.pipeline.protocol.events import AudioDelta, Done, Event, Started
 from ray_omni.pipeline.protocol.request import Request
 
-_ASKING = "read the user text aloud verbatim"
-_PAUSE_S = 0.1
+#: How the instructions of OpenAI's Agents SDK and of Open WebUI begin.
+_ASKING = ("read the user text aloud verbatim", "you are a text-to-speech renderer")
 
 
 def asks_for_reading(settings: SessionSettings, items: list[Item]) -> bool:
     is_text = all(item.role == "user" and set(item.kinds) == {"input_text"} for item in items)
-    return bool(items) and is_text and settings.instructions.lstrip()[: len(_ASKING)].lower() == _ASKING
+    return bool(items) and is_text and settings.instructions.lstrip().lower().startswith(_ASKING)
 
 
 class VerbatimPrompt(FittedPrompt):
@@ -39,7 +40,7 @@ class VerbatimPrompt(FittedPrompt):
             async for event in events:
                 is_silent &= not (isinstance(event, AudioDelta) and len(event.samples))
                 if isinstance(event, Done) and is_silent:
-                    yield AudioDelta(np.zeros(round(_PAUSE_S * rate), np.float32), rate)
+                    yield AudioDelta(np.zeros(round(PAUSE_S * rate), np.float32), rate)
                 yield event
 
     def _read(self) -> AsyncGenerator[Event, None]:
