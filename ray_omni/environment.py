@@ -4,17 +4,12 @@ import os
 from pathlib import Path
 
 
-def stay_local() -> None:
-    """Set this process's environment. Call it before Ray, vLLM or ONNX Runtime is imported."""
-    cache = Path(os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache")))
-    os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
-    # Ray's dashboard process asks cloud metadata addresses where it runs, unless this file is in the home folder.
-    home = cache / "ray-omni" / "home"
-    home.mkdir(parents=True, exist_ok=True)
-    if not (bootstrap := home / "ray_bootstrap_config.yaml").exists():
-        bootstrap.write_text("{}\n")
+def stay_local(*, keep_home: bool = False) -> None:
+    """Set this process's environment. Call it before Ray, vLLM or ONNX Runtime is imported.
+
+    With `keep_home`, start Ray only through `launcher.start_cluster`, which leaves out its dashboard process.
+    """
     os.environ.update(
-        HOME=str(home),
         RAY_USAGE_STATS_ENABLED="0",
         # Ray reports that reporting is off, unless it has nowhere to.
         RAY_USAGE_STATS_REPORT_URL="",
@@ -30,3 +25,16 @@ def stay_local() -> None:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     # Without bytecode files, every worker starts several times slower.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    if not keep_home:
+        _move_home()
+
+
+def _move_home() -> None:
+    """Ray's dashboard process asks cloud metadata addresses where it runs, unless a file is in the home folder."""
+    cache = Path(os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache")))
+    os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
+    home = cache / "ray-omni" / "home"
+    home.mkdir(parents=True, exist_ok=True)
+    if not (bootstrap := home / "ray_bootstrap_config.yaml").exists():
+        bootstrap.write_text("{}\n")
+    os.environ["HOME"] = str(home)

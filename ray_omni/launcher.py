@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import shutil
 import signal
@@ -10,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -35,8 +37,12 @@ _VOICE_EXAMPLES = {
 
 def start_cluster(host: str, port: int, **ray_options: Any) -> None:
     """Call `environment.stay_local` first."""
-    options: dict[str, Any] = {"address": "local", "include_dashboard": False, "logging_level": "ERROR"} | ray_options
-    ray.init(**options)
+    # Even with the dashboard off, Ray starts its process, which asks cloud metadata addresses where it runs. Given a
+    # port that cannot exist, Ray logs the error and goes on without that process.
+    options: dict[str, Any] = {"address": "local", "include_dashboard": False, "dashboard_port": -1} | ray_options
+    logging.getLogger("ray._private.services").addFilter(lambda record: not isinstance(record.msg, OverflowError))
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
+    ray.init(**{"logging_level": "ERROR"} | options)
     serve.start(
         proxy_location="HeadOnly",
         http_options={"host": host, "port": port},
@@ -47,23 +53,27 @@ def start_cluster(host: str, port: int, **ray_options: Any) -> None:
 def serve_until_stopped(args: Mapping[str, Any], host: str, port: int, metrics_port: int | None) -> None:
     config = parse_config(args)
     _check_port(host, port)
-    _say(f"Fetching {config.model} and what goes with it, unless it is here already...")
+    _say(f"Reading {config.model}...")
     config = pin_revisions(config)
     family = open_family(config)
     family.check()
-    info = family.frontend().info
-    family.download()
     _say("Starting Ray...")
     if metrics_port:
         # Prometheus does not have this private cluster's token.
         os.environ.setdefault("RAY_AUTH_SKIP_METRICS", "1")
     handle: Any = None
     try:
-        start_cluster(host, port, _metrics_export_port=metrics_port)
+        # Starting Ray is mostly waiting for its processes, so the tokenizer loads meanwhile.
+        with ThreadPoolExecutor(1) as thread:
+            frontend = thread.submit(family.frontend)
+            start_cluster(host, port, _metrics_export_port=metrics_port)
+        info = frontend.result().info
         # A shell starts a background job with SIGINT ignored.
         for stop in signal.SIGINT, signal.SIGTERM:
             signal.signal(stop, signal.default_int_handler)
-        _say("Loading the stages...")
+        _say("Fetching the weights, unless they are here already...")
+        family.download()
+        _say(f"Loading the stages: {', '.join(family.pools)}...")
         handle = serve.run(build({**args, "revisions": config.revisions}), name=APP_NAME)
         _warm_up(handle, info)
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
@@ -74,10 +84,10 @@ def serve_until_stopped(args: Mapping[str, Any], host: str, port: int, metrics_p
             )
             threading.Event().wait()
     except KeyboardInterrupt:
-        _say("\nStopping once the running requests have ended. Ctrl-C again stops at once.")
         with contextlib.suppress(KeyboardInterrupt):
             # Not by deleting the application, since Serve would answer new requests with a 404 meanwhile.
             if handle:
+                _say("\nStopping once the running requests have ended. Ctrl-C again stops at once.")
                 handle.broadcast("_drain").results(return_exceptions=True)
                 time.sleep(_FLUSH_S)
     finally:

@@ -53,6 +53,6 @@ def local_args(options: argparse.Namespace) -> dict[str, Any]:
     """The config for a run on this machine, which from here on contacts nothing but the model hub."""
     args = serve_args(options.words)
     if isinstance(args.get("model"), str):
-        args["model"] = os.path.expanduser(args["model"])  # Before the home folder changes.
-    stay_local()
+        args["model"] = os.path.expanduser(args["model"])
+    stay_local(keep_home=True)
     return args

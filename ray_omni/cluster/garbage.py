@@ -2,6 +2,9 @@
 
 import gc
 
+#: Python's default, at which a collection is too short to be heard.
+_THRESHOLD = 700
+
 
 class Sweeper:
     """Make one once the model is loaded."""
@@ -9,6 +12,7 @@ class Sweeper:
     def __init__(self) -> None:
         # Objects from start-up never become garbage, and scanning them would pause every stream.
         gc.freeze()
+        gc.set_threshold(_THRESHOLD)
         self._swept_at: object = None
 
     def sweep_if_idle(self, in_flight: int, activity: object) -> None:

@@ -45,7 +45,7 @@ class StageReplica:
         # Ray shows this process only its own devices. A test cluster's may exist in name only.
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         device = accelerator if accelerator and (own.gpus or own.resources) else torch.device("cpu")
-        logger.info("Loading the %s on %s...", pool, device)
+        logger.debug("Loading the %s on %s...", pool, device)
         self._worker = Worker(family.build_stage(pool, device, threads), channel)
         heap.after_loading()
         self._location = {
@@ -61,7 +61,7 @@ class StageReplica:
         self._watcher = asyncio.create_task(repeat(_WATCH_PERIOD_S, self._watch))
         self._turns: deque[int] = deque(maxlen=_REMEMBERED_TURNS)
         transport.publish(report=self._report, has_turn=self._turns.__contains__)
-        logger.info("The %s is ready, after %.0f s.", pool, time.monotonic() - started)
+        logger.info("The %s is ready on %s, and took %.0f s to load.", pool, device, time.monotonic() - started)
 
     async def lease(
         self, key: str, ingress: str, alone: bool, turn: int, **routing: Any

@@ -14,7 +14,6 @@ from functools import lru_cache
 from typing import Any
 
 import ray
-import transformers
 from ray.exceptions import ActorDiedError, RayError
 
 from ray_omni.pipeline.channel import Channel
@@ -36,9 +35,6 @@ def open_channel(connector: str) -> Channel:
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         logger.addHandler(handler)
-        # transformers warns about our own calls, which an operator cannot act on.
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
         logger.setLevel(logging.INFO)
         logger.propagate = False
     context = ray.get_runtime_context()

@@ -21,10 +21,15 @@ Capture = Callable[[Step, tuple], Callable[[], tuple[torch.Tensor, ...]]]
 
 def round_to_int8(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Whole numbers, and a float32 scale for each output."""
-    scales = weight.abs().amax(-1).float().clamp_min(1e-30) / 127
-    # In pieces, so that a large matrix is never held in float32.
-    pieces = zip(weight.flatten(0, -2).split(1024), scales.view(-1, 1).split(1024), strict=True)
-    return torch.cat([(rows / scale).round().to(torch.int8) for rows, scale in pieces]).view(weight.shape), scales
+    rows = weight.detach().flatten(0, -2)
+    whole, scales = rows.new_empty(rows.shape, dtype=torch.int8), rows.new_empty(len(rows), 1, dtype=torch.float32)
+    # In pieces that stay in the processor's cache, so that a large matrix is never held in float32.
+    count = max(1, 2**17 // rows.shape[1])
+    for piece, into, scale in zip(rows.split(count), whole.split(count), scales.split(count), strict=True):
+        piece = piece.to(torch.float32, copy=True)
+        scale.copy_(torch.maximum(piece.amax(1, True), -piece.amin(1, True)).clamp_min(1e-30) / 127)
+        into.copy_(piece.div_(scale).round_())
+    return whole.view(weight.shape), scales.view(weight.shape[:-1])
 
 
 class Kernels:

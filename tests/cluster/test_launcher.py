@@ -1,7 +1,10 @@
 """`ray-omni serve` with the CPU default and its trained weights, as a user runs it."""
 
 import base64
+import os
+import re
 import signal
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -43,6 +46,25 @@ def converse(server, content, on_audio=lambda: None, **options):
     return text, np.frombuffer(sound, "<i2") / 32767, kinds
 
 
+def stage_processes(server):
+    stages = httpx.get(f"{server.url}/v1/status", timeout=60).json()["stages"]
+    return {pool: psutil.Process(stage["replicas"][0]["pid"]) for pool, stage in stages.items()}
+
+
+def test_its_start_prints_a_line_for_each_stage_and_none_of_rays(server):
+    start = server.log.read_text().partition("Ready at")[0]
+    assert sorted(re.findall(r"The (\w+) is ready on cpu", start)) == sorted(stage_processes(server))
+    assert not re.search(r"pid=|Serve|Warning|ERROR|^(INFO|WARNING) ", start, re.MULTILINE), start
+
+
+def test_its_stages_have_the_users_home_and_priority(server, launcher):
+    home = launcher.environment["HOME"]
+    for process in stage_processes(server).values():
+        # A replica's title overwrites its own environment, which it has from the raylet.
+        assert (process.parent().environ()["HOME"], process.nice()) == (home, os.nice(0))
+    assert Path(home, ".ray/auth_token").exists()
+
+
 def test_a_spoken_question_gets_streamed_text_and_speech(server):
     speech = {
         "input": "Why do people like to walk in the forest?",
@@ -77,6 +99,9 @@ def test_it_talks_only_to_this_machine_and_stops_cleanly(server):
     living = [psutil.Process(server.pid), *(p for p in processes if p.is_running() and p.status() != "zombie")]
     peers = {connection.raddr.ip for p in living for connection in p.net_connections() if connection.raddr}
     assert peers and peers <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    # This is the process that would ask cloud metadata addresses, and too briefly to be seen above.
+    scripts = {Path(word).name for process in living for word in process.cmdline()}
+    assert "log_monitor.py" in scripts and "dashboard.py" not in scripts
     refusals = []
 
     def stop():

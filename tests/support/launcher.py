@@ -21,7 +21,10 @@ class Launcher:
         whisper()
         # The Ray Data example runs on its cluster.
         path = os.pathsep.join([os.environ["PYTHONPATH"], str(installed("ray-data"))])
-        self.environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": path}
+        self.environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": path, "HOME": str(folder)}
+        del self.environment["RAY_worker_niceness"]
+        # The server does not need this. If it ever starts Ray's dashboard again, a test fails and nothing is contacted.
+        (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
 
     def running(self):
         """The process, with its `url` and `log`. It is started again if a test has stopped it."""

@@ -1,10 +1,8 @@
 from functools import cached_property
 
 import torch
-from transformers import AutoConfig, AutoTokenizer
 
 from ray_omni.engines.torch.text_engine import TextModel
-from ray_omni.models.cascade.chat_model import load_chat_model
 from ray_omni.models.cascade.frontend import CascadeFrontend
 from ray_omni.models.cascade.reference import ChatReference
 from ray_omni.models.chat.format import ChatFormat
@@ -42,6 +40,8 @@ class Cascade(ChatFamily):
 
     @cached_property
     def chat(self) -> ChatFormat:
+        from transformers import AutoTokenizer  # Late, since it takes seconds and Piper's replicas never need it.
+
         tokenizer = self.checkpoint.pretrained(AutoTokenizer)
         if not tokenizer.chat_template:
             raise ConfigError(f"model: {self.settings.model} has no chat template, so it is not a chat model")
@@ -59,9 +59,13 @@ class Cascade(ChatFamily):
         self._speaker.download()
 
     def max_positions(self) -> int:
+        from transformers import AutoConfig
+
         return self.checkpoint.pretrained(AutoConfig).get_text_config().max_position_embeddings
 
     def text_model(self, replica: Replica) -> TextModel:
+        from ray_omni.models.cascade.chat_model import load_chat_model
+
         return load_chat_model(self.checkpoint, self.max_positions(), replica, self.thinker.quantization)
 
     def reference(self, device: torch.device) -> ChatReference:

@@ -1,6 +1,5 @@
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.reference import Choice
@@ -12,6 +11,8 @@ class ChatReference:
     """The thinker alone, for text prompts with no penalties."""
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
         self._tokenizer = checkpoint.pretrained(AutoTokenizer)
         self._model = checkpoint.pretrained_model(AutoModelForCausalLM, dtype=dtype).to(device).eval()
 

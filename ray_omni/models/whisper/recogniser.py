@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from ray_omni.kernels.operands import BLOCK_SIZE
 from ray_omni.models import silero
@@ -69,6 +68,9 @@ class _Pass:
 
 class Recogniser:
     def __init__(self, checkpoint: Checkpoint, replica: Replica, rows: int) -> None:
+        # Late, since it takes seconds and every replica of a cascade imports this file.
+        from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
         processor, settings, kernels = checkpoint.pretrained(WhisperProcessor), replica.settings, replica.kernels
         model = checkpoint.pretrained_model(WhisperForConditionalGeneration, dtype=kernels.dtype)
         if model.config.activation_function != "gelu":

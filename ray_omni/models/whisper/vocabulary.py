@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from ray_omni.pipeline.errors import BadRequest, quoted
 
@@ -15,6 +14,9 @@ _TIMESTAMPS = 1501
 
 class Vocabulary:
     def __init__(self, tokenizer: Any, model: Any) -> None:
+        from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+        self._codes = TO_LANGUAGE_CODE
         self._tokenizer = tokenizer.backend_tokenizer
         # So that a control token typed into a prompt stays text.
         self._tokenizer.encode_special_tokens = True
@@ -43,7 +45,7 @@ class Vocabulary:
         if not wanted:
             return self._default
         name = wanted.lower().replace("_", "-").partition("-")[0]
-        code = TO_LANGUAGE_CODE.get(name, name)
+        code = self._codes.get(name, name)
         if code not in (self._languages or {"en"}):
             raise BadRequest(f"The listener does not know the language {quoted(wanted)}.", "language")
         return code
