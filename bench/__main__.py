@@ -15,6 +15,7 @@ from bench.bursts import bursts, growth
 from bench.comparison import Comparison, Setup, Side
 from bench.grammar import grammar
 from bench.hearing import hearing
+from bench.launch import launch
 from bench.overheads import overhead, scale, transfer
 from bench.realtime import conversation
 from bench.scenarios import cpu, failover, first_audio, int8, qwen3, qwen25, split
@@ -24,7 +25,7 @@ SCENARIOS = {
     scenario.__name__: scenario
     for scenario in (
         *(conversation, hearing, qwen3, qwen25, cpu, int8, grammar),
-        *(overhead, transfer, scale, first_audio, split, failover, bursts, growth),
+        *(overhead, transfer, scale, first_audio, split, failover, bursts, growth, launch),
     )
 }
 
@@ -86,6 +87,7 @@ def main() -> None:
         "scenarios", nargs="*", metavar="SCENARIO", help=f"any of {', '.join(SCENARIOS)} (default: all)"
     )
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--checkout", type=Path, help="another checkout of this project, as the baseline of `launch`")
     parser.add_argument("--out", type=Path, default=Path("bench/results"))
     options = parser.parse_args()
     if unknown := set(options.scenarios) - set(SCENARIOS):
@@ -94,7 +96,7 @@ def main() -> None:
     comparisons: list[Comparison] = []
     with tempfile.TemporaryDirectory() as folder:
         for name in options.scenarios or SCENARIOS:
-            for comparison in SCENARIOS[name](Setup(Path(folder), options.rounds)):
+            for comparison in SCENARIOS[name](Setup(Path(folder), options.rounds, options.checkout)):
                 comparisons.append(comparison)
                 print_table(comparison)
     machine = {"cores": os.cpu_count(), "platform": platform.platform()}

@@ -29,6 +29,8 @@ class Comparison:
 class Setup:
     folder: Path
     rounds: int
+    #: Another checkout of this project, for a scenario that compares with one.
+    checkout: Path | None = None
 
     def questions(self, round_: int, count: int, group: int = 0) -> list[str]:
         """Each load level has its own questions, or the prefix cache would know them from the level before."""

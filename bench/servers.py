@@ -50,13 +50,16 @@ class Server:
 
 
 @contextmanager
-def running(command: Sequence[object], is_ready: Callable[[str, str], bool]) -> Iterator[Server]:
-    """`is_ready` is given the URL and the log so far."""
+def running(command: Sequence[object], is_ready: Callable[[str, str], bool], **options: Any) -> Iterator[Server]:
+    """`is_ready` is given the URL and the log so far. `options` are for `Popen`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _START_TIMEOUT_S
     arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(arguments, stdout=log, stderr=log) as process:
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen(arguments, stdout=log, stderr=log, **options) as process,
+    ):
         try:
             while not is_ready(url, text := Path(log.name).read_text(errors="replace")):
                 if process.poll() is not None or time.monotonic() > deadline:
