@@ -13,12 +13,13 @@ from ray.serve.handle import DeploymentHandle
 
 from ray_omni.api import create_app
 from ray_omni.cluster import placement, transport
-from ray_omni.cluster.deployments import bind_pool, deployment_options
+from ray_omni.cluster.deployments import bind_pool, deployment, deployment_options
 from ray_omni.cluster.garbage import Sweeper
 from ray_omni.cluster.metrics import IngressMetrics
 from ray_omni.cluster.periodic import repeat
 from ray_omni.cluster.pieces import InboxAddress, open_inbox
 from ray_omni.cluster.replicas import ServeReplicas
+from ray_omni.cluster.versions import version_of
 from ray_omni.config import Config, parse_config
 from ray_omni.models import open_family, pin_revisions
 from ray_omni.models.family import Family
@@ -58,6 +59,12 @@ class Ingress:
         self._service = Coordinator(frontend, pools, config.flow, replicas, channel)
         self._metrics = IngressMetrics(self._service.pools)
         self._service.on_outcome = self._metrics.observe
+        self._spans = None
+        if config.otlp_traces_endpoint:
+            from ray_omni.cluster.spans import SpanSender  # Late, since most deployments never need it.
+
+            self._spans = SpanSender(config.otlp_traces_endpoint, frontend.info.name)
+            self._service.trace = self._spans.trace
         self._turn_model = config.open_turn_model()
         if "audio" in self._service.info.inputs:
             self._turn_model.load()
@@ -90,8 +97,15 @@ class Ingress:
     async def status(self) -> dict[str, Any]:
         return await self._service.status() | self._turn_model.status()
 
+    async def __del__(self) -> None:
+        """Serve calls this once it has drained the replica, and also if the replica failed to start."""
+        if spans := vars(self).get("_spans"):
+            await spans.flush()
+
     async def _drain(self) -> None:
         await self._service.drain(self._config.flow.drain_timeout_s)
+        if self._spans:
+            await self._spans.flush()
 
     async def _tend(self) -> None:
         service = self._service
@@ -127,5 +141,5 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     options = deployment_options(config.ingress, config.flow)
     options["graceful_shutdown_timeout_s"] += _AFTER_DRAIN_S
     calls = _SERVE_CALLS_PER_REQUEST * config.flow.max_requests + 256
-    ingress: Any = serve.deployment(name="ingress", max_ongoing_requests=calls, **options)(Ingress)
+    ingress = deployment(Ingress, "ingress", config.ingress, version_of(family, "ingress"), calls, options)
     return ingress.bind(type(family), config, {pool: bind_pool(family, pool) for pool in family.pools})

@@ -34,6 +34,8 @@ class Config(Settings):
     limits: Limits = Limits()
     #: Smart Turn, for `semantic_vad`: a hub id or an .onnx file. With None, a silence timer stands in.
     turn_model: str | None = "pipecat-ai/smart-turn-v3"
+    #: An OpenTelemetry collector that takes OTLP over HTTP. With None, no span is made.
+    otlp_traces_endpoint: Annotated[str, Field(pattern=r"^https?://[^/\s]+\S*$")] | None = None
 
     def open_turn_model(self) -> TurnModel:
         return TurnModel(self.turn_model, self.revision_of(self.turn_model or ""))

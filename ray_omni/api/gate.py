@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ray_omni.api.errors import TooLarge, Unauthorized, describe
 from ray_omni.pipeline.control.admission import Admission, Ticket, current_ticket
+from ray_omni.pipeline.control.tracing import trace_headers
 from ray_omni.pipeline.errors import BadRequest, OmniError
 
 # A browser cannot set headers on a WebSocket, so OpenAI's clients send the key as a subprotocol.
@@ -36,6 +37,7 @@ class Gate:
         valid = len(given) <= 128 and given.isascii() and given.isprintable()
         request_id = given if given and valid else uuid.uuid4().hex
         scope["state"] = {**scope.get("state", {}), "request_id": request_id}
+        trace_headers.set({name: headers[name] for name in ("traceparent", "tracestate") if name in headers})
         path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
         answered = False
 

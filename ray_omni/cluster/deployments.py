@@ -5,7 +5,9 @@ from typing import Any
 from ray import serve
 
 from ray_omni.cluster.placement import actor_options
+from ray_omni.cluster.rollout import rolls
 from ray_omni.cluster.stage_replica import StageReplica
+from ray_omni.cluster.versions import version_of, with_version
 from ray_omni.models.family import Family
 from ray_omni.pipeline.settings import Flow, Placement
 
@@ -45,5 +47,16 @@ def bind_pool(family: Family, pool: str) -> serve.Application:
     options = deployment_options(own, family.settings.flow, "ray_omni.cluster.scaling:by_runnable_work")
     if own.replicas.max > 1:
         options["request_router_config"] = {"request_router_class": "ray_omni.cluster.router:LeaseRouter"}
-    deployment: Any = serve.deployment(name=pool, max_ongoing_requests=own.max_requests, **options)(StageReplica)
-    return deployment.bind(type(family), family.settings, pool)
+    version = version_of(family, family.pools[pool].stage.name)
+    replicas = deployment(StageReplica, pool, own, version, own.max_requests, options)
+    return replicas.bind(type(family), family.settings, pool)
+
+
+def deployment(
+    kind: type, name: str, placement: Placement, version: str, calls: int, options: dict[str, Any]
+) -> serve.Deployment:
+    """`calls` is the most that one replica takes at once."""
+    # Serve rounds it up to a whole replica.
+    surge = int(rolls(placement, options["ray_actor_options"]))
+    declare: Any = serve.deployment(name=name, max_ongoing_requests=calls, max_surge_percent=surge, **options)
+    return with_version(declare(kind), version)

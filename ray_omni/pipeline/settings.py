@@ -64,6 +64,8 @@ class Placement(Section):
     resources: dict[str, PositiveFloat] = {}
     #: Serve takes no more than 100.
     max_replicas_per_node: Annotated[int, Field(ge=1, le=100)] | None = None
+    #: Whether a new replica starts before the one that it replaces stops. None does so if the cluster has room.
+    rolling: bool | None = None
 
 
 class Pool(Placement):

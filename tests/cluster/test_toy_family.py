@@ -13,6 +13,7 @@ import pytest
 from ray_omni import Message, Request, TextDelta
 from ray_omni.cluster import transport
 from tests.support.cluster import wait_until
+from tests.support.collector import TRACEPARENT, Collector
 from tests.support.connectors import failed_starts
 from tests.support.toy import assert_woven
 
@@ -23,24 +24,34 @@ SCALING = {"min": 1, "max": 2, "target": 4, "upscale_delay_s": 3, "downscale_del
 TEXT = "abcdefghij" * 30
 
 
+@pytest.fixture(scope="module")
+def collector():
+    with Collector() as running:
+        yield running
+
+
 @pytest.fixture
-def service(deploy, toy):
+def service(deploy, toy, collector):
     stages = {"shouter": {"replicas": SCALING}, "weaver": {"replicas": SCALING, "step_s": 0.01}}
-    return deploy(toy, stages=stages, flow={"tokens_ahead": WINDOW}, connector="tests.support.connectors:Zipped")
+    own = {"connector": "tests.support.connectors:Zipped", "otlp_traces_endpoint": collector.url}
+    return deploy(toy, stages=stages, flow={"tokens_ahead": WINDOW}, **own)
 
 
-def chat(service, text=TEXT):
+def chat(service, text=TEXT, headers=None):
     body = {"messages": [{"role": "user", "content": text}], "stream": True}
-    lines = service.http.post("/v1/chat/completions", json=body).raise_for_status().text.splitlines()
+    lines = service.http.post("/v1/chat/completions", json=body, headers=headers).raise_for_status().text.splitlines()
     chunks = [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: {")]
     assert chunks[-1]["choices"][0]["finish_reason"] == "stop"
     assert_woven("".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks), text)
 
 
-def test_it_is_batched(service):
+def test_it_is_batched_and_traced(service, collector):
     with ThreadPoolExecutor(3) as threads:
-        list(threads.map(chat, [service] * 3))
+        list(threads.map(chat, [service] * 3, [TEXT] * 3, [{"traceparent": TRACEPARENT}, None, None]))
     assert service.total("weaver", "stepped_requests") > 1.5 * service.total("weaver", "steps")
+    wait_until(lambda: len(collector.spans()) == 12, 60)
+    traced = [span.name for span in collector.spans() if span.trace_id.hex() in TRACEPARENT]
+    assert sorted(traced) == ["counter", "request", "shouter", "weaver"]
 
 
 def test_it_is_held_to_its_credit_and_survives_a_kill(service):

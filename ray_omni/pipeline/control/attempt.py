@@ -2,15 +2,17 @@
 
 import asyncio
 import sys
+import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import aclosing
 from functools import partial
 from typing import Any, Protocol
 
 from ray_omni.pipeline.control.feed import Feed
-from ray_omni.pipeline.control.journal import Journal
+from ray_omni.pipeline.control.journal import STAGE_TOTALS, Journal
 from ray_omni.pipeline.control.routing import Edge, Routing
+from ray_omni.pipeline.control.tracing import Visit
 from ray_omni.pipeline.errors import StageLost, TimedOut, Unavailable, error_from_code
 from ray_omni.pipeline.protocol.graph import INGRESS, Affinity, StreamSpec
 from ray_omni.pipeline.protocol.messages import (
@@ -73,7 +75,9 @@ class Attempt:
         self._address, self._send = address, send
         self._held: dict[str, asyncio.Task[None]] = {}
         self._running = False
-        self._finished: set[str] = set()
+        #: When each pool was given its job, and the timings of those that have finished it.
+        self._began: dict[str, float] = {}
+        self._finished: dict[str, Mapping[str, float]] = {}
         self._has_all_input: set[str] = set()
         #: By pool and stream.
         self._consumed: Counter[tuple[str, str]] = Counter()
@@ -96,6 +100,7 @@ class Attempt:
 
     def job(self, pool: str, request_id: str, params: Any) -> Job:
         """The pool's job: its routes, its first credit, and what the journal holds from earlier attempts."""
+        self._began[pool] = time.time()
         journaled, inputs = self._journal.streams, self._routing.inputs(pool)
         job = Job(self.key, request_id, self._address, params, inputs=[stream.name for stream in inputs])
         job.report_every = {stream.name: _quantum(stream) for stream in inputs if stream.window}
@@ -148,6 +153,15 @@ class Attempt:
         for pool in list(self._held):
             self._release(pool)
 
+    def visits(self, number: int) -> Iterator[Visit]:
+        """Each pool's part so far, given which attempt this is."""
+        for pool, began in self._began.items():
+            own = self._finished.get(pool, {})
+            moments = own.get("start", began), own.get("end", time.time()), own.get("first_output")
+            outcome = "lost" if pool == self.crashed else "finished" if own else "stopped"
+            totals = {name: own[name] for name in STAGE_TOTALS if name in own}
+            yield Visit(pool, self.leases[pool].address, number, *moments, outcome, totals)
+
     def _is_over(self) -> bool:
         """With no stage, the input is the whole answer."""
         if self._routing.pools:
@@ -169,7 +183,7 @@ class Attempt:
                 self._consumed[message.pool, name] = max(self._consumed[message.pool, name], count)
                 self.give_credit(name)
         elif isinstance(message, Finished):
-            self._finished.add(message.pool)
+            self._finished[message.pool] = message.timings
             self._has_all_input.add(message.pool)
             self._journal.record_stage(message.pool, message.timings)
             for stream in self._routing.inputs(message.pool):

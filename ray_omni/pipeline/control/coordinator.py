@@ -21,6 +21,7 @@ from ray_omni.pipeline.control.journal import Journal
 from ray_omni.pipeline.control.routing import Routing
 from ray_omni.pipeline.control.suspicion import Suspicion
 from ray_omni.pipeline.control.timings import summary
+from ray_omni.pipeline.control.tracing import RequestTrace
 from ray_omni.pipeline.errors import BadRequest, OmniError, StageLost, TimedOut
 from ray_omni.pipeline.faults import isolate, public_error
 from ray_omni.pipeline.protocol.events import Done, Event, FinishReason, Started, TextDelta
@@ -50,6 +51,7 @@ class _Admitted:
     id: str
     label: str
     ticket: Ticket
+    trace: RequestTrace
     journal: Journal = field(default_factory=Journal)
     attempt: Attempt | None = None
     attempt_numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
@@ -71,6 +73,8 @@ class Coordinator:
         self.channel = channel
         #: Called with each request's outcome (a finish reason, an error code or "cancelled") and its timings.
         self.on_outcome: Callable[[str, dict[str, Any]], None] = lambda outcome, timings: None
+        #: Called with each request's label as it arrives.
+        self.trace: Callable[[str], RequestTrace] = RequestTrace
         self.failovers: Counter[str] = Counter()
         self.admission = Admission(flow)
         self.admission.on_refusal = lambda error: self.on_outcome(error.code, {})
@@ -153,7 +157,7 @@ class Coordinator:
         """Count a request in and out."""
         with self.admission.admit() as ticket:
             outcome, own_id = "cancelled", uuid.uuid4().hex
-            request = self._requests[own_id] = _Admitted(own_id, label or own_id, ticket)
+            request = self._requests[own_id] = _Admitted(own_id, label or own_id, ticket, self.trace(label or own_id))
             journal, confirmed = request.journal, confirmation.get()
             try:
                 yield request
@@ -165,6 +169,7 @@ class Coordinator:
                 del self._requests[own_id]
                 self.admission.finish(ticket)
                 journal.timings.setdefault("total_s", journal.age())
+                request.trace.ended(outcome, journal.timings)
                 if outcome != "cancelled" or confirmed is None or confirmed.is_set():
                     logger.info("request %s %s: %s", request.label, _ending(outcome), summary(journal.timings))
                     self.on_outcome(outcome, journal.timings)
@@ -223,6 +228,8 @@ class Coordinator:
                 finally:
                     request.attempt = None
                     attempt.close()
+                    for visit in attempt.visits(journal.timings["attempts"]):
+                        request.trace.visited(visit)
                 # The accused goes first, so that it is tried with no other suspect there.
                 await asyncio.sleep(_RETRY_PAUSE_S * journal.timings["attempts"] / (2 if suspicion.is_accused else 1))
                 journal.begin_again()

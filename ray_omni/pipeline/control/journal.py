@@ -11,6 +11,8 @@ from ray_omni.pipeline.protocol.graph import INGRESS, StreamSpec
 from ray_omni.pipeline.protocol.messages import Chunk
 from ray_omni.pipeline.protocol.stream import Stream
 
+STAGE_TOTALS = ("busy_s", "transfer_s", "transfer_bytes")
+
 
 class _Entry(NamedTuple):
     event: Event | Exception
@@ -75,7 +77,7 @@ class Journal:
 
     def record_stage(self, pool: str, timings: dict[str, float]) -> None:
         marks = {f"{name}_s": self.age(timings[name]) for name in ("start", "first_output", "end") if name in timings}
-        totals = {name: timings.get(name, 0) for name in ("busy_s", "transfer_s", "transfer_bytes")}
+        totals = {name: timings.get(name, 0) for name in STAGE_TOTALS}
         self.timings["stages"][pool] = marks | totals
 
     def _has_its_dependencies(self, chunk: Chunk) -> bool:
