@@ -12,7 +12,7 @@ image:
 
 # The ingress and every pool get a worker group, whose pods hold one replica each. Its GPUs and its range follow from
 # the pool's `gpus` and `replicas` in args. Here, by pool name, go the keys that differ from groupDefaults, and:
-#   pods: {min, max}   a range other than the replicas', to keep a spare pod for instance
+#   pods: {min, max}   a range other than the replicas', to keep a spare pod or to leave room for a rolling update
 #   joins: POOL        no group of its own: it shares that pool's pods, and their GPU
 groups: {}
 
@@ -78,7 +78,12 @@ ingress:
   tlsSecretName: ""
   annotations: {}
 
-# Closes every port but the API's and, with podMonitor, the metrics' to pods outside the release.
+# A node's drain may evict the pods of a group until it has one fewer than its least number.
+disruptionBudgets:
+  enabled: true
+  protectLastPod: true # It may not evict the head, or a group's only pod. The drain then waits for you to delete that.
+
+# Closes every port to pods outside the release, but the API's on the ingress pods and, with podMonitor, the metrics'.
 networkPolicy:
   enabled: true
   operatorLabels: {app.kubernetes.io/component: kuberay-operator} # These pods may reach Ray's dashboard.
@@ -101,5 +106,5 @@ upgrade:
   # NewCluster needs twice the GPUs until the new cluster has loaded. NewClusterWithIncrementalUpgrade needs fewer, and
   # a Gateway. None needs no more, and stops serving while the stages load.
   strategy: NewCluster
-  oldClusterSeconds: 60 # How long the old cluster is kept after traffic has moved.
+  oldClusterSeconds: 60 # How long the old cluster is kept once the new one is ready.
   incremental: {gatewayClassName: "", maxSurgePercent: 25, stepSizePercent: 25, intervalSeconds: 30}

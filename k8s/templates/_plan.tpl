@@ -61,7 +61,13 @@ A pod offers one unit of "pool:NAME" for each pool that it holds, and each repli
   {{- if gt $fractions 1.0 }}{{ fail (printf "groups.%s: its pools' shares of a GPU add up to more than one" $host) }}{{ end }}
   {{- if gt $cpus (float64 $group.cpus) }}{{ fail (printf "groups.%s.cpus: its pools ask for %v" $host $cpus) }}{{ end }}
   {{- $pods := merge ($group.pods | default dict | deepCopy) (dict "min" $min) }}
-  {{- $_ := set $pods "max" ($pods.max | default (max $max $pods.min)) }}
+  {{- /* A spare pod lets a new replica start before the old one stops. In a shared pod, the others would stay behind. */}}
+  {{- $alone := eq (len $held) 1 }}
+  {{- $spare := ternary 1 0 (and $alone (eq $gpus 0.0)) }}
+  {{- $_ := set $pods "max" ($pods.max | default (max (add $max $spare) $pods.min)) }}
+  {{- range $pool := $held }}
+    {{- if kindIs "invalid" $pool.rolling }}{{ $_ := set $pool "rolling" (and $alone (gt (int $pods.max) (int $max))) }}{{ end }}
+  {{- end }}
   {{- if lt (int $pods.max) (int (max $min $pods.min)) }}
     {{- fail (printf "groups.%s.pods.max: at least %d pods are needed" $host (max $min $pods.min)) }}
   {{- end }}

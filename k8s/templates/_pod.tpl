@@ -4,6 +4,11 @@ app.kubernetes.io/part-of: ray-omni
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
+{{- define "omni.ingressLabels" -}}
+{{ include "omni.labels" . }}
+ray-omni/ingress: "true"
+{{- end }}
+
 {{- define "omni.confinement" -}}
 allowPrivilegeEscalation: false
 capabilities: {drop: [ALL]}
@@ -61,6 +66,8 @@ containers:
       - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ add $drain 20 | quote }}}
       # Hides a shared pod's GPU from a stage that has `gpus: 0`.
       - {name: RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO, value: "1"}
+      # At Ray's 15, its own agents would come before the stage.
+      - {name: RAY_worker_niceness, value: "0"}
       # By default, three failed starts end a deployment that has not yet run, whatever their cause.
       - {name: RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT, value: "1000000"}
       {{- if $values.podMonitor.enabled }}
@@ -78,10 +85,16 @@ containers:
       {{- end }}
     # These ask Ray, not the model, so a load may take any time. /health would take text down with the talker.
     startupProbe:
+      {{- if $group.hasIngress }}
+      # But it must pass once, or in an upgrade the Service would send clients to a cluster that is still loading.
+      httpGet: {path: /health, port: 8000}
+      failureThreshold: 1000000
+      {{- else }}
       httpGet: {path: /api/healthz, port: 52365}
-      timeoutSeconds: 5
-      periodSeconds: 5
       failureThreshold: 120
+      {{- end }}
+      timeoutSeconds: 10
+      periodSeconds: 5
     livenessProbe:
       httpGet: {path: /api/healthz, port: 52365}
       timeoutSeconds: 10

@@ -9,11 +9,14 @@ spec:
     matchLabels: {{- include "omni.labels" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
+    {{- if eq .Values.upgrade.strategy "NewClusterWithIncrementalUpgrade" }}
+    # KubeRay's gateway sends clients to every pod.
     - ports: [{port: 8000}]
+    {{- end }}
     - from:
         - podSelector:
             matchLabels: {{- include "omni.labels" . | nindent 14 }}
-    - ports: [{port: 8265}]
+    - ports: [{port: 8265}, {port: 8000}]
       from:
         - namespaceSelector: {}
           podSelector: {matchLabels: {{ toJson .Values.networkPolicy.operatorLabels }}}
@@ -21,4 +24,16 @@ spec:
     - ports: [{port: 8080}]
       from: [{namespaceSelector: {}}]
     {{- end }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ .Release.Name }}-api
+  labels: {{- include "omni.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "omni.ingressLabels" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 8000}]
 {{- end }}

@@ -25,10 +25,9 @@ spec:
   excludeHeadPodFromServeSvc: true
   serveService:
     metadata:
-      name: {{ .Release.Name }}-serve-svc
-      annotations: {{ toJson .Values.service.annotations }}
+      name: {{ .Release.Name }}-all-pods # KubeRay needs it, and clients use the one in service.yaml.
     spec:
-      type: {{ .Values.service.type }}
+      type: ClusterIP
       ports: [{name: serve, port: 8000}]
   rayClusterDeletionDelaySeconds: {{ int $upgrade.oldClusterSeconds }}
   upgradeStrategy:
@@ -58,11 +57,13 @@ spec:
         object-store-memory: {{ include "omni.storeBytes" .Values.head }}
       template:
         metadata:
-          labels: {{- include "omni.labels" . | nindent 12 }}
+          labels:
+            {{- include "omni.labels" . | nindent 12 }}
+            ray-omni/group: head
           {{- if ne $upgrade.strategy "None" }}
           annotations:
-            # Makes new args or ranges an upgrade too. In place, new args would restart every stage at once.
-            checksum/plan: {{ toJson $plan | sha256sum | quote }}
+            # Makes new ranges an upgrade too, and args that could restart every stage. A stage's own apply in place.
+            checksum/plan: {{ toJson (list $plan.groups (omit $plan.args "stages")) | sha256sum | quote }}
           {{- end }}
         spec: {{- include "omni.pod" (dict "root" . "group" .Values.head "isHead" true) | nindent 10 }}
     workerGroupSpecs:
@@ -76,6 +77,8 @@ spec:
           object-store-memory: {{ include "omni.storeBytes" $group }}
         template:
           metadata:
-            labels: {{- include "omni.labels" $ | nindent 14 }}
+            labels:
+              {{- include (ternary "omni.ingressLabels" "omni.labels" $group.hasIngress) $ | nindent 14 }}
+              ray-omni/group: {{ $name }}
           spec: {{- include "omni.pod" (dict "root" $ "group" $group "isHead" false) | nindent 12 }}
       {{- end }}

@@ -56,7 +56,9 @@ class Release:
     def __init__(self, preset, **values):
         files = ["-f", CHART / "values" / f"{preset}.yaml"] if preset else []
         text = run(tool("helm"), "template", "omni", CHART, *files, "-f", "-", stdin=json.dumps(values))
-        self.objects = {item["kind"]: item for item in yaml.safe_load_all(text) if item}
+        self.items = list(filter(None, yaml.safe_load_all(text)))
+        #: The last of each kind.
+        self.objects = {item["kind"]: item for item in self.items}
         self.spec = self.objects["RayService"]["spec"]
         self.serve_config = yaml.safe_load(self.spec["serveConfigV2"])
         self.args = self.serve_config["applications"][0]["args"]
@@ -64,6 +66,12 @@ class Release:
         self.groups = {group["groupName"]: group for group in self.cluster["workerGroupSpecs"]}
         everyone = {"head": self.cluster["headGroupSpec"], **self.groups}
         self.pods = {name: group["template"] for name, group in everyone.items()}
+
+    def all(self, kind):
+        return [item["spec"] for item in self.items if item["kind"] == kind]
+
+    def selected(self, labels):
+        return {name for name, pod in self.pods.items() if labels.items() <= pod["metadata"]["labels"].items()}
 
     def container(self, group):
         return self.pods[group]["spec"]["containers"][0]

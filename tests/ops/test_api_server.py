@@ -70,8 +70,8 @@ def as_pods(release):
 @pytest.mark.parametrize(("preset", "values"), [*((preset, {}) for preset in PRESETS), ("prefill-decode", EVERYTHING)])
 def test_the_server_accepts(dry_run, preset, values):
     release = Release(preset, **values)
-    release.objects.pop("PodMonitor", None)  # Its CRD is another project's.
-    objects = [*release.objects.values(), *as_pods(release)]
+    # A PodMonitor's CRD is another project's.
+    objects = [item for item in release.items if item["kind"] != "PodMonitor"] + as_pods(release)
     assert dry_run(objects).count("created (server dry run)") == len(objects)
 
 

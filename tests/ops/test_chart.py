@@ -98,11 +98,11 @@ def test_a_group_follows_its_pool_and_its_own_values(placements):
     pools = placements(release)
     assert_fits(release, pools)
     assert {name: (group["minReplicas"], group["maxReplicas"]) for name, group in release.groups.items()} == {
-        "ingress": (1, 1),
-        "thinker-prefill": (1, 1),
+        "ingress": (1, 2),
+        "thinker-prefill": (1, 2),
         "thinker": (3, 3),
-        "talker": (2, 2),
-        "vocoder": (1, 5),
+        "talker": (2, 3),
+        "vocoder": (1, 6),
     }
     assert (pools["thinker"].threads, pools["talker"].threads, pools["talker"].gpus) == (3, 4, 0)
     specs = [release.pods[name]["spec"] for name in QWEN]
@@ -136,15 +136,16 @@ def test_a_mistake_is_refused_by_name(values, named):
 
 def test_the_options_reach_the_objects_that_need_them():
     release = Release("gpu-per-stage", **EVERYTHING)
-    objects, service = release.objects, release.spec["serveService"]
+    objects, service = release.objects, release.objects["Service"]
     assert release.cluster["authOptions"] == {"mode": "token", "secretName": "ray"}
     assert release.cluster["gcsFaultToleranceOptions"] == EVERYTHING["faultTolerance"]
     assert [port["port"] for port in service["spec"]["ports"]] == [release.serve_config["http_options"]["port"]]
     (route,) = objects["Ingress"]["spec"]["rules"][0]["http"]["paths"]
     assert route["backend"]["service"]["name"] == service["metadata"]["name"]
-    assert [rule["ports"] for rule in objects["NetworkPolicy"]["spec"]["ingress"] if "from" not in rule] == [
-        [{"port": 8000}]
-    ]
+    assert (service["spec"]["type"], service["metadata"]["annotations"]) == ("LoadBalancer", {"a": "b"})
+    assert release.spec["serveService"]["spec"]["type"] == "ClusterIP"
+    rules = [rule for policy in release.all("NetworkPolicy") for rule in policy["ingress"]]
+    assert [rule["ports"] for rule in rules if "from" not in rule] == 2 * [[{"port": 8000}]]
     assert json.loads(objects["ConfigMap"]["data"]["ray-omni.json"])["panels"]
     monitor = objects["PodMonitor"]["spec"]
     for name, pod in release.pods.items():
@@ -164,6 +165,63 @@ def test_the_options_reach_the_objects_that_need_them():
 def test_new_args_change_the_cluster_only_if_it_can_be_replaced(strategy, new_cluster):
     old, new = (Release("cpu", args={"model": model}, upgrade={"strategy": strategy}) for model in "ab")
     assert (old.cluster != new.cluster) == new_cluster
+
+
+def test_a_stages_own_args_apply_in_place():
+    old, new = (Release("cpu", args={"stages": {"thinker": {"max_batch_tokens": count}}}) for count in (64, 128))
+    assert old.cluster == new.cluster and old.args != new.args
+
+
+@pytest.mark.parametrize(
+    ("preset", "values", "rolling"),
+    [
+        ("cpu", {"args": {"stages": {"talker": {"rolling": False}}}}, {"ingress", "listener", "thinker", "vocoder"}),
+        ("gpu-per-stage", {"groups": {"vocoder": {"pods": {"max": 9}}}}, {"ingress", "vocoder"}),
+        ("one-gpu", {"groups": {"thinker": {"pods": {"max": 2}}}}, {"ingress"}),
+    ],
+)
+def test_a_pool_rolls_if_its_group_has_room_for_a_spare_pod(placements, preset, values, rolling):
+    pools = placements(Release(preset, **values))
+    assert {name: pool.rolling for name, pool in pools.items()} == {name: name in rolling for name in pools}
+
+
+@pytest.mark.parametrize(("groups", "entry"), [({}, "ingress"), ({"ingress": {"joins": "talker"}}, "talker")])
+def test_clients_reach_only_the_pods_that_hold_the_ingress(groups, entry):
+    release = Release("cpu", groups=groups)
+    service = release.objects["Service"]
+    assert service["metadata"]["name"] == "omni-serve-svc" != release.spec["serveService"]["metadata"]["name"]
+    assert release.selected(service["spec"]["selector"]) == {entry}
+    policies = [(release.selected(p["podSelector"]["matchLabels"]), p["ingress"]) for p in release.all("NetworkPolicy")]
+    assert [pods for pods, rules in policies if any("from" not in rule for rule in rules)] == [{entry}]
+    assert set(release.pods) in [pods for pods, _ in policies]
+    paths = {name: release.container(name)["startupProbe"]["httpGet"]["path"] for name in release.pods}
+    assert [name for name, path in paths.items() if path == "/health"] == [entry]
+
+
+@pytest.mark.parametrize(
+    ("budgets", "kept"),
+    [
+        ({}, {"head": 1, "ingress": 1, "listener": 1, "thinker": 1, "talker": 3, "vocoder": 1}),
+        ({"protectLastPod": False}, {"talker": 3}),
+        ({"enabled": False}, {}),
+    ],
+)
+def test_each_group_has_a_disruption_budget_of_its_own(budgets, kept):
+    release = Release("cpu", args={"stages": {"talker": {"replicas": 4}}}, disruptionBudgets=budgets)
+    found = [
+        (*release.selected(b["selector"]["matchLabels"]), b["minAvailable"]) for b in release.all("PodDisruptionBudget")
+    ]
+    assert sorted(found) == sorted(kept.items())
+
+
+@pytest.mark.parametrize("flow", [{}, {"drain_timeout_s": 0}, {"drain_timeout_s": 900.5}])
+def test_a_pod_outlasts_rays_drain_which_outlasts_the_configs(flow):
+    release = Release("cpu", args={"flow": flow})
+    drain = parse_config(release.args).flow.drain_timeout_s
+    for name, pod in release.pods.items():
+        variables = {variable["name"]: variable.get("value") for variable in release.container(name)["env"]}
+        rays = int(variables["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+        assert drain + 5 < rays < pod["spec"]["terminationGracePeriodSeconds"]
 
 
 def test_the_image_has_the_charts_ray():

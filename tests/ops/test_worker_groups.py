@@ -9,8 +9,8 @@ from ray.serve.schema import ServeDeploySchema
 from ray_omni.launcher import APP_NAME
 from tests.ops.helm import Release
 from tests.support.cluster import Service, free_port, wait_until
-from tests.support.equality import assert_matches_reference
-from tests.support.samples import greedy
+from tests.support.equality import assert_equal, assert_matches_reference
+from tests.support.samples import endless, greedy
 from tests.support.wire import ask
 
 pytestmark = pytest.mark.slow
@@ -22,13 +22,36 @@ def is_running():
     return application.status == "RUNNING"
 
 
-def test_the_split_lands_on_its_groups_and_answers(cluster, qwen3, monkeypatch):
+def running_replicas():
+    deployments = _get_global_client().get_serve_details()["applications"][APP_NAME]["deployments"]
+    return {
+        name: [(replica["pid"], replica["node_id"]) for replica in own["replicas"] if replica["state"] == "RUNNING"]
+        for name, own in deployments.items()
+    }
+
+
+def roll_the_vocoder(release):
+    """As `helm upgrade` does, with a change to its args alone."""
+    before = running_replicas()
+    _get_global_client().deploy_apps(ServeDeploySchema.model_validate(release.serve_config))
+
+    def has_rolled():
+        now = running_replicas()
+        # Serve lists no deployment while it builds the application.
+        assert all(now.values()), "a stage had no replica"
+        return now and before["vocoder"][0] not in now["vocoder"] and is_running()
+
+    wait_until(has_rolled)
+    assert {name for name, replicas in running_replicas().items() if replicas != before[name]} == {"vocoder"}
+
+
+def test_the_split_lands_on_its_groups_answers_rolls_and_outlives_a_node(cluster, qwen3, monkeypatch):
     # The GPUs exist in name only, and the reference is in float32.
     args = {"model": str(qwen3), "dtype": "float32", "stages": {"thinker": {"engine": "torch"}}}
     groups = {pool: {"cpus": 1} for pool in ("ingress", "thinker_prefill", "thinker", "talker_prefill", "talker")}
-    release = Release(
-        "prefill-decode", args=args, groups=groups, groupDefaults={"cpus": 1}, podMonitor={"enabled": True}
-    )
+    groups["vocoder"] = {"pods": {"max": 9}}
+    values = {"groups": groups, "groupDefaults": {"cpus": 1}, "podMonitor": {"enabled": True}}
+    release = Release("prefill-decode", args=args, **values)
     container = release.container("talker")
     for variable in container["env"]:
         if variable["name"].startswith("RAY_"):
@@ -39,11 +62,14 @@ def test_the_split_lands_on_its_groups_and_answers(cluster, qwen3, monkeypatch):
         name: {"dashboard_agent_listen_port": free_port(), "metrics_export_port": free_port()}
         for name in release.groups
     }
+
+    def add_pod(group, **options):
+        offers = {key: amount for key, amount in release.node_types()[group]["resources"].items() if key != "memory"}
+        return cluster.add_worker(num_cpus=offers.pop("CPU"), num_gpus=offers.pop("GPU"), resources=offers, **options)
+
     try:
-        for name, kind in release.node_types().items():
-            offers = {key: amount for key, amount in kind["resources"].items() if key != "memory"}
-            counts = {"num_cpus": offers.pop("CPU"), "num_gpus": offers.pop("GPU")}
-            nodes[name] = cluster.add_worker(**counts, resources=offers, **ports[name])
+        for name in release.groups:
+            nodes[name] = add_pod(name, **ports[name])
         # What Serve's REST API does with KubeRay's request. The proxy is already listening, and stays on loopback.
         controller = _get_global_client()
         controller.deploy_apps(ServeDeploySchema.model_validate(release.serve_config))
@@ -64,6 +90,18 @@ def test_the_split_lands_on_its_groups_and_answers(cluster, qwen3, monkeypatch):
         )
         for probe, port in [("liveness", agent_port), ("readiness", cluster.port)]:
             httpx.get(f"http://127.0.0.1:{port}{container[probe + 'Probe']['httpGet']['path']}").raise_for_status()
+        service.http.get(release.container("ingress")["startupProbe"]["httpGet"]["path"]).raise_for_status()
+
+        nodes["spare"] = add_pod("vocoder")
+        args["stages"]["vocoder"] = {"max_requests": 7}
+        roll_the_vocoder(Release("prefill-decode", args=args, **values))
+        assert running_replicas()["vocoder"][0][1] == nodes["spare"].node_id
+
+        # The node that it left stands in for the pod that would replace the lost one.
+        long = endless("turns", 1800, 1400)
+        (reply,) = service.ask_through(lambda: cluster.remove_worker(nodes.pop("spare")), [long])
+        assert service.failovers() == 1
+        assert_equal(qwen3, long, reply, ask(service.url, long))
     finally:
         cluster.undeploy()
         for node in nodes.values():
