@@ -39,10 +39,11 @@ def start_cluster(host: str, port: int, **ray_options: Any) -> None:
     """Call `environment.stay_local` first."""
     # Even with the dashboard off, Ray starts its process, which asks cloud metadata addresses where it runs. Given a
     # port that cannot exist, Ray logs the error and goes on without that process.
-    options: dict[str, Any] = {"address": "local", "include_dashboard": False, "dashboard_port": -1} | ray_options
+    options: dict[str, Any] = {"address": "local", "include_dashboard": False, "dashboard_port": -1}
+    options |= {"logging_level": "ERROR"} | ray_options
     logging.getLogger("ray._private.services").addFilter(lambda record: not isinstance(record.msg, OverflowError))
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
-    ray.init(**{"logging_level": "ERROR"} | options)
+    ray.init(**options)
     serve.start(
         proxy_location="HeadOnly",
         http_options={"host": host, "port": port},
