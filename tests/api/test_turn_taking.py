@@ -68,6 +68,19 @@ async def test_an_answer_begins_in_the_pause_and_is_released_at_its_end(service,
     assert timings["stages"]["thinker"]["start_s"] < timings["turn_end_s"] < timings["first_audio_s"]
 
 
+@pytest.mark.parametrize("law", ["pcmu", "pcma"])
+async def test_a_turn_is_found_in_telephone_audio(api, service, words, law):
+    samples = np.frombuffer(silence(1) + words + silence(1), "<i2") / 32768
+    async with api.realtime(audio={"input": {"format": {"type": f"audio/{law}"}}}) as call:
+        await call.say(encode(samples, 24_000, law), size=160)
+        await call.until("response.done")
+    (began,), (ended,) = (call.seen(f"input_audio_buffer.speech_{edge}") for edge in ("started", "stopped"))
+    end_ms = 1000 + len(words) / 48
+    assert 600 < began.audio_start_ms < 1000 and end_ms + 400 < ended.audio_end_ms < end_ms + 800
+    ((_, turn),) = turns(service.requests[-1])
+    assert turn.sample_rate == 8_000 and turn.seconds > len(words) / 48_000
+
+
 async def test_a_draft_leaves_no_trace_when_speech_resumes(service, words):
     hints = {"input": {"transcription": {"language": "de", "prompt": "Circuits"}}}
     async with serving(service.with_listener()) as api, api.realtime(audio=hints) as call:
