@@ -1,0 +1,71 @@
+"""The real voice agent libraries, each in a process of its own, in calls with the CPU default."""
+
+import json
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+
+from tests.support.hearing import hear, word_error_rate
+from tests.support.packages import installed
+
+pytestmark = pytest.mark.slow
+
+TURNS = {"time": "What time is it?", "week": "How many days are in a week?", "france": "What is the capital of France?"}
+
+
+@cache
+def clip(url, text, rate):
+    speech = {"input": text, "response_format": "pcm", "sample_rate": rate, "seed": 0}
+    return httpx.post(f"{url}/audio/speech", json=speech, timeout=120).raise_for_status().content
+
+
+def hold_calls(library, url, folder):
+    for name, text in TURNS.items():
+        for rate in 16_000, 24_000:
+            (folder / f"{name}-{rate}.pcm").write_bytes(clip(url, text, rate))
+    environment = {
+        "PATH": os.environ["PATH"],
+        "HOME": str(folder),
+        "PYTHONPATH": str(installed("agents")),
+        "OPENAI_BASE_URL": url,
+        "OPENAI_API_KEY": "unused",
+        # Each of these would otherwise reach its maker.
+        "LIVEKIT_INFERENCE_URL": url,
+        "OPENAI_AGENTS_DISABLE_TRACING": "1",
+        "OTEL_SDK_DISABLED": "true",
+        "ORT_DISABLE_TELEMETRY": "1",
+        "HF_HUB_OFFLINE": "1",
+    }
+    # With -S it sees none of the project's packages.
+    command = [sys.executable, "-S", Path(__file__).with_name("calls") / f"with_{library}.py", folder]
+    subprocess.run(command, env=environment, check=True, timeout=500)
+    return json.loads((folder / "report.json").read_text())
+
+
+def spoken(folder, call):
+    """What an independent listener hears in each answer that played to its end, the last first."""
+    for path in sorted(folder.glob(f"{call}-*.pcm"), reverse=True):
+        yield hear(np.fromfile(path, "<i2") / 32768, 24_000)
+
+
+@pytest.mark.parametrize("library", ["pipecat", "livekit", "openai_agents"])
+def test_a_library_runs_a_tool_and_holds_three_turns_with_an_interruption(launcher, library, tmp_path):
+    """Pipecat's agent is the example. The Agents SDK also reads a text aloud."""
+    report = hold_calls(library, f"{launcher.running().url}/v1", tmp_path)
+    assert not report["errors"], report
+    for call in "realtime", "pipeline":
+        events, heard, said = (report[call][key] for key in ("events", "heard", "said"))
+        assert events[:3] == ["tool", "sound", "played"], report
+        assert events[-4:] == ["sound", "interrupted", "sound", "played"], report
+        assert word_error_rate(" ".join(TURNS.values()), " ".join(heard)) < 0.15, report
+        # The answers are sampled, and one may be code or symbols, which no listener writes back as they were.
+        rates = (word_error_rate(text, words) for words in spoken(tmp_path, call) for text in filter(None, said))
+        assert any(rate < 0.3 for rate in rates), report
+    if library == "openai_agents":
+        assert word_error_rate(*report["reading"]["said"], *spoken(tmp_path, "reading")) < 0.3
