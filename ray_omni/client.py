@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Generator, Iterable
+from functools import partial
 from typing import Any, Self
 
 from ray import serve
@@ -48,7 +49,8 @@ class Client:
         """With `more`, each piece is added to the request's `say` as it comes. It is read on another thread."""
         with _Call(self._streaming(more), to_request(request, fields)) as call:
             if more is not None:
-                threading.Thread(target=asyncio.run, args=[call.send(next(call.replies), more)], daemon=True).start()
+                sending = call.send(next(call.replies), _each_piece(more, may_block=True))
+                threading.Thread(target=asyncio.run, args=[sending], daemon=True).start()
             yield from call.replies
 
     def transcribe(self, audio: Audio, language: str | None = None) -> str:
@@ -67,7 +69,9 @@ class Client:
         self, request: RequestLike, *, more: _Pieces | None = None, **fields: Any
     ) -> AsyncGenerator[Event, None]:
         with _Call(self._streaming(more), to_request(request, fields)) as call:
-            sender = None if more is None else asyncio.create_task(call.send(await anext(call.replies), more))
+            sender = None
+            if more is not None:
+                sender = asyncio.create_task(call.send(await anext(call.replies), _each_piece(more, may_block=False)))
             try:
                 async for event in call.replies:
                     yield event
@@ -108,17 +112,22 @@ class _Call:
         if error:
             self.replies.cancel()
 
-    async def send(self, address: Any, more: _Pieces) -> None:
+    async def send(self, address: Any, more: AsyncIterable[str]) -> None:
         from ray_omni.cluster.pieces import send_pieces  # It imports torch, which other calls do without.
 
         try:
-            await send_pieces(address, more if isinstance(more, AsyncIterable) else _off_the_loop(more))
+            await send_pieces(address, more)
         except Exception as error:
             self._fault = error
             self.replies.cancel()
 
 
-async def _off_the_loop(pieces: Iterable[Any]) -> AsyncIterator[Any]:
-    remaining, end = iter(pieces), object()
-    while (piece := await asyncio.to_thread(next, remaining, end)) is not end:
-        yield piece
+async def _each_piece(pieces: _Pieces, may_block: bool) -> AsyncIterator[Any]:
+    """A loop with a daemon thread of its own may block. A worker thread that waits for text would hold up the exit."""
+    if isinstance(pieces, AsyncIterable):
+        async for piece in pieces:
+            yield piece
+        return
+    take = partial(next, iter(pieces), end := object())
+    while (taken := take() if may_block else await asyncio.to_thread(take)) is not end:
+        yield taken

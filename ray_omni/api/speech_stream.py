@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -58,10 +58,6 @@ class _Sentence:
         self.size = len(self.text)
 
 
-class _HungUp(Exception):
-    """Leaves the session's task group, which cancels all that is in it."""
-
-
 def routes(service: Service, config: Config) -> APIRouter:
     router = APIRouter()
 
@@ -86,17 +82,19 @@ class _SpeechSession:
         self._utterances = self._sentences = self._unspoken = 0
         self._buffer = ""
         self._live: _Sentence | None = None
+        self._is_gone = asyncio.Event()
 
     async def run(self) -> None:
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._speak_in_turn())
-                tasks.create_task(self._end_with_server())
-                while (message := await self._socket.receive())["type"] == "websocket.receive":
-                    await self._handle(message.get("bytes") or (message.get("text") or "").encode())
-                raise _HungUp
-        except* _HungUp:
-            pass
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(work()) for work in (self._read, self._speak_in_turn, self._end_with_server)]
+            await self._is_gone.wait()
+            for task in tasks:
+                task.cancel()
+
+    async def _read(self) -> None:
+        while (message := await self._socket.receive())["type"] == "websocket.receive":
+            await self._handle(message.get("bytes") or (message.get("text") or "").encode())
+        self._is_gone.set()
 
     async def _end_with_server(self) -> None:
         await self._service.admission.closed.wait()
@@ -122,8 +120,6 @@ class _SpeechSession:
                 await self._flush()
             else:
                 raise BadRequest(f"Unknown message type {quoted(str(kind))}.", "type")
-        except _HungUp:
-            raise
         except Exception as error:
             await self._send_error(error)
             if not self._config:
@@ -134,8 +130,7 @@ class _SpeechSession:
             raise BadRequest("session.config cannot change within an utterance. Send input.done first.", "type")
         await self._turns.join()
         fields = await config.request_fields(self._service, self._limits)
-        if not Request(say=".", **fields).ref_audio:
-            self._service.info.voice(fields["voice"])
+        self._service.info.voice_for(Request(say=".", **fields))  # Refused now, and not at each sentence.
         self._config, self._fields = config, fields
 
     async def _add(self, text: str, config: StreamConfig) -> None:
@@ -197,8 +192,6 @@ class _SpeechSession:
                     await self._send(data)
                     sent += len(data)
             ending["finish_reason"] = reading.done.finish_reason
-        except _HungUp:
-            raise
         except Exception as error:
             ending["error"] = True
             await self._send_error(error, **{"partial_audio": True, "action": "discard"} if sent else {})
@@ -212,11 +205,17 @@ class _SpeechSession:
         try:
             await (self._socket.send_bytes(message) if isinstance(message, bytes) else self._socket.send_json(message))
         except (WebSocketDisconnect, RuntimeError):
-            raise _HungUp from None
+            await self._hang_up()
 
     async def _close(self, code: int) -> None:
-        await self._socket.close(code)
-        raise _HungUp
+        with suppress(WebSocketDisconnect, RuntimeError):
+            await self._socket.close(code)
+        await self._hang_up()
+
+    async def _hang_up(self) -> None:
+        """Waits to be cancelled. If it raised, that cancel could cut short the abort of the request."""
+        self._is_gone.set()
+        await asyncio.Future()
 
 
 async def _each(pieces: asyncio.Queue[str | None]) -> AsyncIterator[str]:

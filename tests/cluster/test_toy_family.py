@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from ray_omni import Message, Request, TextDelta
+from ray_omni import BadRequest, Message, Request, TextDelta
 from ray_omni.cluster import transport
 from tests.support.cluster import wait_until
 from tests.support.collector import TRACEPARENT, Collector
@@ -69,6 +69,34 @@ def test_it_is_held_to_its_credit_and_survives_a_kill(service):
             os.kill(service.busy_pid("shouter"), signal.SIGKILL)
     assert_woven("".join(heard), 3 * TEXT)
     assert 0 < max(leads) <= WINDOW and service.status()["ingress"]["failovers"] == {"shouter": 1}
+
+
+def test_a_client_sends_text_in_pieces_while_it_reads_the_answer(service):
+    answered = threading.Event()
+
+    def pieces():
+        assert answered.wait(60)
+        yield from TEXT[:80]  # More than the ingress holds unread.
+
+    heard = []
+    for event in service.client.stream(Request(say="Once"), more=pieces()):
+        if isinstance(event, TextDelta):
+            heard.append(event.text)
+            answered.set()
+    assert_woven("".join(heard), "Once" + TEXT[:80])
+
+
+async def test_a_fault_in_the_pieces_reaches_the_client_and_ends_the_request(service):
+    async def failing():
+        yield "more"
+        raise LookupError
+
+    for more, error in (failing(), LookupError), (3, BadRequest):
+        with pytest.raises(error):
+            [event async for event in service.client.stream_async(Request(say="Once"), more=more)]
+    with pytest.raises(LookupError):
+        await asyncio.to_thread(list, service.client.stream(Request(say="Once"), more=failing()))
+    wait_until(service.is_idle)
 
 
 def test_a_stage_that_fails_to_start_four_times_still_comes_back(service):

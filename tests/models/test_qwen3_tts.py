@@ -7,16 +7,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ray_omni import Audio
+from ray_omni import Audio, Message, Request, Sampling, Tool
 from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.qwen3_tts.reference import follow
-from ray_omni.pipeline.errors import ContextOverflow
+from ray_omni.pipeline.errors import ConfigError, ContextOverflow
 from ray_omni.stages.reader import READING
 from tests.support import equality
 from tests.support.chaos import Chaos
 from tests.support.equality import NEAR_TIE, WAVEFORM_TOLERANCE, assert_same
 from tests.support.qwen3_tts import KINDS, reading
-from tests.support.rig import Rig
+from tests.support.hearing import CPU_DEFAULT
+from tests.support.rig import Rig, family_of
 from tests.support.samples import clip
 
 pytestmark = pytest.mark.slow
@@ -259,3 +260,37 @@ async def test_a_passage_too_long_for_the_cache_fails_alone(qwen3_tts, alone):
     assert isinstance(error, ContextOverflow)
     assert_same(reply, alone["custom_voice"][0])
     await rig.assert_empty()
+
+
+async def test_as_a_cascades_voice_it_speaks_from_the_first_words(qwen3_tts):
+    rig = Rig(CPU_DEFAULT, stages={"talker": {"model": str(qwen3_tts("custom_voice"))}})
+    spoken, thinker = reading(TEXT, 12, voice="ben"), Sampling(temperature=0, max_tokens=12)
+    call = rig.begin(replace(spoken, say=None, messages=[Message("user", "Tell me about the sea.")], thinker=thinker))
+    await rig.until(lambda: rig.channel.counters["received_answer"] >= 3)
+    rig.held = {"thinker"}
+    await rig.until(lambda: rig.channel.counters["received_audio"])
+    assert rig.workers["thinker"].report()["in_flight"] == 1
+    rig.held = set()
+    await rig.until(call.done)
+    read = await rig.one(replace(spoken, say=call.result().text, non_streaming_mode=False))
+    assert len(read.codes) == 12 and call.result().codes == read.codes
+
+    clock = Tool("get_time", "The time of day.", {"type": "object", "properties": {}, "additionalProperties": False})
+    reply = await rig.one(Request([Message("user", "Time?")], speak=True, tools=[clock], tool_choice=clock, seed=0))
+    assert (reply.finish_reason, reply.audio) == ("tool_calls", None)
+    await rig.assert_empty()
+
+
+@pytest.mark.parametrize(
+    ("kind", "talker", "key"),
+    [
+        ("base", {}, "voice_dir"),
+        ("voice_design", {}, "instructions"),
+        ("custom_voice", {"voice_dir": "."}, "voice_dir"),
+        ("custom_voice", {"language": "Klingon"}, "language"),
+        ("custom_voice", {"voices": ["en_US-john-medium"]}, "voices"),
+    ],
+)
+def test_a_cascade_whose_voice_could_not_speak_is_refused_at_start(qwen3_tts, kind, talker, key):
+    with pytest.raises(ConfigError, match=f"^stages.talker.{key}: "):
+        family_of(CPU_DEFAULT, stages={"talker": {"model": str(qwen3_tts(kind)), **talker}})

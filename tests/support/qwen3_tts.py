@@ -67,14 +67,19 @@ def write_configs(folder, kind, *, tiny=True):
     return folder
 
 
+def stored_modules(checkpoint):
+    """What the checkpoint's two weight files hold: the model, and the codec."""
+    config = checkpoint.json("config.json")
+    model = bundle(talker=talker_modules(config))
+    if config["tts_model_type"] == "base":
+        model.speaker_encoder = speaker_modules(checkpoint)
+    return model, bundle(decoder=decoder_modules(checkpoint), encoder=mimi_modules(checkpoint))
+
+
 @torch.no_grad()
 def write_qwen3_tts(folder: Path, kind: str) -> Path:
     """Parity shows that the names are right: the makers' package would give a weight that it missed another value."""
-    checkpoint = Checkpoint(str(write_configs(folder, kind)))
-    model = bundle(talker=talker_modules(checkpoint.json("config.json")))
-    if kind == "base":
-        model.speaker_encoder = speaker_modules(checkpoint)
-    codec, random = bundle(decoder=decoder_modules(checkpoint), encoder=mimi_modules(checkpoint)), torch.Generator()
+    (model, codec), random = stored_modules(Checkpoint(str(write_configs(folder, kind)))), torch.Generator()
     fill(model)
     fill(codec)
     model.talker.codec_head.weight[STOP_CODE] *= 3  # So that speech ends by itself, after some tens of frames.

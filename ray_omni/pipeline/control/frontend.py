@@ -10,15 +10,6 @@ from ray_omni.pipeline.protocol.graph import Plan
 from ray_omni.pipeline.protocol.request import Request
 from ray_omni.pipeline.protocol.transcription import Transcription
 
-#: The fields that only some voices honour, each with the values that ask for nothing.
-_SPEECH_OPTIONS = {
-    "language": ("", "auto", "Auto"),
-    "ref_audio": (),
-    "ref_text": ("",),
-    "x_vector_only_mode": (False,),
-    "non_streaming_mode": (),
-}
-
 
 class Frontend:
     """A subclass overrides a method for each of `info.abilities`. They may be slow, and run on several threads.
@@ -50,13 +41,5 @@ class Frontend:
                 if not isinstance(part, str) and kind not in self.info.inputs:
                     raise BadRequest(f"This model takes no {kind} input.", f"messages[{m}].content[{p}]")
         seed = secrets.randbits(63) if request.seed is None else request.seed
-        request = replace(request, seed=seed, voice=self._voice(request) if request.speak else None)
+        request = replace(request, seed=seed, voice=self.info.voice_for(request) if request.speak else None)
         return self.plan_chat(request) if request.say is None else self.plan_speech(request, more)
-
-    def _voice(self, request: Request) -> str:
-        """Refuses what the request asks of the voice, if the model would not honour it."""
-        for name, harmless in _SPEECH_OPTIONS.items():
-            if getattr(request, name) not in (None, *harmless):
-                self.info.check_speech_option(name)
-        # OpenAI's clients must name a voice, even beside a clip.
-        return self.info.voice(None if request.ref_audio else request.voice)

@@ -14,6 +14,14 @@ from ray_omni.pipeline.protocol.transcription import Transcription
 Ability = Literal["chat", "speech", "transcription"]
 TaskType = Literal["CustomVoice", "VoiceDesign", "Base"]
 _VERBS: dict[Ability, str] = {"chat": "chat", "speech": "read a text aloud", "transcription": "transcribe"}
+#: The fields that only some voices honour, each with the values that ask for nothing.
+_SPEECH_OPTIONS = {
+    "language": ("", "auto", "Auto"),
+    "ref_audio": (),
+    "ref_text": ("",),
+    "x_vector_only_mode": (False,),
+    "non_streaming_mode": (),
+}
 #: Clients send these by default. Models go by family, since each release of a client brings new ones.
 _OPENAI_MODELS = re.compile(
     r"(gpt-([3-9]|realtime|audio|live|transcribe)[a-z0-9.-]*|(o[1-9]|chatgpt|tts-1|whisper-1)(-[a-z0-9.-]+)?)"
@@ -61,6 +69,14 @@ class ModelInfo:
         if option not in self.speech_options:
             cause = "cannot clone a voice" if option.startswith(("ref_", "x_vector")) else "has no such setting"
             raise BadRequest(f"{param or option}: this model {cause}. Leave it out.", param or option)
+
+    def voice_for(self, request: Request) -> str:
+        """Refuses what the request asks of the voice, if the model would not honour it."""
+        for name, harmless in _SPEECH_OPTIONS.items():
+            if getattr(request, name) not in (None, *harmless):
+                self.check_speech_option(name)
+        # OpenAI's clients must name a voice, even beside a clip.
+        return self.voice(None if request.ref_audio else request.voice)
 
     def unaliased(self, voice: str | None) -> str | None:
         """What an alias stands for, or any other name as it is. OpenAI's names are aliases of None, the default."""
