@@ -19,12 +19,13 @@ from bench.launch import launch
 from bench.overheads import overhead, scale, transfer
 from bench.realtime import conversation
 from bench.scenarios import cpu, failover, first_audio, int8, qwen3, qwen25, split
+from bench.speech import qwen3_tts
 from ray_omni.load import spread
 
 SCENARIOS = {
     scenario.__name__: scenario
     for scenario in (
-        *(conversation, hearing, qwen3, qwen25, cpu, int8, grammar),
+        *(conversation, hearing, qwen3, qwen25, qwen3_tts, cpu, int8, grammar),
         *(overhead, transfer, scale, first_audio, split, failover, bursts, growth, launch),
     )
 }

@@ -91,8 +91,8 @@ def main() -> None:
             except Exception:
                 failed += 1
                 print(f"FAILED  {name}\n{traceback.format_exc()}", flush=True)
-    if not options.tests_only:
-        real_size.run(str(options.device), *(([1, 16, 64], 32) if options.device.type == "cuda" else ([1], 8)))
+    for model in () if options.tests_only else real_size.MODELS:
+        real_size.run(model, str(options.device), *(([1, 16, 64], 32) if options.device.type == "cuda" else ([1], 8)))
     print(f"{failed} failed, in {time.monotonic() - started:.0f} s")
     sys.exit(bool(failed))
 

@@ -1,8 +1,8 @@
-"""python -m bench.gpu_budget: what one Qwen3-Omni frame asks of a GPU at the published sizes. It needs no GPU.
+"""python -m bench.gpu_budget: what a frame of Qwen3-Omni or Qwen3-TTS asks of a GPU at full size. It needs no GPU.
 
 It traces the talker, the code predictor and the vocoder for one request, with the vocoder on a single frame, which is
 its worst case. A launch is a Triton kernel, a torch operator or a copy, inside a graph or not. A library may split a
-product in two, which no trace shows. Then it builds every kernel that any stage of the three published models uses.
+product in two, which no trace shows. Then it builds every kernel that any stage of the four published models uses.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from bench.tracing import DEVICE, SHARED_MEMORY_KB, Tally, Tracer, build, counti
 from tests.support import bare
 from tests.support.checkpoints import write_qwen3, write_qwen25
 from tests.support.full_size import full_size_folder
+from tests.support.qwen3_tts import write_configs
 from tests.support.rig import family_of
 
 QWEN3 = "Qwen3-Omni-30B-A3B-Instruct"
@@ -60,21 +61,29 @@ def budget(capabilities: list[int]) -> dict[str, Any]:
         tiny3, tiny25 = write_qwen3(root / "tiny3"), write_qwen25(root / "tiny25")
         models = {QWEN3: tiny3, "Qwen2.5-Omni-3B": tiny25, "Qwen2.5-Omni-7B": tiny25}
         folders = {name: full_size_folder(name, tiny, root / name) for name, tiny in models.items()}
+        tts = write_configs(root / "tts", "custom_voice", tiny=False)
         with tracing() as tracer:
-            tallies = one_frame(tracer, folders[QWEN3])
+            # Building these two stages is all that starting Qwen3-TTS does with the kernels.
+            omni_frame, tts_frame = one_frame(tracer, folders[QWEN3]), one_frame(tracer, tts)
             for folder in folders.values() if capabilities else ():
                 start_every_stage(folder)
     shared = {f"sm{capability}": build(tracer, capability) for capability in capabilities}
+    return summed(omni_frame) | {
+        "qwen3_tts": summed(tts_frame),
+        "built_for": list(shared),
+        "most_shared_bytes": shared,
+        "kernels": sorted({kernel.__name__ for kernel, _, _ in tracer.variants.values()}),
+        "variants": len(tracer.variants),
+    }
+
+
+def summed(tallies: dict[str, Tally]) -> dict[str, Any]:
     moved = sum(tally.bytes_moved for tally in tallies.values())
     return {
         "launches_per_frame": sum(tally.launches.total() for tally in tallies.values()),
         "syncs_per_frame": sum(tally.syncs.total() for tally in tallies.values()),
         "bytes_per_frame": round(moved),
         "h100_floor_ms": round(1000 * moved / H100_BYTES_PER_S, 2),
-        "built_for": list(shared),
-        "most_shared_bytes": shared,
-        "kernels": sorted({kernel.__name__ for kernel, _, _ in tracer.variants.values()}),
-        "variants": len(tracer.variants),
         "stages": {
             name: {
                 "launches": dict(tally.launches.most_common()),
@@ -97,11 +106,16 @@ def main() -> None:
     if options.json:
         print(json.dumps(found, indent=1))
         return
-    for name, stage in found.pop("stages").items():
-        launches, syncs = sum(stage["launches"].values()), sum(stage["syncs"].values())
-        print(f"{name}: {launches} launches, {syncs} syncs, {stage['bytes'] / 1e9:.2f} GB")
-    for name, value in found.items():
-        print(f"{name}: {value}")
+    tts = found.pop("qwen3_tts")
+    for model, frame in ("Qwen3-TTS-0.6B", tts), (QWEN3, found):
+        print(model)
+        for name, stage in frame.pop("stages").items():
+            launches, syncs = sum(stage["launches"].values()), sum(stage["syncs"].values())
+            print(f"  {name}: {launches} launches, {syncs} syncs, {stage['bytes'] / 1e9:.2f} GB")
+        for name in tts:
+            print(f"  {name}: {frame[name]}")
+    for name in (name for name in found if name not in tts):
+        print(f"{name}: {found[name]}")
 
 
 if __name__ == "__main__":

@@ -47,8 +47,8 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
         mock.patch.object(talker.code_predictor, "generate", partial(talker.code_predictor.generate, **extra)),
     ):
         started = time.perf_counter()
-        (sound,), _ = getattr(model, job["method"])(**job["arguments"])
-    return {"scores": scores, "sound": sound, "seconds": time.perf_counter() - started}
+        sounds, _ = getattr(model, job["method"])(**job["arguments"])
+    return {"scores": scores, "sounds": sounds, "seconds": time.perf_counter() - started}
 
 
 if __name__ == "__main__":

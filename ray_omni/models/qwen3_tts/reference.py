@@ -66,7 +66,8 @@ def follow(
         steps = zip(places, job["codes"], result["scores"], strict=True)
         choices = [Choice("predictor" if n else "talker", at, code, scores, n) for (at, n), code, scores in steps]
         # It finds the end of a clip's sound by a division, which can leave one sample of it.
-        followed.append((choices, result["sound"][len(result["sound"]) % 2 :]))
+        (sound,) = result["sounds"]
+        followed.append((choices, sound[len(sound) % 2 :]))
     return followed
 
 
