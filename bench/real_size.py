@@ -1,7 +1,7 @@
 """python -m bench.real_size: talkers and vocoders at their published sizes, with random weights.
 
-For Qwen3-Omni it writes 8 GB of shards to a temporary folder, and needs neither Ray nor vLLM. On a GPU it times each stage with and
-without CUDA graphs.
+For Qwen3-Omni it writes 8 GB of shards to a temporary folder, and needs neither Ray nor vLLM. On a GPU it times
+each stage with and without CUDA graphs.
 """
 
 import argparse

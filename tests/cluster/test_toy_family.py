@@ -79,11 +79,11 @@ def test_a_client_sends_text_in_pieces_while_it_reads_the_answer(service):
         yield from TEXT[:80]  # More than the ingress holds unread.
 
     heard = []
-    for event in service.client.stream(Request(say="Once"), more=pieces()):
+    for event in service.client.stream(Request(say="once"), more=pieces()):
         if isinstance(event, TextDelta):
             heard.append(event.text)
             answered.set()
-    assert_woven("".join(heard), "Once" + TEXT[:80])
+    assert_woven("".join(heard), "once" + TEXT[:80])
 
 
 async def test_a_fault_in_the_pieces_reaches_the_client_and_ends_the_request(service):
@@ -93,9 +93,9 @@ async def test_a_fault_in_the_pieces_reaches_the_client_and_ends_the_request(ser
 
     for more, error in (failing(), LookupError), (3, BadRequest):
         with pytest.raises(error):
-            [event async for event in service.client.stream_async(Request(say="Once"), more=more)]
+            [event async for event in service.client.stream_async(Request(say="once"), more=more)]
     with pytest.raises(LookupError):
-        await asyncio.to_thread(list, service.client.stream(Request(say="Once"), more=failing()))
+        await asyncio.to_thread(list, service.client.stream(Request(say="once"), more=failing()))
     wait_until(service.is_idle)
 
 

@@ -30,6 +30,9 @@ def test_every_kernel_builds_at_the_published_sizes_and_a_frame_is_within_budget
     assert len(found["kernels"]) == sources.count(" launch(") - sources.count("def launch(")
     # Fifteen passes through the predictor's 157 MB alone are 2.4 GB.
     assert 2.8e9 < found["bytes_per_frame"] < 4e9
+    tts = found["qwen3_tts"]
+    assert 500 < tts["launches_per_frame"] <= 1100 and 2 <= tts["syncs_per_frame"] <= 3
+    assert 2.8e9 < tts["bytes_per_frame"] < 4e9
 
 
 @pytest.mark.parametrize(

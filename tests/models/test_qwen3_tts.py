@@ -15,8 +15,8 @@ from ray_omni.stages.reader import READING
 from tests.support import equality
 from tests.support.chaos import Chaos
 from tests.support.equality import NEAR_TIE, WAVEFORM_TOLERANCE, assert_same
-from tests.support.qwen3_tts import KINDS, reading
 from tests.support.hearing import CPU_DEFAULT
+from tests.support.qwen3_tts import KINDS, reading
 from tests.support.rig import Rig, family_of
 from tests.support.samples import clip
 
