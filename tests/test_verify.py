@@ -27,13 +27,6 @@ def test_qwen25_agrees_in_bfloat16_by_its_logits(qwen25, monkeypatch):
     assert all("logit error" in found.detail for found in findings if found.part != "vocoder")
 
 
-def test_qwen3_tts_agrees_with_its_makers_package(qwen3_tts, monkeypatch):
-    monkeypatch.setattr("ray_omni.verify._READING_FRAMES", 4)
-    findings = list(verify({"model": str(qwen3_tts("custom_voice"))}))
-    parts = [(prompt, part, True) for prompt in ("whole", "pieces") for part in ("talker", "predictor", "vocoder")]
-    assert [(found.prompt, found.part, found.agrees) for found in findings] == parts
-
-
 def test_a_chat_model_agrees():
     assert [(found.part, found.agrees) for found in verify({"model": CPU_DEFAULT})] == [("thinker", True)] * 2
 

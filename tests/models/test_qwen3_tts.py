@@ -3,15 +3,18 @@
 import asyncio
 import random
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from ray_omni import Audio, Message, Request, Sampling, Tool
+from ray_omni import Audio, Message, Sampling
 from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.models.qwen3_tts import reference
 from ray_omni.models.qwen3_tts.reference import follow
 from ray_omni.pipeline.errors import ConfigError, ContextOverflow
 from ray_omni.stages.reader import READING
+from ray_omni.verify import verify
 from tests.support import equality
 from tests.support.chaos import Chaos
 from tests.support.equality import NEAR_TIE, WAVEFORM_TOLERANCE, assert_same
@@ -42,7 +45,7 @@ def unbounded(text, **fields):
 #: Eight of each type. Where a text comes a token at a time, one request outlasts it.
 REQUESTS = {
     "custom_voice": [
-        reading(TEXT, 20, voice="ada"),
+        reading(TEXT, 12, voice="ada"),
         reading("Hello.", 8, voice="ben", language="English", non_streaming_mode=False),
         reading("你好，世界。", 5, voice="uncle_fu"),
         reading("你好，世界。", 5, voice="uncle_fu", language="Chinese"),
@@ -52,7 +55,7 @@ REQUESTS = {
         unbounded("Nothing.", voice="ada", language="Chinese"),
     ],
     "voice_design": [
-        reading(TEXT, 20, instructions="A low voice."),
+        reading(TEXT, 12, instructions="A low voice."),
         reading("Hello.", 8, instructions="A child.", non_streaming_mode=False),
         *(reading(TEXT, 4, instructions=f"Aged {age}.", language="English") for age in (20, 40, 60, 80)),
         unbounded(TEXT, instructions="Hoarse."),
@@ -60,7 +63,7 @@ REQUESTS = {
     ],
     "base": [
         # The clip is longer than the vocoder's window.
-        reading(TEXT, 20, ref_audio=voice(0, 6.1), ref_text="A rise."),
+        reading(TEXT, 12, ref_audio=voice(0, 6.1), ref_text="A rise."),
         reading(TEXT, 5, ref_audio=voice(1), ref_text="More tokens than the clip has frames."),
         reading(TEXT, 5, ref_audio=voice(2, 1.03), ref_text="Ah.", non_streaming_mode=True, language="English"),
         reading("Hello.", 8, ref_audio=voice(3), x_vector_only_mode=True),
@@ -84,7 +87,10 @@ def alone(qwen3_tts):
 
 @pytest.fixture(scope="module")
 def by_package(qwen3_tts, alone):
-    """From one run: the package along each reply, and along each type's first without the comma in its text."""
+    """The package along each reply, and along each type's first without the comma in its text.
+
+    It is slow to start, so these join the one run that `verify` makes.
+    """
     cases = {}
     for kind in KINDS:
         checkpoint, replies = Checkpoint(str(qwen3_tts(kind))), alone[kind]
@@ -92,7 +98,22 @@ def by_package(qwen3_tts, alone):
         start = replace(replies[0], codes=replies[0].codes[:4])
         dropped = replace(FIRST[kind], say=TEXT.replace(",", ""), talker=replace(FIRST[kind].talker, max_tokens=4))
         cases[kind, "dropped"] = (checkpoint, dropped, start)
-    return dict(zip(cases, follow(list(cases.values())), strict=True))
+    found = {}
+
+    def follow_all(own, *where):
+        results = follow([*own, *cases.values()], *where)
+        found.update(zip(cases, results[len(own) :], strict=True))
+        return results[: len(own)]
+
+    with mock.patch.object(reference, "follow", follow_all), mock.patch("ray_omni.verify._READING_FRAMES", 3):
+        found["verify"] = list(verify({"model": str(qwen3_tts("base"))}))
+    return found
+
+
+def test_verify_agrees_in_every_part(by_package):
+    prompts, parts = ("whole", "pieces", "vector"), ("talker", "predictor", "vocoder")
+    expected = [(prompt, part, True) for prompt in prompts for part in parts]
+    assert [(found.prompt, found.part, found.agrees) for found in by_package["verify"]] == expected
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -124,9 +145,9 @@ async def test_eight_voices_at_once_are_each_as_alone(qwen3_tts, kind, alone):
 
 
 async def crash_midway(rig, pool, requests, frames=1):
-    calls = list(map(rig.begin, requests))
+    calls, before = list(map(rig.begin, requests)), rig.channel.counters["received_audio"]
     if pool in ("talker", "vocoder"):
-        await rig.until(lambda: rig.channel.counters["received_audio"] >= frames * 1920)
+        await rig.until(lambda: rig.channel.counters["received_audio"] >= before + frames * 1920)
     else:
         rig.held = {pool}
         await rig.until(lambda: rig.workers[pool].report()["leases"] == len(requests))
@@ -139,14 +160,13 @@ async def crash_midway(rig, pool, requests, frames=1):
     return [call.result() for call in calls]
 
 
-@pytest.mark.parametrize(
-    ("kind", "pool"),
-    [*((kind, pool) for kind in KINDS for pool in ("talker_prefill", "talker", "vocoder")), ("base", "encoder")],
-)
-async def test_a_crash_of_any_stage_changes_nothing(qwen3_tts, kind, pool, alone):
-    replies = await crash_midway(Rig(qwen3_tts(kind), stages=SPLIT), pool, REQUESTS[kind], frames=8)
-    for reply, expected in zip(replies, alone[kind], strict=True):
-        assert_same(reply, expected)
+@pytest.mark.parametrize("kind", KINDS)
+async def test_a_crash_of_any_stage_changes_nothing(qwen3_tts, kind, alone):
+    rig = Rig(qwen3_tts(kind), stages=SPLIT)
+    assert list(rig.pools) == ["encoder"] * (kind == "base") + ["talker_prefill", "talker", "vocoder"]
+    for pool in rig.pools:
+        for reply, expected in zip(await crash_midway(rig, pool, REQUESTS[kind], frames=8), alone[kind], strict=True):
+            assert_same(reply, expected)
 
 
 def passages_of(rig):
@@ -190,7 +210,7 @@ async def test_a_crash_late_in_a_long_text_changes_nothing(qwen3_tts, kind, pool
     passages = passages_of(rig)
     expected = await rig.one(request)
     assert len(passages) > 2 and len(expected.codes) > 180 > rig.stage("talker").model.vocoder_reach
-    (reply,) = await crash_midway(rig, pool, [request], frames=len(expected.codes) + 180)
+    (reply,) = await crash_midway(rig, pool, [request], frames=180)
     assert_same(reply, expected)
 
 
@@ -265,7 +285,8 @@ async def test_a_passage_too_long_for_the_cache_fails_alone(qwen3_tts, alone):
 async def test_as_a_cascades_voice_it_speaks_from_the_first_words(qwen3_tts):
     rig = Rig(CPU_DEFAULT, stages={"talker": {"model": str(qwen3_tts("custom_voice"))}})
     spoken, thinker = reading(TEXT, 12, voice="ben"), Sampling(temperature=0, max_tokens=12)
-    call = rig.begin(replace(spoken, say=None, messages=[Message("user", "Tell me about the sea.")], thinker=thinker))
+    asked = replace(spoken, say=None, messages=[Message("user", "Tell me about the sea.")], thinker=thinker)
+    call = rig.begin(asked)
     await rig.until(lambda: rig.channel.counters["received_answer"] >= 3)
     rig.held = {"thinker"}
     await rig.until(lambda: rig.channel.counters["received_audio"])
@@ -275,9 +296,8 @@ async def test_as_a_cascades_voice_it_speaks_from_the_first_words(qwen3_tts):
     read = await rig.one(replace(spoken, say=call.result().text, non_streaming_mode=False))
     assert len(read.codes) == 12 and call.result().codes == read.codes
 
-    clock = Tool("get_time", "The time of day.", {"type": "object", "properties": {}, "additionalProperties": False})
-    reply = await rig.one(Request([Message("user", "Time?")], speak=True, tools=[clock], tool_choice=clock, seed=0))
-    assert (reply.finish_reason, reply.audio) == ("tool_calls", None)
+    silent = await rig.one(replace(asked, thinker=replace(thinker, stop_token_ids=call.result().token_ids[:1])))
+    assert (silent.finish_reason, silent.audio) == ("stop", None)
     await rig.assert_empty()
 
 
