@@ -221,6 +221,16 @@ def test_after_a_call_a_request_without_tools_cannot_write_another():
     assert accepts("qwen3", request, "It is <b>nine</b>.") and not accepts("qwen3", request, HERMES)
 
 
+@pytest.mark.parametrize("name", ["smollm2", "gemma"])
+def test_a_model_with_no_call_format_and_no_tools_now_is_shown_results_and_no_markup(name):
+    calls = [ToolCall("1", "f", '{"a": 1}'), ToolCall("2", "g", "{}")]
+    results = [Message("tool", "9", tool_call_id="1"), Message("tool", "ok", tool_call_id="2")]
+    messages, chat = [QUESTION, Message("assistant", "", tool_calls=calls), *results], chat_format(name)
+    prompt = chat.tokenizer.decode(chat.prompt(messages, Request(messages)))
+    told = f'{QUESTION.content}\nThe function f, given {{"a": 1}}, returned: 9\nThe function g, given {{}}, returned: ok'
+    assert told in prompt and "tool_call" not in prompt
+
+
 @each_template
 def test_any_walk_through_a_forced_calls_grammar_reads_back_as_valid_arguments(name):
     rng = random.Random(0)

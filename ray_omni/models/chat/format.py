@@ -67,9 +67,11 @@ class ChatFormat:
         names = {call.id: call.name for message in messages for call in message.tool_calls}
         conversation, tools = [self._turn(message, names) for message in messages], self._defused(tools)
         notes = []
-        if not self._own_calls:
-            notes += [instructions.tool_instructions(tools)] if tools else []
+        if not self._own_calls and tools:
+            notes.append(instructions.tool_instructions(tools))
             conversation, tools = instructions.with_calls_as_text(conversation), []
+        elif not self._own_calls:
+            conversation = instructions.with_results_only(conversation)
         if request and request.schema is not None:
             notes.append(instructions.schema_instructions(self._defused(request.schema)))
         if notes:
@@ -97,7 +99,7 @@ class ChatFormat:
         )
         grammar = grammars.write_grammar(request, form)
         # Earlier calls would lead the model to write another.
-        if not (grammar or may_call) and any(message.tool_calls for message in request.messages):
+        if self._own_calls and not (grammar or may_call) and any(message.tool_calls for message in request.messages):
             grammar = grammars.without_calls(self.calls)
         return replace(form, grammar=grammar)
 

@@ -46,6 +46,24 @@ def with_calls_as_text(conversation: list[Turn]) -> list[Turn]:
     return turns
 
 
+def with_results_only(conversation: list[Turn]) -> list[Turn]:
+    """For a model that may call nothing now, and would imitate any call that it was shown."""
+    calls = {call["id"]: call["function"] for turn in conversation for call in turn.get("tool_calls", ())}
+    turns: list[Turn] = []
+    for turn in conversation:
+        role, content = turn["role"], turn["content"]
+        if role == "tool":
+            given = json.dumps(calls.get(turn["tool_call_id"], {}).get("arguments", {}), ensure_ascii=False)
+            role, content = "user", _joined(f"The function {turn['name']}, given {given}, returned: ", content)
+            # Strict templates refuse two user turns in a row.
+            if turns and turns[-1]["role"] == role:
+                content = _joined(turns.pop()["content"], "\n", content)
+        if content or not turn.get("tool_calls"):
+            turns.append({key: value for key, value in turn.items() if key == "reasoning_content"})
+            turns[-1] |= {"role": role, "content": content}
+    return turns
+
+
 def with_instructions(turns: list[Turn], instructions: str, has_system_role: bool) -> list[Turn]:
     first = turns[0]
     if first["role"] == "system":
