@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 # Without bytecode files, every Ray worker starts several times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test quick lint bench
+.PHONY: serve test quick lint bench gpu-check
 
 serve: .venv/.voice
 	@exec $(BIN)/ray-omni serve deployments/cpu.yaml
@@ -24,6 +24,9 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python -m bench $(ARGS)
+
+gpu-check: .venv/.dev
+	$(BIN)/python -m bench.gpu_check $(ARGS)
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed. Name one with PYTHON=...")'

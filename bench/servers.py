@@ -15,8 +15,6 @@ from typing import Any
 import httpx
 import psutil
 
-_START_TIMEOUT_S = 600
-
 
 @dataclass
 class Server:
@@ -50,11 +48,13 @@ class Server:
 
 
 @contextmanager
-def running(command: Sequence[object], is_ready: Callable[[str, str], bool], **options: Any) -> Iterator[Server]:
+def running(
+    command: Sequence[object], is_ready: Callable[[str, str], bool], timeout_s: float = 600, **options: Any
+) -> Iterator[Server]:
     """`is_ready` is given the URL and the log so far. `options` are for `Popen`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _START_TIMEOUT_S
+    url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + timeout_s
     arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
     with (
         tempfile.NamedTemporaryFile() as log,

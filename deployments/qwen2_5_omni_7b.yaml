@@ -1,5 +1,5 @@
-# Needs two GPUs of 24 GB: one for the thinker (18 GB of weights), one for the talker (4 GB) and the vocoder (2 GB).
-# Sized from parameter counts. It has not run on GPUs or with the published weights.
+# For two GPUs of 24 GB. It has not run on a GPU or with the published weights.
+# To see how it fits: ray-omni plan deployments/qwen2_5_omni_7b.yaml --gpu-memory 22.5,22.5
 http_options:
   host: 127.0.0.1 # Use 0.0.0.0 to serve other machines, and set RAY_OMNI_API_KEY.
 applications:
@@ -7,11 +7,5 @@ applications:
     import_path: ray_omni.app:build
     args:
       model: Qwen/Qwen2.5-Omni-7B
-      dtype: bfloat16 # The vocoder stays in float32.
       stages:
-        thinker:
-          gpus: 1
-          memory_fraction: 0.92 # The default would leave these weights little room for a KV cache.
-          max_batch_tokens: 2048
-        talker: {gpus: 0.5}
-        vocoder: {gpus: 0.5}
+        thinker: {max_video_tokens: 4096} # The weights leave little room on a card of this size.

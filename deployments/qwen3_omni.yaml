@@ -1,5 +1,6 @@
-# Needs two GPUs: 80 GB for the thinker (63 GB of weights), and 16 GB or more for the talker (7 GB) and the vocoder.
-# Sized from parameter counts. It has not run on GPUs or with the published weights.
+# For a GPU of 80 GB and one of 24 GB. The first alone fits too, but tightly.
+# It has not run on a GPU or with the published weights.
+# To see how it fits: ray-omni plan deployments/qwen3_omni.yaml --gpu-memory 79.6,22.5
 http_options:
   host: 127.0.0.1 # Use 0.0.0.0 to serve other machines, and set RAY_OMNI_API_KEY.
 applications:
@@ -7,11 +8,5 @@ applications:
     import_path: ray_omni.app:build
     args:
       model: Qwen/Qwen3-Omni-30B-A3B-Instruct
-      dtype: bfloat16
       stages:
-        thinker:
-          gpus: 1
-          memory_fraction: 0.92 # The default would leave these weights little room for a KV cache.
-          max_batch_tokens: 2048
-        talker: {gpus: 0.75}
-        vocoder: {gpus: 0.25}
+        thinker: {max_batch_tokens: 2048} # Long prompts take fewer steps, and more memory.

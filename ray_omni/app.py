@@ -12,12 +12,13 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from ray_omni.api import create_app
-from ray_omni.cluster import placement, transport
+from ray_omni.cluster import transport
 from ray_omni.cluster.deployments import bind_pool, deployment, deployment_options
 from ray_omni.cluster.garbage import Sweeper
 from ray_omni.cluster.metrics import IngressMetrics
 from ray_omni.cluster.periodic import repeat
 from ray_omni.cluster.pieces import InboxAddress, open_inbox
+from ray_omni.cluster.planner import plan_on_cluster
 from ray_omni.cluster.replicas import ServeReplicas
 from ray_omni.cluster.versions import version_of
 from ray_omni.config import Config, parse_config
@@ -128,18 +129,16 @@ def build(args: Mapping[str, Any]) -> serve.Application:
         raise ConfigError(f"connector: cannot import {config.connector}") from error
     config = pin_revisions(config)
     family = open_family(config)
-    nodes, can_grow = placement.survey_cluster()
-    gpus = placement.share_gpus(family.pools.values(), sum(node.get("GPU", 0) for node in nodes))
-    config = config.with_pool_key("gpus", gpus)
+    plan = plan_on_cluster(family, config.ingress)
+    config = config.with_pool_key("gpus", plan.gpus(family))
     family = type(family)(config)
     family.check()
-    if config.voice_aliases:
-        config.named(family.frontend().info)  # A wrong one should fail here, and not in each ingress replica.
-    if not can_grow:
-        pools = {pool.id.config_key: pool.settings for pool in family.pools.values()}
-        placement.check_fit({"ingress": config.ingress, **pools}, nodes)
+    # What is wrong with the model's files should fail here, and not in each replica.
+    family.check_files()
+    config.named(family.frontend().info)
     options = deployment_options(config.ingress, config.flow)
     options["graceful_shutdown_timeout_s"] += _AFTER_DRAIN_S
     calls = _SERVE_CALLS_PER_REQUEST * config.flow.max_requests + 256
     ingress = deployment(Ingress, "ingress", config.ingress, version_of(family, "ingress"), calls, options)
-    return ingress.bind(type(family), config, {pool: bind_pool(family, pool) for pool in family.pools})
+    pools = {pool: bind_pool(family, pool, pinning) for pool, pinning in plan.actor_options().items()}
+    return ingress.bind(type(family), config, pools)

@@ -17,10 +17,14 @@ from typing import Any
 import numpy as np
 import ray
 from ray import serve
+from rich.console import Console
 
 from ray_omni import Audio, Message, Request, Sampling
 from ray_omni.app import build
+from ray_omni.cluster.plan_table import plan_table
+from ray_omni.cluster.planner import plan_on
 from ray_omni.cluster.private import advertised
+from ray_omni.cluster.survey import this_machine
 from ray_omni.config import parse_config
 from ray_omni.models import open_family, pin_revisions
 from ray_omni.pipeline.control.service import ModelInfo
@@ -57,7 +61,12 @@ def serve_until_stopped(args: Mapping[str, Any], host: str, port: int, metrics_p
     _say(f"Reading {config.model}...")
     config = pin_revisions(config)
     family = open_family(config)
+    plan = plan_on(family, config.ingress, [this_machine()])
+    family = type(family)(config.with_pool_key("gpus", plan.gpus(family)))
     family.check()
+    family.check_files()
+    if any(seat.cards for seat in plan.seats):
+        Console(stderr=True, width=120, markup=False).print(plan_table(plan, list(family.pools)))
     _say("Starting Ray...")
     if metrics_port:
         # Prometheus does not have this private cluster's token.

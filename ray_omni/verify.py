@@ -141,6 +141,8 @@ def _requests(family: ChatFamily) -> dict[str, Request]:
     # Of a cascade, only the thinker has a reference.
     if isinstance(family, QwenFamily):
         prompts |= {kind: [Message("user", [item, "Describe this in detail."])] for kind, item in media.items()}
+        # Given outright, since the reference is not asked to speak an empty answer.
+        prompts = {name: list(family.speaking_messages(messages)) for name, messages in prompts.items()}
         speak, frames = family.speaks, round(_SPEECH_SECONDS * SAMPLE_RATE / family.frame_samples())
     thinker = Sampling(temperature=0, repetition_penalty=1, max_tokens=_TOKENS)
     talker = Sampling(temperature=0, max_tokens=frames, ignore_eos=True)

@@ -121,6 +121,22 @@ def stand_in(qwen3, qwen25, qwen3_tts):
 
 
 @pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """The family for some `args`, with a folder that has only config files in place of each large model."""
+    from ray_omni.config import parse_config
+    from ray_omni.models import open_family
+    from tests.support.full_size import configs_only
+
+    root = tmp_path_factory.mktemp("published")
+
+    def swapped(block):
+        inner = {key: swapped(value) for key, value in block.items() if isinstance(value, dict)}
+        return block | inner | ({"model": str(configs_only(block["model"], root))} if "model" in block else {})
+
+    return lambda args: open_family(parse_config(swapped(args)))
+
+
+@pytest.fixture(scope="session")
 def cluster():
     from tests.support.cluster import SharedCluster
 

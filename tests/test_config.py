@@ -1,26 +1,17 @@
-"""Config keys, placement and the files in deployments/."""
+"""Config keys."""
 
 import importlib.util
 
 import pytest
-import yaml
-from ray.serve.schema import ServeDeploySchema
 
-from ray_omni.cli.options import serve_args
-from ray_omni.cluster.placement import check_fit, share_gpus
 from ray_omni.config import parse_config
 from ray_omni.models import open_family
 from ray_omni.pipeline.errors import ConfigError
-from tests.support.cluster import ROOT
 from tests.support.hearing import CPU_DEFAULT
 
 
 def family(model, **args):
     return open_family(parse_config({"model": str(model)} | args))
-
-
-def placements(family):
-    return {pool.id.config_key: pool.settings for pool in family.pools.values()}
 
 
 @pytest.mark.parametrize(
@@ -83,56 +74,3 @@ def test_a_command_line_gives_strings_and_dotted_keys(qwen3):
     args = {"stages.talker.replicas": "2", "stages": {"talker": {"gpus": "0.5"}, "vocoder": None}}
     talker = family(qwen3, **args).pools["talker"].settings
     assert (talker.replicas.max, talker.gpus) == (2, 0.5)
-
-
-@pytest.mark.parametrize(
-    ("gpus", "stages", "expected"),
-    [
-        (0, {}, [0, 0, 0]),
-        (1, {}, [0.8, 0.15, 0.05]),
-        (2, {}, [1, 0.75, 0.25]),
-        (8, {}, [1, 1, 1]),
-        (3, {"thinker": {"prefill": {}}}, [1, 1, 0.75, 0.25]),
-        (3, {"thinker": {"gpus": 2}, "talker": {"replicas": 2}}, [2, 0.428, 0.142]),
-        (1, {"thinker": {"gpus": 1}}, [1, 0, 0]),
-        (1, {"thinker": {"quantization": "int8"}}, [0, 0.75, 0.25]),
-    ],
-)
-def test_defaults_fit_the_cluster(qwen3, gpus, stages, expected):
-    given = family(qwen3, stages=stages)
-    pools = placements(open_family(given.settings.with_pool_key("gpus", share_gpus(given.pools.values(), gpus))))
-    assert [pool.gpus for pool in pools.values()] == expected
-    check_fit(pools, [{"CPU": 4, "GPU": gpus}])
-
-
-@pytest.mark.parametrize(
-    ("stages", "key"),
-    [
-        ({"thinker": {"gpus": 2}}, "stages.thinker.gpus"),
-        ({"talker": {"gpus": 0.6, "replicas": 3}}, "stages.talker.gpus"),
-        ({"thinker": {"prefill": {"accelerator_type": "H100"}}}, "stages.thinker.prefill.accelerator_type"),
-        ({"vocoder": {"resources": {"audio": 1}}}, "stages.vocoder.resources"),
-        ({"vocoder": {"cpus": 5}}, "stages.vocoder.cpus"),
-        ({"talker": {"replicas": 3, "max_replicas_per_node": 1}}, "talker.max_replicas_per_node.* replica 3 of 3"),
-    ],
-)
-def test_a_placement_that_cannot_fit_names_its_key(qwen3, stages, key):
-    with pytest.raises(ConfigError, match=key):
-        check_fit(placements(family(qwen3, stages=stages)), [{"CPU": 4, "GPU": 1}] * 2)
-
-
-@pytest.mark.parametrize(
-    ("name", "gpus"),
-    [
-        ("cpu", 0),
-        ("qwen3_omni", 2),
-        ("qwen2_5_omni_7b", 2),
-        ("qwen2_5_omni_3b", 1),
-        ("qwen3_tts", 1),
-        ("voice_agent", 1),
-    ],
-)
-def test_deployment_files_are_valid_and_fit_the_hardware_that_they_name(stand_in, name, gpus):
-    path = ROOT / "deployments" / f"{name}.yaml"
-    assert ServeDeploySchema.model_validate(yaml.safe_load(path.read_text())).http_options.host == "127.0.0.1"
-    check_fit(placements(stand_in(serve_args([str(path)]))), [{"CPU": 2, "GPU": gpus}])

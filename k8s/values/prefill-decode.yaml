@@ -7,11 +7,9 @@ args:
     thinker:
       gpus: 1
       replicas: {min: 1, max: 3}
-      memory_fraction: 0.92 # The default would leave these weights little room for a KV cache.
       prefill:
         gpus: 1
         replicas: {min: 1, max: 2, target: 4} # Few prompts fit in one step, so a short queue is already a wait.
-        memory_fraction: 0.92
         max_batch_tokens: 4096
     talker:
       gpus: 1

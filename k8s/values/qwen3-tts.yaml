@@ -1,4 +1,4 @@
-# One GPU of 16 GB, in one pod that holds both stages. The args are those of deployments/qwen3_tts.yaml.
+# One GPU of 16 GB, in one pod that holds both stages.
 args:
   model: Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice
   dtype: bfloat16

@@ -1,12 +1,12 @@
-# One GPU of 24 GB, in one pod that holds all four stages. The args are those of deployments/voice_agent.yaml.
+# One GPU of 24 GB, in one pod that holds all four stages. The shares are from `ray-omni plan`.
 args:
   model: Qwen/Qwen3-4B-Instruct-2507
   dtype: bfloat16
   stages:
-    listener: {model: openai/whisper-large-v3-turbo, gpus: 0.15}
-    thinker: {gpus: 0.55, max_batch_tokens: 2048}
-    talker: {model: Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice, gpus: 0.2}
-    vocoder: {gpus: 0.1}
+    listener: {model: openai/whisper-large-v3-turbo, gpus: 0.18}
+    thinker: {gpus: 0.54}
+    talker: {model: Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice, gpus: 0.17, max_requests: 16}
+    vocoder: {gpus: 0.11, max_requests: 16}
 
 groups:
   listener: {joins: thinker}

@@ -4,18 +4,26 @@ from typing import Any
 
 from ray import serve
 
-from ray_omni.cluster.placement import actor_options
 from ray_omni.cluster.rollout import rolls
 from ray_omni.cluster.stage_replica import StageReplica
 from ray_omni.cluster.versions import version_of, with_version
 from ray_omni.models.family import Family
-from ray_omni.pipeline.settings import Flow, Placement
+from ray_omni.pipeline.settings import Flow, Placement, Pool
+
+
+def _actor_options(placement: Placement) -> dict[str, Any]:
+    options: dict[str, Any] = {"num_cpus": placement.cpus, "resources": dict(placement.resources)}
+    if isinstance(placement, Pool):
+        options["num_gpus"] = placement.gpus or 0
+    if placement.accelerator_type:
+        options["accelerator_type"] = placement.accelerator_type
+    return options
 
 
 def deployment_options(placement: Placement, flow: Flow, policy: str | None = None) -> dict[str, Any]:
     replicas = placement.replicas
     options: dict[str, Any] = {
-        "ray_actor_options": actor_options(placement),
+        "ray_actor_options": _actor_options(placement),
         "max_replicas_per_node": placement.max_replicas_per_node,
         # A dead replica is replaced at its next check. A frozen one has to miss three.
         "health_check_period_s": 1,
@@ -42,9 +50,10 @@ def deployment_options(placement: Placement, flow: Flow, policy: str | None = No
     return options | {"autoscaling_config": scaling | ({"policy": {"policy_function": policy}} if policy else {})}
 
 
-def bind_pool(family: Family, pool: str) -> serve.Application:
+def bind_pool(family: Family, pool: str, pinning: dict[str, Any]) -> serve.Application:
     own = family.pools[pool].settings
     options = deployment_options(own, family.settings.flow, "ray_omni.cluster.scaling:by_runnable_work")
+    options["ray_actor_options"] |= pinning
     if own.replicas.max > 1:
         options["request_router_config"] = {"request_router_class": "ray_omni.cluster.router:LeaseRouter"}
     version = version_of(family, family.pools[pool].stage.name)

@@ -11,8 +11,9 @@ from typing import Any
 
 import ray
 import torch
+from ray import serve
 
-from ray_omni.cluster import transport
+from ray_omni.cluster import devices, transport
 from ray_omni.cluster.garbage import Sweeper
 from ray_omni.cluster.metrics import StageMetrics
 from ray_omni.cluster.periodic import repeat
@@ -37,14 +38,13 @@ def default_threads(core_share: float) -> int:
 class StageReplica:
     async def __init__(self, family_class: type[Family], settings: Settings, pool: str) -> None:  # type: ignore[misc]
         started = time.monotonic()
+        devices.claim_cards(ray.get_runtime_context().get_node_id(), f"{serve.get_replica_context().app_name}-{pool}")
         channel = transport.open_channel(settings.connector)
         family = family_class(settings)
-        _, stage, own = family.pools[pool]
+        pool_id, stage, own = family.pools[pool]
         threads = own.threads or default_threads(stage.core_share)
         torch.set_num_threads(threads)
-        # Ray shows this process only its own devices. A test cluster's may exist in name only.
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        device = accelerator if accelerator and (own.gpus or own.resources) else torch.device("cpu")
+        device = devices.choose_device(own, pool_id.config_key)
         logger.debug("Loading the %s on %s...", pool, device)
         self._worker = Worker(family.build_stage(pool, device, threads), channel)
         heap.after_loading()
@@ -77,7 +77,7 @@ class StageReplica:
                 yield lease
 
     def record_autoscaling_stats(self) -> dict[str, float]:
-        return {"runnable": self._worker.stage.runnable}
+        return {"runnable": self._worker.stage.runnable + self._worker.waiting}
 
     def __del__(self) -> None:
         if hasattr(self, "_watcher"):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
+from ray_omni.engines.footprint import Footprint
 from ray_omni.engines.prompt import Prompt
 from ray_omni.pipeline.protocol.request import Sampling
 
@@ -35,6 +36,8 @@ class EngineSpec:
     #: normed one, and n is the input of layer n. None if the talker reads none.
     capture_layer: int | None
     revision: str | None = None
+    #: For vLLM on a GPU.
+    footprint: Footprint | None = None
 
 
 @dataclass(eq=False)

@@ -1,9 +1,16 @@
 """What an engine is given to read."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Literal
 
 import torch
+
+#: A whole number of the audio encoders' windows. The last slice of a clip may be almost twice as long.
+SLICE_FRAMES = 2400
+#: A slice of a video has at most this many patches, unless one moment of it has more.
+SLICE_PATCHES = 8192
 
 
 @dataclass(eq=False)
@@ -30,6 +37,17 @@ class MediaItem:
             mean, deviation = (torch.tensor(own, device=device)[:, None] for own in (self.mean, self.deviation))
             values.unflatten(-1, (len(mean), -1)).sub_(mean).div_(deviation)
         return values
+
+    def slices(self) -> Iterator["MediaItem"]:
+        """Stretches of time between which no encoder attends. One at a time, they take bounded memory."""
+        if self.kind == "audio":
+            frames = self.values.shape[1]
+            edges = [0, *range(SLICE_FRAMES, frames - SLICE_FRAMES + 1, SLICE_FRAMES), frames]
+            yield from (replace(self, values=self.values[:, start:end]) for start, end in pairwise(edges))
+            return
+        patches = self.grid[1] * self.grid[2]
+        for values in self.values.split(max(SLICE_PATCHES // patches, 1) * patches):
+            yield replace(self, values=values, grid=[len(values) // patches, *self.grid[1:]])
 
 
 @dataclass(eq=False)

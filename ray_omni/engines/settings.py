@@ -17,7 +17,8 @@ class EngineSettings(GraphSettings):
     max_batch_tokens: PositiveInt = 512
     #: None sizes the cache to the replica's share of its device.
     kv_cache_tokens: Annotated[int, Field(ge=32)] | None = None
-    memory_fraction: Annotated[float, Field(gt=0, le=1)] = 0.85
+    #: None leaves out just the stage's working memory.
+    memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     prefix_caching: bool = True
 
 

@@ -1,19 +1,22 @@
 """What the families with a thinker share: choosing its engine, and building it."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from ray_omni.engines.base import Engine, EngineSpec
+from ray_omni.engines.footprint import Footprint
 from ray_omni.engines.settings import ThinkerSettings
 from ray_omni.engines.torch.text_engine import TextModel, TorchEngine
 from ray_omni.engines.vllm.support import check_supported
 from ray_omni.models.chat.format import ChatFormat
 from ray_omni.models.family import Family, StageSpec
+from ray_omni.models.quantised import Scheme, scheme_of
 from ray_omni.models.reference import Reference
 from ray_omni.models.replica import Replica
 from ray_omni.pipeline.errors import ConfigError
@@ -24,15 +27,18 @@ from ray_omni.stages.thinker import ThinkerStage
 
 #: For a checkpoint whose generation_config.json does not say.
 _MILD_SAMPLING = {"temperature": 0.7, "top_p": 1.0, "top_k": 50, "repetition_penalty": 1.0}
+#: vLLM's workspace for attention, and an allowance for its graphs.
+_VLLM_WORKSPACE_BYTES, _VLLM_GRAPH_BYTES = 394 * 2**20, 384 * 2**20
 
 
 class ChatFamily(Family):
+    thinker_settings: ClassVar[type[ThinkerSettings]] = ThinkerSettings
     #: See `EngineSpec.capture_layer`.
     capture_layer: int | None = None
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.thinker = self.stage_settings("thinker", ThinkerSettings)
+        self.thinker = self.stage_settings("thinker", self.thinker_settings)
 
     @property
     @abstractmethod
@@ -48,10 +54,14 @@ class ChatFamily(Family):
     @abstractmethod
     def reference(self, device: torch.device) -> Reference: ...
 
-    def thinker_stage(self, gpu_share: float) -> StageSpec:
+    @abstractmethod
+    def thinker_footprint(self, replica: Replica, scheme: Scheme | None) -> Footprint:
+        """On the torch engine, but for weights that stay quantised by `scheme`."""
+
+    def thinker_stage(self) -> StageSpec:
         # int8 runs only on a CPU. There a thinker may take every core, since its extra threads give way to other work.
-        share = 0 if self.thinker.quantization else gpu_share
-        return StageSpec("thinker", self.thinker, self._build_thinker, share, core_share=1, caches_conversations=True)
+        size = None if self.thinker.quantization else self._footprint
+        return StageSpec("thinker", self.thinker, self._build_thinker, size, core_share=1, caches_conversations=True)
 
     def thinker_defaults(self) -> Sampling:
         return Sampling(**{name: self._generation_config.get(name, mild) for name, mild in _MILD_SAMPLING.items()})
@@ -67,6 +77,22 @@ class ChatFamily(Family):
         elif self.thinker.quantization and any(self._gpus()):
             raise ConfigError("stages.thinker.quantization: only for a thinker on the CPU, with `gpus: 0`")
         super().check()
+
+    def check_files(self) -> None:
+        self.checkpoint.check_has_weights()
+        if self.scheme and "torch" in self._engines():
+            self.check_torch_can_read()
+
+    def check_torch_can_read(self) -> None:
+        """For a quantised checkpoint."""
+        raise ConfigError(
+            f"model: {self.settings.model} is quantised with {self.scheme and self.scheme.method}, which needs a "
+            "thinker on vLLM. Install the vllm extra and give the thinker a GPU, or use the original checkpoint."
+        )
+
+    @cached_property
+    def scheme(self) -> Scheme | None:
+        return scheme_of(self.checkpoint.json("config.json"))
 
     def is_tensor_parallel(self, pool: PoolId) -> bool:
         return pool.stage == "thinker" and "vllm" in self._engines()
@@ -85,6 +111,17 @@ class ChatFamily(Family):
         suits_vllm = on_gpu and not self.thinker.quantization and find_spec("vllm")
         return self.thinker.engine or ("vllm" if suits_vllm else "torch")
 
+    def _footprint(self, replica: Replica) -> Footprint:
+        if self._engine_name(on_gpu=True) == "torch":
+            return self.thinker_footprint(replica, None)
+        arguments = self.thinker.vllm_args
+        asked = arguments.get("quantization") and scheme_of({"quantization_config": {"quant_method": "fp8"}})
+        own = self.thinker_footprint(replica, self.scheme or asked or None)
+        context = limit if isinstance(limit := arguments.get("max_model_len"), int) and limit > 0 else own.least_tokens
+        graphs = _VLLM_GRAPH_BYTES * replica.settings.cuda_graphs
+        least = replica.settings.kv_cache_tokens or context
+        return replace(own, stepping=own.stepping + _VLLM_WORKSPACE_BYTES + graphs, least_tokens=least)
+
     def _build_thinker(self, replica: Replica) -> ThinkerStage:
         listed = self._generation_config.get("eos_token_id")
         eos = {self.chat.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
@@ -98,4 +135,5 @@ class ChatFamily(Family):
             return TorchEngine(self.text_model(replica), spec, replica.graphs())
         # By name, because models must import without vLLM.
         with torch.inference_mode(False):
-            return import_module("ray_omni.engines.vllm.engine").VllmEngine(spec)
+            footprint = self.footprint(str(replica.pool)) if replica.device.type == "cuda" else None
+            return import_module("ray_omni.engines.vllm.engine").VllmEngine(replace(spec, footprint=footprint))

@@ -14,6 +14,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ray_omni.models.hub import MissingFile, fetch_file, is_cached
+from ray_omni.models.quantised import PACKED_SUFFIXES, SCALE_SUFFIXES, dequantise
 from ray_omni.pipeline.errors import ConfigError
 
 M = TypeVar("M", bound=nn.Module)
@@ -72,7 +73,7 @@ class Checkpoint:
 
     def load(self, build: Callable[[], M], prefix: str, device: torch.device, dtype: torch.dtype) -> M:
         """Build a module with no weights, then read each of its tensors straight to the device."""
-        module = _without_weights(build)
+        module = without_weights(build)
         for owner_name, owner in module.named_modules():
             for leaf, blank in list(owner.named_parameters(recurse=False)):
                 name = prefix + ".".join(filter(None, (owner_name, leaf)))
@@ -85,13 +86,42 @@ class Checkpoint:
         return module.eval()
 
     def read(self, name: str, into: torch.Tensor) -> None:
-        try:
-            tensor = self._open(self._shards[name]).get_tensor(name)
-        except (KeyError, SafetensorError) as error:
-            raise ConfigError(f"model: {self.name} has no tensor {name} that can be read") from error
+        self.check_readable(name.removesuffix("weight"))
+        tensor = self._tensor(name)
         if tensor.shape != into.shape:
             raise ConfigError(f"model: tensor {name} is {list(tensor.shape)}, but the config needs {list(into.shape)}")
+        if tensor.dtype.itemsize == 1:
+            scales = [own for suffix in SCALE_SUFFIXES if (own := name.removesuffix("weight") + suffix) in self._shards]
+            if not scales or tensor.ndim != 2:
+                raise ConfigError(f"model: tensor {name} is stored as {tensor.dtype}, with no scales that we can use")
+            described = self.json("config.json").get("quantization_config", {})
+            blocks = [group["weights"].get("block_structure") for group in described.get("config_groups", {}).values()]
+            block = next(filter(None, [described.get("weight_block_size"), *blocks]), None)
+            tensor = dequantise(tensor, self._tensor(scales[0]), block)
         into.copy_(tensor)
+
+    def check_readable(self, prefix: str) -> None:
+        """Refuse weights under `prefix` that only vLLM can unpack. It reads only their names."""
+        if packed := next((name for name in self._packed if name.startswith(prefix)), None):
+            raise ConfigError(
+                f"model: {packed} is quantised in a format that only a thinker on vLLM can use. "
+                "Use a checkpoint that has this part in FP8, or not quantised."
+            )
+
+    def check_has_weights(self) -> None:
+        """For a folder. Those on the hub are not fetched until the model is known to fit."""
+        if (folder := Path(self.name)).is_dir() and not any([*folder.glob("*.safetensors"), *folder.glob("*.bin")]):
+            raise ConfigError(f"model: {self.name} has no weights")
+
+    def _tensor(self, name: str) -> torch.Tensor:
+        try:
+            return self._open(self._shards[name]).get_tensor(name)
+        except (KeyError, SafetensorError) as error:
+            raise ConfigError(f"model: {self.name} has no tensor {name} that can be read") from error
+
+    @cached_property
+    def _packed(self) -> list[str]:
+        return sorted(name for name in self._shards if name.endswith(PACKED_SUFFIXES))
 
     def _parts(self, name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
         """Experts are stacked in memory and stored one by one."""
@@ -138,7 +168,7 @@ class _NoRandomValues(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def _without_weights(build: Callable[[], M]) -> M:
+def without_weights(build: Callable[[], M]) -> M:
     """Parameters go to the meta device, while buffers, which checkpoints leave out, are computed as usual."""
     builder = threading.get_ident()
 

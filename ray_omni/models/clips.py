@@ -10,7 +10,7 @@ import numpy as np
 from ray_omni.pipeline.errors import BadRequest, ConfigError
 from ray_omni.pipeline.protocol.request import Audio
 
-_SHORTEST_S, _LONGEST_S = 1, 30
+_SHORTEST_S, LONGEST_S = 1, 30
 _SOUND_FILES = ".aac .aif .aiff .amr .caf .flac .m4a .mp3 .mp4 .oga .ogg .opus .wav .webm .wma"
 
 
@@ -22,9 +22,9 @@ class VoiceClip:
 
 
 def check_clip(audio: Audio) -> None:
-    if not _SHORTEST_S <= round(audio.seconds, 1) <= _LONGEST_S:
+    if not _SHORTEST_S <= round(audio.seconds, 1) <= LONGEST_S:
         fault = f"too {'short' if audio.seconds < _SHORTEST_S else 'long'}, at {audio.seconds:.1f} s"
-        raise BadRequest(f"The clip is {fault}. It must be {_SHORTEST_S} to {_LONGEST_S} s long.", "ref_audio")
+        raise BadRequest(f"The clip is {fault}. It must be {_SHORTEST_S} to {LONGEST_S} s long.", "ref_audio")
     if audio.is_wordless:
         raise BadRequest("The clip is silent, so it has no voice to clone.", "ref_audio")
 

@@ -23,6 +23,11 @@ class Replica:
     device: torch.device
     dtype: torch.dtype
 
+    @property
+    def shards(self) -> int:
+        """How many GPUs its weights are split over."""
+        return max(int(self.settings.gpus or 1), 1)
+
     @cached_property
     def kernels(self) -> Kernels:
         return load_kernels(self.device, self.dtype)

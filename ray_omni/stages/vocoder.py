@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -16,6 +16,9 @@ from ray_omni.pipeline.protocol.messages import Job
 from ray_omni.pipeline.protocol.stream import Stream
 from ray_omni.pipeline.worker.stage import URGENT_S, Stage, Task, most_urgent
 from ray_omni.stages.streams import AUDIO, CODES
+
+#: Of a vocoder's best speed, what it may promise. A stream's first chunks are short, and so cost more.
+_BUSY_SHARE = 0.7
 
 
 @dataclass
@@ -61,6 +64,20 @@ class Vocoder(Protocol):
     def decode(self, segments: Sequence[Segment]) -> list[tuple[torch.Tensor, Any]]:
         """For each segment, its float32 samples on the host and what to carry over."""
 
+    def rehearse(self) -> int:
+        """Decode a full batch of made-up frames, and return how many there were. It is called only on a GPU."""
+        return 0
+
+
+def streams_fed(vocoder: Vocoder, clock: Callable[[], float] = time.perf_counter) -> int:
+    """How many listeners it can keep ahead of. The best of a few runs counts, since neighbours may be loading."""
+
+    def speed() -> float:
+        started = clock()
+        return vocoder.rehearse() * vocoder.frame_samples / vocoder.sample_rate / (clock() - started)
+
+    return max(int(_BUSY_SHARE * max(speed() for _ in range(3))), 1)
+
 
 @dataclass
 class _Decoding:
@@ -78,6 +95,9 @@ class VocoderStage(Stage[VocoderParams, _Decoding]):
     def __init__(self, pool: PoolId, vocoder: Vocoder, graphs: Graphs | None = None) -> None:
         super().__init__(pool)
         self.vocoder, self._graphs = vocoder, graphs
+        # A CPU is shared with the other stages, so its speed at start says little.
+        if graphs and graphs.kernels.device.type == "cuda":
+            self.capacity = streams_fed(vocoder)
 
     def stats(self) -> dict[str, Any]:
         return super().stats() | (self._graphs.stats() if self._graphs else {})

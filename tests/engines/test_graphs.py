@@ -101,3 +101,16 @@ async def test_real_cuda_graphs_give_the_cpus_result(qwen, monkeypatch):
         assert_equal(qwen, request, reply, on_cpu)
     for pool, replays in before.items():
         assert rig.stage(pool).stats()["graph_replays"] > replays and not rig.stage(pool).stats()["fallbacks"]
+
+
+def test_the_graphs_of_one_step_share_their_inputs_and_outputs():
+    held = []
+
+    def capture(step, inputs):
+        held.extend([*inputs, *step(*inputs)])
+        return record_operators(step, inputs)
+
+    _, run = compiled(lambda x: (2 * x,), [(2**20,), (2**19,), (2**18,)], capture)
+    assert len({tensor.untyped_storage().data_ptr() for tensor in held}) == 2
+    given = [torch.randn(2**power) for power in (18, 20, 19)]
+    torch.testing.assert_close([run(x)[0] for x in given], [2 * x for x in given])

@@ -227,7 +227,9 @@ def test_a_model_with_no_call_format_and_no_tools_now_is_shown_results_and_no_ma
     results = [Message("tool", "9", tool_call_id="1"), Message("tool", "ok", tool_call_id="2")]
     messages, chat = [QUESTION, Message("assistant", "", tool_calls=calls), *results], chat_format(name)
     prompt = chat.tokenizer.decode(chat.prompt(messages, Request(messages)))
-    told = f'{QUESTION.content}\nThe function f, given {{"a": 1}}, returned: 9\nThe function g, given {{}}, returned: ok'
+    told = (
+        f'{QUESTION.content}\nThe function f, given {{"a": 1}}, returned: 9\nThe function g, given {{}}, returned: ok'
+    )
     assert told in prompt and "tool_call" not in prompt
 
 

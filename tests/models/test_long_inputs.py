@@ -15,7 +15,7 @@ from ray_omni.models.qwen import frontend
 from ray_omni.models.qwen.prompts import PromptWriter
 from ray_omni.pipeline.errors import ContextOverflow
 from ray_omni.pipeline.worker import stage
-from tests.support.rig import Rig, family_of, prompt_of
+from tests.support.rig import CPU, Rig, family_of, prompt_of
 from tests.support.samples import clip, film, greedy, picture
 
 
@@ -28,7 +28,7 @@ from tests.support.rig import family_of
 from tests.support.samples import PROMPTS
 from ray_omni import Audio, BadRequest, Message, Request, Video
 torch.set_num_threads(1)
-plan = family_of({str(qwen3)!r}).frontend().plan
+plan = family_of({str(qwen3)!r}, stages=dict(thinker=dict(max_video_tokens=30_000))).frontend().plan
 plan(Request(PROMPTS["several"]))
 warm = psutil.Process().memory_info().data
 
@@ -65,8 +65,51 @@ def test_too_much_sound_is_refused_before_any_features_are_made(qwen):
 def test_too_much_video_is_refused_before_any_features_are_made(qwen):
     video = Video(np.broadcast_to(np.uint8(0), (1200, 360, 640, 3)), 2)
     with mock.patch.object(PromptWriter, "_see") as see, pytest.raises(ContextOverflow):
-        prompt_of(family_of(qwen), [Message("user", [video])])
+        prompt_of(family_of(qwen, stages={"thinker": {"max_video_tokens": 10**6}}), [Message("user", [video])])
     see.assert_not_called()
+
+
+@pytest.mark.parametrize(("frames", "side"), [(8, 400), (8, 30), (9, 400), (61, 200)])
+def test_a_large_video_is_scaled_to_its_bound_and_keeps_its_length_in_time(qwen, frames, side):
+    video = Video(np.zeros((frames, side, side, 3), "uint8"), 0.5)
+    bounded = family_of(qwen, stages={"thinker": {"max_video_tokens": 320}})
+    (prompt, free) = (prompt_of(family, [Message("user", [video])]) for family in (bounded, family_of(qwen)))
+    (item,), (whole,) = prompt.media, free.media
+    assert 128 <= len(item.indices) <= 320 < len(whole.indices)
+    assert len(item.indices) == bounded.frontend()._writer._picture_tokens(video)
+    last, true_last = (own.positions[0, media.indices[-1]] for own, media in ((prompt, item), (free, whole)))
+    assert last == true_last if frames < 10 else true_last * (1 - 1 / item.grid[0]) <= last <= true_last
+
+
+def test_a_large_image_is_scaled_to_its_bound(qwen):
+    family = family_of(qwen, stages={"thinker": {"max_image_tokens": 20}})
+    (item,) = prompt_of(family, [Message("user", [picture(0, 900, 333)])]).media
+    assert 14 <= len(item.indices) == family.frontend()._writer._picture_tokens(picture(0, 900, 333)) <= 20
+
+
+@pytest.mark.parametrize(
+    "part", [clip(72.3), Video(np.random.default_rng(0).integers(0, 255, (40, 64, 64, 3), "uint8"), 2)]
+)
+@torch.inference_mode()
+def test_long_media_are_encoded_in_slices_as_they_would_be_in_one_piece(qwen, part, monkeypatch):
+    family = family_of(qwen)
+    encode = family.build_stage("thinker", CPU).engine.model.encode
+    (item,) = prompt_of(family, [Message("user", [part])]).media
+    assert len(list(item.slices())) > 1
+    sliced = encode(item)
+    monkeypatch.setattr(type(item), "slices", lambda self: [self])
+    torch.testing.assert_close(sliced, encode(item), atol=1e-4, rtol=1e-4)
+
+
+def test_qwen25_gets_its_trained_system_prompt_when_it_speaks_and_has_none(qwen25):
+    family = family_of(qwen25)
+
+    def prompt(*messages, speak=True):
+        plan = family.frontend().plan(Request([*messages, Message("user", "Hi")], speak=speak))
+        return family.chat.tokenizer.decode(plan.work["thinker"].params.prompt.token_ids)
+
+    assert prompt().startswith("<|im_start|>system\nYou are Qwen, a virtual human")
+    assert "Qwen" not in prompt(speak=False) + prompt(Message("system", "Be brief."))
 
 
 @pytest.mark.parametrize("part", [picture(), picture(0, 900, 333), film(frames=1), film(frames=16), film(frames=35)])

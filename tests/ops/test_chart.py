@@ -8,7 +8,8 @@ import ray
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
-from ray_omni.cluster.placement import check_fit
+from ray_omni.cluster.nodes import Demand, Node
+from ray_omni.cluster.placement import place
 from ray_omni.config import parse_config
 from tests.ops.helm import CHART, EVERYTHING, PRESETS, ROOT, Refused, Release, run, tool
 
@@ -27,9 +28,11 @@ def placements(stand_in):
 def assert_fits(release, pools):
     """At the bottom of every range, and at the top."""
     for end in ("min", "max"):
-        nodes = [kind["resources"] for kind in release.node_types().values() for _ in range(kind[f"{end}_workers"])]
+        offers = [kind["resources"] for kind in release.node_types().values() for _ in range(kind[f"{end}_workers"])]
+        nodes = [Node("", own, dict.fromkeys(map(str, range(own["GPU"])), 1)) for own in offers]
         counts = {name: p.replicas.model_copy(update={"min": getattr(p.replicas, end)}) for name, p in pools.items()}
-        check_fit({name: p.model_copy(update={"replicas": counts[name]}) for name, p in pools.items()}, nodes)
+        scaled = {name: p.model_copy(update={"replicas": counts[name]}) for name, p in pools.items()}
+        place([Demand(name, name, p, getattr(p, "gpus", 0)) for name, p in scaled.items()], nodes)
 
 
 @pytest.mark.parametrize("preset", PRESETS)

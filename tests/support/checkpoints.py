@@ -15,6 +15,8 @@ import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 from torch import nn
 
+from ray_omni.models.qwen2_5_omni.system_prompt import TRAINED_PROMPT
+
 TEXT_VOCABULARY = 320
 ROLES = ("system", "user", "assistant")
 MEDIA_TOKENS = {
@@ -50,12 +52,12 @@ AUDIO = {"d_model": 32, "encoder_layers": 2, "encoder_attention_heads": 2, "enco
 VISION = {"hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 64}
 
 
-def build_tokenizer(media):
+def build_tokenizer(media, phrases=()):
     """The Qwen3 talker finds turns by their role's token, so each role merges into one."""
     merges = [(role[:n], role[n]) for role in ROLES for n in range(1, len(role))]
     controls = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *media.values(), *SPEECH_TOKENS]
     pieces = [*sorted(ByteLevel.alphabet()), *map("".join, merges), *controls]
-    pieces += [f"w{n}" for n in range(len(pieces), TEXT_VOCABULARY)]
+    pieces += [*(f"w{n}" for n in range(len(pieces), TEXT_VOCABULARY - len(phrases))), *phrases]
     ids = {piece: n for n, piece in enumerate(pieces)}
     tokenizer = transformers.Qwen2Tokenizer(
         vocab=ids,
@@ -66,6 +68,7 @@ def build_tokenizer(media):
         extra_special_tokens=media,
     )
     tokenizer.add_tokens(controls, special_tokens=True)
+    tokenizer.add_tokens(list(phrases))
     wrapped = {
         kind: media[f"{side}_bos_token"] + media[f"{kind}_token"] + media[f"{side}_eos_token"]
         for kind, side in [("audio", "audio"), ("image", "vision"), ("video", "vision")]
@@ -208,10 +211,12 @@ def write_qwen3(folder: Path) -> Path:
 
 @torch.no_grad()
 def write_qwen25(folder: Path) -> Path:
-    tokenizer, ids = build_tokenizer(OLDER_MEDIA_TOKENS)
+    # Byte by byte, its system prompt would be most of each test's tokens.
+    tokenizer, ids = build_tokenizer(OLDER_MEDIA_TOKENS, [TRAINED_PROMPT])
     model = transformers.Qwen2_5OmniForConditionalGeneration(qwen25_config(ids)).eval()
     fill(model)
     random = torch.Generator().manual_seed(0)
+    model.thinker.lm_head.weight[ids[TRAINED_PROMPT]] = 0
     # transformers does not mask the ids that its own DiT cannot take.
     model.talker.codec_head.weight[8193:] = 0
     # Keep the mel inside BigVGAN's input clamp, and make it matter.

@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import psutil
@@ -19,6 +20,7 @@ from ray.serve.context import _get_global_client
 
 from ray_omni.app import build
 from ray_omni.client import Client
+from ray_omni.cluster.devices import PRETEND_VARIABLE
 from ray_omni.launcher import APP_NAME, start_cluster
 from tests.support.wire import ask
 
@@ -113,8 +115,11 @@ class SharedCluster:
         start_cluster("127.0.0.1", self.port, address=self.nodes.address)
         self._args = self._service = self.worker = None
 
-    def add_worker(self, **options):
-        self.worker = self.nodes.add_node(**(options or WORKER), object_store_memory=1 << 28)
+    def add_worker(self, cards=None, **options):
+        options = options or WORKER
+        sizes = ",".join(map(str, cards or [15] * options.get("num_gpus", 0)))
+        with mock.patch.dict(os.environ, {PRETEND_VARIABLE: sizes}):
+            self.worker = self.nodes.add_node(**options, object_store_memory=1 << 28)
         return self.worker
 
     def worker_processes(self):

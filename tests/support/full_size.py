@@ -20,6 +20,20 @@ def full_size_folder(name, tiny, destination):
     return destination
 
 
+def configs_only(model, root):
+    """A folder in place of a model on the hub, or its id if we have no config for it."""
+    from tests.support.qwen3_tts import write_configs
+
+    folder = root / Path(model).name
+    if "Qwen3-TTS" in folder.name:
+        return write_configs(folder, "base" if model.endswith("Base") else "custom_voice", tiny=False)
+    if not (DATA / f"{folder.name}.json").exists():
+        return model
+    folder.mkdir(exist_ok=True)
+    shutil.copy(DATA / f"{folder.name}.json", folder / "config.json")
+    return folder
+
+
 def stored_shapes(folder):
     """The name and shape of each tensor that transformers would write for this config."""
     from transformers.core_model_loading import revert_weight_conversion

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import torch
 
 from ray_omni import TextDelta
+from ray_omni.engines.footprint import GIB, Footprint
 from ray_omni.models.family import Family, StageSpec
 from ray_omni.pipeline.control.frontend import Frontend
 from ray_omni.pipeline.control.service import ModelInfo
@@ -26,6 +27,8 @@ from ray_omni.pipeline.worker.stage import Stage
 class ToySettings(Pool):
     #: How long a step takes, whatever its batch.
     step_s: float = 0
+    #: What it would weigh on a GPU. With 0 it wants none.
+    gibibytes: int = 0
 
 
 @dataclass
@@ -88,12 +91,19 @@ class Weaver(Mapper):
         return [f"{shouted}:{int(number)}:{task.state} "]
 
 
+def _footprint(replica):
+    return Footprint(replica.settings.gibibytes * GIB, 0)
+
+
 class Toy(Family, Frontend):
     def __init__(self, settings):
         super().__init__(settings)
         self.info = ModelInfo(settings.model, frozenset({"chat"}))
         stages = {"shouter": Shouter, "counter": Counter, "weaver": Weaver}
-        self.declare(*(StageSpec(name, self.stage_settings(name, ToySettings), kind) for name, kind in stages.items()))
+        own = {name: self.stage_settings(name, ToySettings) for name in stages}
+        self.declare(
+            *(StageSpec(n, own[n], kind, _footprint if own[n].gibibytes else None) for n, kind in stages.items())
+        )
 
     def frontend(self):
         return self

@@ -76,10 +76,14 @@ class Run:
         self.engine, self.count = engine, count
         self.masks = dict
         self.before = engine.stats()
-        self.results = {generation.key: Result() for generation in generations}
-        self.open = list(self.results)
+        self.results, self.open = {}, []
         for generation in generations:
-            engine.add(generation)
+            self.add(generation)
+
+    def add(self, generation):
+        self.results[generation.key] = Result()
+        self.open.append(generation.key)
+        self.engine.add(generation)
 
     def step(self, keys):
         for output in self.engine.step(list(keys), self.masks()):

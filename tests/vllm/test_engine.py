@@ -36,9 +36,7 @@ def check(model, generations, results):
             plain = dataclasses.replace(generation, prefilled=None)
             expected = Run(model.torch, [plain], len(result.tokens)).finish()[generation.key]
         assert result.tokens == expected.tokens, generation.key
-        torch.testing.assert_close(
-            torch.stack(result.hidden_states), torch.stack(expected.hidden_states), atol=1e-4, rtol=1e-4
-        )
+        torch.testing.assert_close(result.hidden_states, expected.hidden_states, atol=1e-4, rtol=1e-4)
 
 
 def test_every_kind_of_media_in_one_chunked_batch(model):
@@ -277,3 +275,28 @@ def test_two_workers_give_what_one_does(models):
     model = models["qwen3"]
     generations = [ask(model, "video with sound", 110, SAMPLED), ask(model, "audio", 111)]
     check(model, generations, Run(model.other, generations).finish())
+
+
+def test_free_decoding_runs_a_step_ahead_and_leaves_hidden_states_on_the_device(model):
+    generations = [ask(model, kind, 130, SAMPLED) for kind in ("text", "image")]
+    for generation, wanted in zip(generations, ([], [20, 21]), strict=True):
+        generation.prompt.captured_positions, generation.prompt.captures_answer = wanted, False
+    late, run = ask(model, seed=131, sampling=SAMPLED), Run(model.vllm, generations, count=16)
+    while min(len(result.tokens) for result in run.results.values()) < 6:
+        run.step(run.open)
+    assert run.counted("steps_ahead") >= 3 and run.counted("hidden_states_read") == 2
+    # One that needs each token's state joins while a step is under way.
+    run.add(late)
+    ahead = run.counted("steps_ahead")
+    check(model, [*generations, late], run.finish())
+    assert run.counted("steps_ahead") == ahead and model.vllm.stats()["kv_blocks_used"] == 0
+
+
+def test_a_preemption_while_running_ahead_changes_no_draw(models):
+    model = models["qwen25"]
+    generations = fill_the_cache(model, 140, SAMPLED)
+    for generation in generations:
+        generation.prompt.captures_answer = False
+    run = Run(model.vllm, generations, count=24)
+    check(model, generations, run.finish())
+    assert run.counted("preemptions") and run.counted("steps_ahead") and model.vllm.stats()["kv_blocks_used"] == 0

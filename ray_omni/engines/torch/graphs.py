@@ -1,12 +1,16 @@
 """Steps with fixed shapes, recorded once and then replayed with no Python. Each is first checked against its step."""
 
 from collections.abc import Callable, Hashable, Iterable
+from itertools import starmap
 from typing import Any
 
 import torch
 
 from ray_omni.kernels import Kernels
 from ray_omni.kernels.reference import Capture, Step
+
+#: A smaller output is not worth the launch that copies it to shared memory.
+_SHARED_BYTES = 2**20
 
 
 def cuda_capture(device: torch.device) -> Capture:
@@ -79,11 +83,11 @@ class Graphs:
         capture = self._capture or recorder
         if not capture:
             return step
-        graphs = {}
+        graphs, buffers = {}, _Buffers() if self.pads else None
         for shape in shapes[-1:] if recorder else shapes:
             try:
                 inputs = example(*shape)
-                graph = _Graph(capture, step, inputs)
+                graph = _Graph(capture, step, inputs, buffers)
                 # Check on fresh inputs, or a value that was frozen into the graph would go unnoticed.
                 trial = example(*shape)
                 torch.testing.assert_close(graph(*trial), tuple(step(*trial)))
@@ -101,10 +105,31 @@ class Graphs:
         return run if graphs else step
 
 
+class _Buffers:
+    """The fixed inputs and outputs of one step's graphs. Only one replays at a time, so they share their memory."""
+
+    def __init__(self) -> None:
+        self._flat: dict[Hashable, torch.Tensor] = {}
+
+    def holding(self, name: Hashable, tensor: torch.Tensor) -> torch.Tensor:
+        if (key := (name, tensor.dtype)) not in self._flat or len(self._flat[key]) < tensor.numel():
+            self._flat[key] = tensor.new_empty(tensor.numel())
+        return self._flat[key][: tensor.numel()].view(tensor.shape).copy_(tensor)
+
+
 class _Graph:
-    def __init__(self, capture: Capture, step: Step, inputs: tuple[Any, ...]) -> None:
-        self._inputs = tuple(item.clone() if isinstance(item, torch.Tensor) else item for item in inputs)
-        self._replay = capture(step, self._inputs)
+    def __init__(self, capture: Capture, step: Step, inputs: tuple[Any, ...], buffers: _Buffers | None = None) -> None:
+        def fixed(number: int, item: Any) -> Any:
+            if not isinstance(item, torch.Tensor):
+                return item
+            return buffers.holding(number, item) if buffers else item.clone()
+
+        def buffered(*inputs: Any) -> tuple[torch.Tensor, ...]:
+            outputs = enumerate(step(*inputs), len(inputs))
+            return tuple(fixed(n, output) if output.nbytes >= _SHARED_BYTES else output for n, output in outputs)
+
+        self._inputs = tuple(starmap(fixed, enumerate(inputs)))
+        self._replay = capture(buffered if buffers else step, self._inputs)
 
     def __call__(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
         for fixed, given in zip(self._inputs, inputs, strict=True):

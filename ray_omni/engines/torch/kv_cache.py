@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 #: On a CPU the cache competes with everything else on the machine, so it is modest unless set.
 _HOST_BYTES, _HOST_TOKENS = 1 << 30, 32768
+#: For a stage whose footprint is not known.
+_FRACTION = 0.85
 
 
 def cache_blocks(pool: EngineSettings, device: torch.device, token_bytes: int, context: int) -> int:
@@ -31,7 +33,7 @@ def cache_blocks(pool: EngineSettings, device: torch.device, token_bytes: int, c
     free, total = torch.accelerator.get_memory_info(device)
     share = total * min(pool.gpus or 1, 1) - torch.accelerator.memory_reserved(device)
     # What `memory_fraction` leaves over is for activations and graphs.
-    room = min(share, free) - total * min(pool.gpus or 1, 1) * (1 - pool.memory_fraction)
+    room = min(share, free) - total * min(pool.gpus or 1, 1) * (1 - (pool.memory_fraction or _FRACTION))
     if room < token_bytes * BLOCK_SIZE * 16:
         raise ConfigError("gpus: the weights leave no room for a KV cache in this share of the device")
     return min(int(room // token_bytes) // BLOCK_SIZE, pool.max_requests * blocks_for(context))

@@ -1,22 +1,22 @@
-"""A vLLM KV connector: it loads prefilled prompts into the cache, and brings each step's hidden states back.
+"""A vLLM KV connector: it loads prefilled prompts into the cache, and keeps each position's hidden state.
 
 vLLM makes one instance beside its scheduler, which the driver talks to, and one in each worker. Outside the
 cache, keys and values are (layers, tokens, all KV heads, 2 x head size), whatever the block size and the
 number of workers. The functions at the end run in every worker, through `collective_rpc`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer import get_kv_transfer_group
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorBase_V1,
-    KVConnectorMetadata,
-    KVConnectorWorkerMetadata,
-)
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata
 from vllm.v1.core.sched.output import SchedulerOutput
+
+from ray_omni.engines.base import Prefilled
+from ray_omni.engines.torch.transfer import move
 
 
 def slots(blocks: list[int], size: int, positions: list[int] | range) -> torch.Tensor:
@@ -24,55 +24,45 @@ def slots(blocks: list[int], size: int, positions: list[int] | range) -> torch.T
 
 
 @dataclass
-class Loads(KVConnectorMetadata):
-    #: Slots, and the keys and values for them.
-    items: list[tuple[torch.Tensor, torch.Tensor]]
-
-
-@dataclass
-class HiddenStates(KVConnectorWorkerMetadata):
-    """One hidden state for each token of a step, request after request."""
-
-    keys: list[str]
-    values: torch.Tensor
-
-    def aggregate(self, other: "HiddenStates") -> "HiddenStates":
-        return self
+class Transfers(KVConnectorMetadata):
+    #: Slots, and what a prefill pool computed for them.
+    loads: list[tuple[torch.Tensor, Prefilled]]
+    #: By request, the slots of the positions that this step computes. Empty if no hidden states are kept.
+    computed: dict[str, torch.Tensor]
 
 
 class KvConnector(KVConnectorBase_V1):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self.config = vllm_config
-        # In the scheduler's process: the KV caches to load, and the results of each step.
-        self.offers: dict[str, torch.Tensor] = {}
+        # In the scheduler's process: the prompts to load, and what to tell of each step, which gives `computed`.
+        self.offers: dict[str, Prefilled] = {}
         self.loaded: dict[str, range] = {}
-        self.scheduled: SchedulerOutput | None = None
-        self.hidden_states: HiddenStates | None = None
-        self._loads: list[tuple[torch.Tensor, torch.Tensor]] = []
-        # In a worker.
+        self.follow: Callable[[SchedulerOutput], dict[str, torch.Tensor]] = lambda scheduled: {}
+        self._loads: list[tuple[torch.Tensor, Prefilled]] = []
+        # In a worker: the last batch's hidden states, and all of them by slot.
         self.caches: list[torch.Tensor] = []
         self.captured: torch.Tensor | None = None
-        self._batch: dict[str, Any] = {}
+        self.hidden_states = torch.empty(0)
+        self._places: list[torch.Tensor] = []
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
         offer = self.offers.get(request.request_id)
-        return (0 if offer is None else max(offer.shape[1] - num_computed_tokens, 0)), False
+        return (0 if offer is None else max(offer["kv"].shape[1] - num_computed_tokens, 0)), False
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if num_external_tokens:
             offer = self.offers[request.request_id]
-            span = self.loaded[request.request_id] = range(offer.shape[1])[-num_external_tokens:]
+            span = self.loaded[request.request_id] = range(offer["kv"].shape[1])[-num_external_tokens:]
             places = slots(blocks.get_block_ids()[0], self.config.cache_config.block_size, span)
-            self._loads.append((places, offer[:, span.start :].contiguous()))
+            parts = {
+                name: part[:, span.start :] if name == "kv" else part[span.start :] for name, part in offer.items()
+            }
+            self._loads.append((places, {name: part.contiguous() for name, part in parts.items()}))
 
-    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Loads:
-        self.scheduled = scheduler_output
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Transfers:
         loads, self._loads = self._loads, []
-        return Loads(loads)
-
-    def update_connector_output(self, connector_output: Any) -> None:
-        self.hidden_states = connector_output.kv_connector_worker_meta
+        return Transfers(loads, self.follow(scheduler_output))
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         """Each is (blocks, heads, block size, values), however its strides lay it out."""
@@ -80,18 +70,22 @@ class KvConnector(KVConnectorBase_V1):
 
     def start_load_kv(self, forward_context: Any, **batch: Any) -> None:
         """vLLM calls this once a step: before the forward pass if there is anything to load."""
-        self._batch = batch
-        for places, values in self._get_connector_metadata().items:
-            blocks, offsets = self.locate(places)
+        transfers = self._get_connector_metadata()
+        self._places = [transfers.computed[key] for key in batch["request_ids"]] if transfers.computed else []
+        for places, prefilled in transfers.loads:
+            (blocks, offsets), values = self.locate(places), prefilled["kv"]
             first = get_tensor_model_parallel_rank() * values.shape[2] // self.config.parallel_config.world_size
             for cache, layer in zip(self.caches, values, strict=True):
                 cache[blocks, :, offsets] = layer[:, first : first + cache.shape[1]].to(cache.device)
+            if self.captured is not None:
+                self.hidden_states[places.to(blocks.device)] = prefilled["hidden_states"].to(blocks.device)
 
-    def build_connector_worker_meta(self) -> HiddenStates | None:
-        batch, self._batch = self._batch, {}
-        if self.captured is None or not batch:
-            return None
-        return HiddenStates(list(batch["request_ids"]), self.captured[: batch["num_tokens"]].to("cpu", copy=True))
+    def build_connector_worker_meta(self) -> None:
+        """vLLM calls this after each forward pass. Nothing here makes the host wait for the device."""
+        places, self._places = self._places, []
+        if self.captured is not None and places:
+            computed = move(torch.cat(places), self.captured.device)
+            self.hidden_states.index_copy_(0, computed, self.captured[: len(computed)])
 
     def locate(self, places: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """A kernel's blocks may be smaller than the scheduler's. Slot numbers are the same in both."""
@@ -108,9 +102,15 @@ class KvConnector(KVConnectorBase_V1):
         """The driver reads the cache between steps."""
 
 
-def attach_capture(worker: Any) -> None:
+def attach_capture(worker: Any, slot_count: int) -> None:
     if get_tensor_model_parallel_rank() == 0:  # every worker has the same hidden states
-        get_kv_transfer_group().captured = worker.get_model().captured
+        connector, captured = get_kv_transfer_group(), worker.get_model().captured
+        connector.captured, connector.hidden_states = captured, captured.new_empty(slot_count, captured.shape[1])
+
+
+def read_hidden_states(worker: Any, places: torch.Tensor) -> torch.Tensor | None:
+    connector = get_kv_transfer_group()
+    return None if connector.captured is None else connector.hidden_states[places.to(connector.captured.device)].cpu()
 
 
 def record_eagerly(worker: Any, on: bool) -> list[torch.Tensor] | None:

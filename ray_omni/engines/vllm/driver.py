@@ -1,18 +1,19 @@
 """Drives vLLM's engine core one step at a time, and keeps what vLLM does not: hidden states and stalls.
 
-The hidden states of every computed position are kept on the host, by KV slot. They thus live exactly as long as the
+The hidden states of every computed position are kept on the device, by KV slot. They thus live exactly as long as the
 keys and values beside them, and whatever vLLM finds in its prefix cache has its hidden states too.
 """
 
 import logging
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from vllm.multimodal.inputs import MultiModalFeatureSpec
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request, RequestStatus
@@ -23,6 +24,8 @@ from ray_omni.engines.vllm.sampling import sampling_params
 from ray_omni.pipeline.errors import BadRequest, ContextOverflow, HandoffError, NumericalError, OmniError
 
 logger = logging.getLogger(__name__)
+
+_COUNTS = ("computed_tokens", "cached_tokens", "preemptions", "steps_ahead", "hidden_states_read")
 
 
 def _typed(error: Exception) -> OmniError:
@@ -44,6 +47,13 @@ class _Sequence:
     #: The hidden states of the positions below this have been sent.
     sent: int = 0
 
+    @property
+    def can_run_ahead(self) -> bool:
+        """Whether it is decoding, and nothing that its next step needs depends on its last token."""
+        own, request = self.generation, self.request
+        is_decoding = request is not None and request.status == RequestStatus.RUNNING and not request.is_prefill_chunk
+        return is_decoding and not (own.is_masked or own.prompt.captures_answer or own.prefill_only)
+
 
 class CoreDriver:
     def __init__(self, core: EngineCore, captured: bool) -> None:
@@ -54,10 +64,12 @@ class CoreDriver:
         self._model = core.vllm_config.model_config
         self._size: int = core.vllm_config.cache_config.block_size
         self._blocks: int = core.vllm_config.cache_config.num_gpu_blocks
-        self._hidden_states: torch.Tensor | None = None
+        self._captures = captured
         if captured:
-            shape = (self._blocks * self._size, self._model.get_hidden_size())
-            self._hidden_states = torch.empty(shape, dtype=self._model.dtype)
+            core.collective_rpc(connector.attach_capture, args=(self._blocks * self._size,))
+        self._connector.follow = self._follow
+        #: For each step whose results have not been read, how many positions each request computes in it.
+        self._launched: deque[dict[str, int]] = deque()
         self._sequences: dict[str, _Sequence] = {}
         #: Changes after a NaN, so that no media embedding from before it is used again.
         self._salt = 0
@@ -70,10 +82,12 @@ class CoreDriver:
     def remove(self, key: str) -> None:
         if sequence := self._sequences.pop(key, None):
             self._withdraw(sequence)
+        if self._launched and not self._sequences:
+            self._collect()
 
     def stats(self) -> dict[str, int]:
         total = self._blocks - 1  # vLLM reserves one
-        counts = {name: self.counts[name] for name in ("computed_tokens", "cached_tokens", "preemptions")}
+        counts = {name: self.counts[name] for name in _COUNTS}
         free = self._cache.block_pool.get_num_free_blocks()
         return {"kv_blocks_used": total - free, "kv_blocks_total": total, **counts}
 
@@ -81,6 +95,11 @@ class CoreDriver:
         self._core.shutdown()
 
     def step(self, runnable: Sequence[str], masks: Mapping[str, bytes] | None = None) -> list[Output]:
+        """While all requests decode freely, the device gets its next step before the host waits for this one."""
+        wanted = set(runnable)
+        is_steady = not masks and all(key in wanted and own.can_run_ahead for key, own in self._sequences.items())
+        if self._launched and not is_steady:
+            return self._collect()
         self._scheduler.masks = masks or {}
         outputs = []
         for key in runnable:
@@ -90,19 +109,43 @@ class CoreDriver:
                 except Exception as error:
                     outputs.append(Output(key, error=_typed(error)))
                     self.remove(key)
-        self._hold_stalled(set(runnable))
+        self._hold_stalled(wanted)
         if not any(key in self._sequences for key in runnable):
             return outputs
-        results, _ = self._core.step()
+        results, _ = self._core.step_fn()
+        if results is None and is_steady:
+            results, _ = self._core.step_fn()
+        self.counts["steps_ahead"] += len(self._launched) > 1
+        return outputs + (self._collect() if results is None else self._read(results))
+
+    def _collect(self) -> list[Output]:
+        """Wait for the step that is under way, and launch no other."""
+        self._scheduler.is_paused = True
+        results, _ = self._core.step_fn()
+        self._scheduler.is_paused = False
+        return self._read(results or {})
+
+    def _read(self, results: Mapping[int, Any]) -> list[Output]:
         sampled = {output.request_id: output for result in results.values() for output in result.outputs}
-        keys = dict.fromkeys([*self._absorb(), *sampled])
-        return outputs + [self._report(key, sampled.get(key)) for key in keys]
+        counts = self._launched.popleft() if self._launched else {}
+        # A request may have been removed since the step was launched.
+        keys = [key for key in dict.fromkeys([*counts, *sampled]) if key in self._sequences]
+        self.counts["computed_tokens"] += sum(counts.get(key, 0) for key in keys)
+        # All are read before any request is let go of.
+        places = {key: own for key in keys if len(own := self._unsent_slots(self._sequences[key]))}
+        parts = (
+            self._read_hidden_states(torch.cat([*places.values()])).split([*map(len, places.values())])
+            if places
+            else ()
+        )
+        hidden_states = dict(zip(places, parts, strict=True))
+        return [self._report(key, sampled.get(key), hidden_states.get(key)) for key in keys]
 
     def _submit(self, sequence: _Sequence) -> None:
         generation = sequence.generation
         features = self._check(sequence)
         if generation.prefilled is not None:
-            self._connector.offers[generation.key] = generation.prefilled["kv"]
+            self._connector.offers[generation.key] = generation.prefilled
         sequence.request = Request(
             generation.key,
             sequence.token_ids,
@@ -144,11 +187,7 @@ class CoreDriver:
         model = self._model
         layers = model.get_total_num_hidden_layers()
         layout = {"kv": ((layers, count, model.get_total_num_kv_heads(), 2 * model.get_head_size()), model.dtype)}
-        return (
-            layout
-            if self._hidden_states is None
-            else {**layout, "hidden_states": ((count, self._hidden_states.shape[1]), model.dtype)}
-        )
+        return layout | ({"hidden_states": ((count, model.get_hidden_size()), model.dtype)} if self._captures else {})
 
     def _withdraw(self, sequence: _Sequence) -> None:
         """Free its blocks, which stay in the prefix cache. It is submitted again when it next runs."""
@@ -179,10 +218,8 @@ class CoreDriver:
                 self.counts["preemptions"] += bool(sequence.blocks)
                 self._withdraw(sequence)
 
-    def _absorb(self) -> list[str]:
-        """Follow what the step did to each request, and store its hidden states. Returns the requests that moved."""
-        scheduled = self._connector.scheduled
-        assert scheduled is not None
+    def _follow(self, scheduled: SchedulerOutput) -> dict[str, torch.Tensor]:
+        """Note what a step that is about to run does to each request. Gives the slots whose hidden states to keep."""
         for key in scheduled.preempted_req_ids or ():
             self.counts["preemptions"] += 1
             self._sequences[key].blocks = []
@@ -190,8 +227,6 @@ class CoreDriver:
             sequence, loaded = self._sequences[new.req_id], self._connector.loaded.pop(new.req_id, range(0))
             sequence.blocks, sequence.computed = list(new.block_ids[0]), new.num_computed_tokens
             self.counts["cached_tokens"] += new.num_computed_tokens - len(loaded)
-            if loaded and self._hidden_states is not None and (prefilled := sequence.generation.prefilled):
-                self._hidden_states[self._slots(sequence, loaded)] = prefilled["hidden_states"][loaded.start :]
             # After a preemption the prompt is computed here, which only a prompt with no media is sure to fit.
             if not sequence.generation.prompt.media:
                 sequence.generation.prefilled = None
@@ -202,31 +237,26 @@ class CoreDriver:
         places = {}
         for key, count in scheduled.num_scheduled_tokens.items():
             sequence = self._sequences[key]
-            if self._hidden_states is not None:
+            if self._captures:
                 places[key] = self._slots(sequence, range(sequence.computed, sequence.computed + count))
             sequence.computed += count
-            self.counts["computed_tokens"] += count
-        # Hidden states are stored before any is read: a request can hit blocks that another fills in the same step.
-        if self._hidden_states is not None and places:
-            hidden_states, self._connector.hidden_states = self._connector.hidden_states, None
-            assert hidden_states is not None
-            self._hidden_states[torch.cat([places[key] for key in hidden_states.keys])] = hidden_states.values
-        return list(scheduled.num_scheduled_tokens)
+        self._launched.append(dict(scheduled.num_scheduled_tokens))
+        return places
 
-    def _report(self, key: str, result: EngineCoreOutput | None) -> Output:
+    def _report(self, key: str, result: EngineCoreOutput | None, hidden_states: torch.Tensor | None) -> Output:
         sequence = self._sequences[key]
         prefill_only = sequence.generation.prefill_only
         if sequence.request.num_nans_in_logits:
             self._scrub(sequence)
             output = Output(key, error=NumericalError("The thinker's scores are not finite."))
         elif result is None:  # still in its prompt
-            return Output(key, hidden_states=None if prefill_only else self._new_hidden_states(sequence))
+            return Output(key, hidden_states=hidden_states)
         elif not result.new_token_ids:
             output = Output(key, error=OmniError("vLLM refused the request."))
         elif prefill_only:
             output = Output(key, prefilled=self._export(sequence))
         else:
-            output = Output(key, result.new_token_ids[0], self._new_hidden_states(sequence))
+            output = Output(key, result.new_token_ids[0], hidden_states)
             if (count := sequence.generation.logprobs) is not None:
                 tokens, values = (rows[0][: count + 1].tolist() for rows in result.new_logprobs[:2])
                 output.logprobs = list(zip(tokens, values, strict=True))
@@ -240,16 +270,21 @@ class CoreDriver:
     def _slots(self, sequence: _Sequence, positions: list[int] | range) -> torch.Tensor:
         return connector.slots(sequence.blocks, self._size, positions)
 
-    def _new_hidden_states(self, sequence: _Sequence) -> torch.Tensor | None:
+    def _unsent_slots(self, sequence: _Sequence) -> torch.Tensor:
+        """Those of the hidden states that the request wants and has not had, which count as sent from now on."""
         prompt, start, end = sequence.generation.prompt, sequence.sent, sequence.computed
-        if self._hidden_states is None or end <= start:
-            return None
+        if not self._captures or sequence.generation.prefill_only or end <= start:
+            return self._slots(sequence, [])
         sequence.sent = end
         wanted = prompt.captured_positions
         positions = wanted[bisect_left(wanted, start) : bisect_left(wanted, end)]
         if prompt.captures_answer:
             positions += range(max(start, len(prompt.token_ids)), end)
-        return self._hidden_states[self._slots(sequence, positions)] if positions else None
+        return self._slots(sequence, positions)
+
+    def _read_hidden_states(self, places: torch.Tensor) -> torch.Tensor:
+        self.counts["hidden_states_read"] += len(places)
+        return self._core.collective_rpc(connector.read_hidden_states, args=(places,))[0]
 
     def _export(self, sequence: _Sequence) -> Prefilled:
         places = self._slots(sequence, range(len(sequence.generation.prompt.token_ids) - 1))
@@ -257,7 +292,7 @@ class CoreDriver:
         # With more workers than KV heads, neighbours hold the same head.
         shards = shards[:: max(len(shards) // self._model.get_total_num_kv_heads(), 1)]
         prefilled = {"kv": shards[0] if len(shards) == 1 else torch.cat(shards, 2)}
-        return prefilled if self._hidden_states is None else {**prefilled, "hidden_states": self._hidden_states[places]}
+        return prefilled | ({"hidden_states": self._read_hidden_states(places)} if self._captures else {})
 
     def _scrub(self, sequence: _Sequence) -> None:
         """NaNs could reach later requests by a cache hit, or in a kernel that masks unused slots."""

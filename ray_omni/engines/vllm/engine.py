@@ -25,6 +25,8 @@ _ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
+    # It needs a compiler at run time, and we draw with our own sampler.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
 _CPU_ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -38,6 +40,9 @@ class VllmEngine:
     def __init__(self, spec: EngineSpec) -> None:
         check_supported(spec.thinker)
         environment = {**os.environ, **_ENVIRONMENT, "PYTHONPATH": os.pathsep.join(sys.path)}
+        # vLLM refuses a KV connector with expandable segments.
+        if allocator := environment.get("PYTORCH_CUDA_ALLOC_CONF"):
+            environment["PYTORCH_CUDA_ALLOC_CONF"] = allocator.replace("segments:True", "segments:False")
         if spec.device.type == "cpu":
             check_cpu_worker(spec.thinker, "stages.thinker")
             environment |= _CPU_ENVIRONMENT

@@ -22,8 +22,6 @@ from ray_omni.engines.prompt import MediaItem, Prompt
 from ray_omni.pipeline.errors import BadRequest, NumericalError
 
 VALUES = "values"
-#: vLLM drops the other fields once their positions are cached, and keeps these.
-_ON_HOST = {"kind", "grid", "is_sound", "positions"}
 _KINDS = ("audio", "image", "video")
 Features = dict[str, torch.Tensor]
 
@@ -46,7 +44,8 @@ def features(prompt: Prompt, salt: int) -> list[MultiModalFeatureSpec]:
         indices = torch.tensor(sorted(i for part in (item, *sound) for i in part.indices))
         start, end = int(indices[0]), int(indices[-1]) + 1
         fields = {
-            VALUES: item.features(),
+            VALUES: item.values,
+            "scaling": torch.tensor([item.mean, item.deviation]),
             "kind": torch.tensor(_KINDS.index(item.kind)),
             "grid": torch.tensor(item.grid),
             "is_sound": torch.isin(indices, torch.tensor(sound[0].indices if sound else [-1])),
@@ -59,9 +58,9 @@ def features(prompt: Prompt, salt: int) -> list[MultiModalFeatureSpec]:
         digest = hashlib.sha256(repr([salt, item.kind, *(part.digest for part in (item, *sound))]).encode())
         digest.update((positions[:, start:end] - positions[0, start]).numpy().tobytes())
         digest.update(fields["is_sound"].numpy().tobytes())
+        # They stay on the host, and go to the device one slice at a time.
         data = {
-            name: MultiModalFieldElem(value, MultiModalBatchedField(keep_on_cpu=name in _ON_HOST))
-            for name, value in fields.items()
+            name: MultiModalFieldElem(own, MultiModalBatchedField(keep_on_cpu=True)) for name, own in fields.items()
         }
         filled = None if len(indices) == end - start else torch.isin(torch.arange(start, end), indices)
         place = PlaceholderRange(start, end - start, filled)
@@ -103,10 +102,14 @@ def length(item: Features) -> int:
     return len(item["is_sound"])
 
 
-def embed(encoder: Callable[..., Sequence[torch.Tensor]], item: Features) -> torch.Tensor:
-    embeddings = _encode(encoder, _KINDS[item["kind"]], item[VALUES], item["grid"])
+def embed(encoder: Callable[..., Sequence[torch.Tensor]], item: Features, device: torch.device) -> torch.Tensor:
+    def encode(kind: Any, values: torch.Tensor, *scaling: list[float]) -> torch.Tensor:
+        whole = MediaItem(kind, values, item["grid"].tolist(), [], b"", *scaling)
+        return torch.cat([_encode(encoder, part, device) for part in whole.slices()])
+
+    embeddings = encode(_KINDS[item["kind"]], item[VALUES], *item["scaling"].tolist())
     if "sound" in item:
-        sound = _encode(encoder, "audio", item["sound"], item["grid"])
+        sound = encode("audio", item["sound"])
         # A video's embeddings may go on with its deepstack features. Zeros there add nothing.
         sound = torch.nn.functional.pad(sound, (0, embeddings.shape[1] - sound.shape[1]))
         embeddings = torch.cat([embeddings, sound])
@@ -118,11 +121,12 @@ def embed(encoder: Callable[..., Sequence[torch.Tensor]], item: Features) -> tor
     return embeddings
 
 
-def _encode(encoder: Callable, kind: str, values: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
-    if kind == "image":
-        return encoder(pixel_values=values, image_grid_thw=grid[None])[0]
-    if kind == "video":
-        return encoder(pixel_values_videos=values, video_grid_thw=grid[None])[0]
+def _encode(encoder: Callable, item: MediaItem, device: torch.device) -> torch.Tensor:
+    values, grid = item.features(device), torch.tensor([item.grid])
+    if item.kind == "image":
+        return encoder(pixel_values=values, image_grid_thw=grid)[0]
+    if item.kind == "video":
+        return encoder(pixel_values_videos=values, video_grid_thw=grid)[0]
     frames = values.shape[1]
     return encoder(
         input_audio_features=values,

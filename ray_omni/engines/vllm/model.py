@@ -63,7 +63,7 @@ def subclass(stock: Any) -> type:
             embeddings = []
             for item in media.unbatch(batch):
                 try:
-                    embeddings.append(media.embed(super().embed_multimodal, item))
+                    embeddings.append(media.embed(super().embed_multimodal, item, self.captured.device))
                 except Exception:
                     # Raising would end every request. NaNs end only the one that they reach.
                     logger.exception("A media item could not be encoded")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from vllm import SamplingParams
 from vllm.config import VllmConfig
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProcessor, LogitsProcRequestState
 
 from ray_omni.engines.base import Generation
@@ -29,10 +29,15 @@ def sampling_params(generation: Generation, context: int) -> SamplingParams:
     )
 
 
-class MaskingScheduler(Scheduler):
+class MaskingScheduler(AsyncScheduler):
     """Hands the workers the stage's masks, by the route that vLLM has for its own grammars."""
 
     masks: Mapping[str, bytes] = {}
+    #: While the driver only collects a step that is under way.
+    is_paused = False
+
+    def should_schedule(self) -> bool:
+        return not self.is_paused and super().should_schedule()
 
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOutput | None:
         scheduled = scheduler_output.num_scheduled_tokens

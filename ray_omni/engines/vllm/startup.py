@@ -13,6 +13,7 @@ from ray_omni.engines.base import EngineSpec, Generation
 from ray_omni.engines.prompt import Prompt
 from ray_omni.engines.vllm import connector, model
 from ray_omni.engines.vllm.driver import CoreDriver
+from ray_omni.engines.vllm.memory import memory_arguments
 from ray_omni.engines.vllm.sampling import MaskingScheduler, SeededSampler
 from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.protocol.request import Sampling
@@ -26,12 +27,13 @@ def start(spec: EngineSpec) -> CoreDriver:
     config = _configure(spec)
     if config.model_config.is_hybrid or config.model_config.is_attention_free:
         raise ConfigError("stages.thinker.engine: vllm does not support models with recurrent layers")
+    # vLLM turns this off on a CPU, where it gains nothing. The tests run there, and must take the GPU's path.
+    config.scheduler_config.async_scheduling = spec.thinker.vllm_args.get("async_scheduling", True)
     core = EngineCore(config, Executor.get_class(config), collect_stats=False)
     driver = CoreDriver(core, spec.capture_layer is not None)
     if spec.thinker.prefill and not all(core.collective_rpc(connector.is_portable)):
         raise ConfigError("stages.thinker.prefill: on vLLM, only models with plain full attention can be split")
     if spec.capture_layer is not None:
-        core.collective_rpc(connector.attach_capture)
         _check_hidden_states(driver, core, spec.dtype)
     else:
         _generate(driver, list(range(_PROBE)), 2)  # warms up
@@ -45,26 +47,33 @@ def _configure(spec: EngineSpec) -> VllmConfig:
     if unknown := sorted(extra.keys() - {field.name for field in dataclasses.fields(EngineArgs)}):
         raise ConfigError(f"stages.thinker.vllm_args.{unknown[0]}: vLLM has no such argument")
     gpus = pool.gpus or 1
+    described = get_config(spec.model, extra.get("trust_remote_code", False), extra.get("revision", spec.revision))
+    state_bytes = described.get_text_config().hidden_size * spec.dtype.itemsize * (spec.capture_layer is not None)
     arguments = {
         "model": spec.model,
         "revision": spec.revision,
         "dtype": str(spec.dtype).removeprefix("torch."),
         "tensor_parallel_size": max(int(gpus), 1),
         "distributed_executor_backend": "mp" if gpus > 1 else "uni",
-        "gpu_memory_utilization": min(gpus, 1) * pool.memory_fraction,
+        **(
+            memory_arguments(spec, torch.cuda.get_device_properties(0).total_memory, state_bytes)
+            if spec.footprint
+            else {}
+        ),
         "max_model_len": -1,  # the model's own limit, or what the cache can hold
         "max_num_seqs": min(pool.max_requests, pool.max_batch_tokens),
         "max_num_batched_tokens": pool.max_batch_tokens,
         "enable_chunked_prefill": True,
         "enable_prefix_caching": pool.prefix_caching,
         "enforce_eager": not pool.cuda_graphs or spec.device.type == "cpu",
-        # The stage must see each token before the next step is planned.
-        "async_scheduling": False,
+        "async_scheduling": True,
         # The connector holds on to the cache's tensors, so they must not grow.
         "enable_extensible_kv_cache": False,
         # The ingress has processed the media already.
         "mm_device_do_normalize": False,
         "mm_processor_cache_gb": 0,
+        # It would encode the largest video that the model allows in one piece, which we never do.
+        "skip_mm_profiling": True,
         "logits_processors": [SeededSampler],
         "scheduler_cls": MaskingScheduler,
         "kv_transfer_config": KVTransferConfig(
@@ -77,9 +86,11 @@ def _configure(spec: EngineSpec) -> VllmConfig:
     if pool.kv_cache_tokens:
         size = arguments.setdefault("block_size", _BLOCK_SIZE)
         arguments["num_gpu_blocks_override"] = pool.kv_cache_tokens // size + 1  # vLLM reserves one
+    if uses_mrope(described) and isinstance(compilation := arguments.get("compilation_config", {}), dict):
+        # vLLM's own kernel, in place of what the compiler makes of the interleaved layout.
+        arguments["compilation_config"] = {"custom_ops": ["+rotary_embedding"], **compilation}
     engine_args = EngineArgs(**arguments)
     # The subclass must be registered first: vLLM remembers the class that it finds while it makes its config.
-    described = get_config(spec.model, engine_args.trust_remote_code, engine_args.revision)
     if spec.capture_layer is None and not uses_mrope(described):
         return engine_args.create_engine_config()
     architecture = described.architectures[0]

@@ -20,7 +20,7 @@ _SET_BY = {
 }
 #: The driver needs one token a step, one hidden state for each KV slot, and its own hooks. These would break that.
 _UNSUPPORTED = {
-    "async_scheduling",
+    "async_scheduling_depth",
     "data_parallel_size",
     "decode_context_parallel_size",
     "distributed_executor_backend",

@@ -2,8 +2,9 @@
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM
 
+from ray_omni.engines.footprint import Footprint
 from ray_omni.engines.torch.any_decoder import AnyDecoder
 from ray_omni.engines.torch.batch import counted, paged_batch
 from ray_omni.engines.torch.blocks import BLOCK_SIZE
@@ -12,11 +13,23 @@ from ray_omni.engines.torch.linear import projection
 from ray_omni.engines.torch.text_engine import TextModel
 from ray_omni.engines.torch.transfer import upload
 from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.models.quantised import Scheme
 from ray_omni.models.replica import Replica
+from ray_omni.models.sizing import decoder_footprint
 from ray_omni.pipeline.errors import ConfigError
 
 #: The model types whose layers are exactly what `FusedDecoder` computes.
 _LLAMA_SHAPED = {"llama", "qwen2", "qwen3", "qwen3_moe"}
+
+
+def chat_footprint(checkpoint: Checkpoint, replica: Replica, scheme: Scheme | None) -> Footprint:
+    config = checkpoint.pretrained(AutoConfig)
+    # vLLM also takes models that have an encoder, and so are no `AutoModelForCausalLM`.
+    kind = AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModel
+    with torch.device("meta"):
+        model = kind.from_config(config)
+    weights = scheme.weight_bytes(model, replica.dtype) if scheme else model.num_parameters() * replica.dtype.itemsize
+    return decoder_footprint(config.get_text_config(), replica, weights // replica.shards)
 
 
 def load_chat_model(checkpoint: Checkpoint, context: int, replica: Replica, quantization: str | None) -> TextModel:

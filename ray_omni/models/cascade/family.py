@@ -2,6 +2,7 @@ from functools import cached_property
 
 import torch
 
+from ray_omni.engines.footprint import Footprint
 from ray_omni.engines.torch.text_engine import TextModel
 from ray_omni.models.cascade.frontend import CascadeFrontend
 from ray_omni.models.cascade.reference import ChatReference
@@ -9,6 +10,7 @@ from ray_omni.models.chat.format import ChatFormat
 from ray_omni.models.chat_family import ChatFamily
 from ray_omni.models.family import StageSpec
 from ray_omni.models.piper.family import Piper, PiperSettings
+from ray_omni.models.quantised import Scheme
 from ray_omni.models.replica import Replica
 from ray_omni.models.speaker import Speaker
 from ray_omni.models.whisper.family import ListenerSettings, Whisper
@@ -22,7 +24,7 @@ class Cascade(ChatFamily):
         listener = self.stage_settings("listener", ListenerSettings)
         self._whisper = Whisper(listener.model, settings)
         self._speaker, speaking = self._open_speaker()
-        self.declare(self._whisper.stage(listener, gpu_share=0.15), self.thinker_stage(gpu_share=0.85), *speaking)
+        self.declare(self._whisper.stage(listener), self.thinker_stage(), *speaking)
 
     def _open_speaker(self) -> tuple[Speaker, list[StageSpec]]:
         if "model" not in (self.settings.stages.get("talker") or {}):
@@ -62,6 +64,15 @@ class Cascade(ChatFamily):
         from transformers import AutoConfig
 
         return self.checkpoint.pretrained(AutoConfig).get_text_config().max_position_embeddings
+
+    def check_files(self) -> None:
+        super().check_files()
+        self._whisper.check_files("stages.listener.model")
+
+    def thinker_footprint(self, replica: Replica, scheme: Scheme | None) -> Footprint:
+        from ray_omni.models.cascade.chat_model import chat_footprint
+
+        return chat_footprint(self.checkpoint, replica, scheme)
 
     def text_model(self, replica: Replica) -> TextModel:
         from ray_omni.models.cascade.chat_model import load_chat_model

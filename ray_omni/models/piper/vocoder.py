@@ -7,7 +7,7 @@ import torch
 
 from ray_omni.models.piper.voice import FRAME_SAMPLES, Voice
 from ray_omni.pipeline.protocol.stream import Stream
-from ray_omni.stages.vocoder import Segment
+from ray_omni.stages.vocoder import Segment, Vocoder
 
 #: With fewer frames on each side, a chunk's edges differ from a one-piece decode.
 _CONTEXT = 12
@@ -24,7 +24,7 @@ def _window(codes: Stream, start: int) -> tuple[int, int, int]:
     return min(before, _CONTEXT), size, min(left - size, _CONTEXT)
 
 
-class PiperVocoder:
+class PiperVocoder(Vocoder):
     batch_frames, frame_samples, lookback = _LARGEST_CHUNK, FRAME_SAMPLES, _CONTEXT
 
     def __init__(self, voices: dict[str, Voice], sample_rate: int, threads: int) -> None:

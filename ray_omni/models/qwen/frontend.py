@@ -12,6 +12,7 @@ from ray_omni.engines.prompt import Prompt
 from ray_omni.models.pauses import split_at_pauses
 from ray_omni.models.planning import at_rate, plan_reading, plan_thinking, stage_sampling, stage_seed
 from ray_omni.models.qwen.prompts import PromptWriter
+from ray_omni.models.qwen.scaling import Scaling
 from ray_omni.models.qwen.speech import SAMPLE_RATE
 from ray_omni.pipeline.control.frontend import Frontend
 from ray_omni.pipeline.control.service import ModelInfo
@@ -37,7 +38,9 @@ _TOKENS_PER_SECOND = 40
 class QwenFrontend(Frontend):
     def __init__(self, family: QwenFamily) -> None:
         self._family, self._defaults, self._flow = family, family.thinker_defaults(), family.settings.flow
-        self._writer = PromptWriter(family.processor, family.chat, family.config.thinker_config, family.media_rules())
+        scaling = Scaling(family.processor, family.thinker.max_image_tokens, family.thinker.max_video_tokens)
+        thinker = family.config.thinker_config
+        self._writer = PromptWriter(family.processor, family.chat, thinker, family.media_rules(), scaling)
         self.info = ModelInfo(
             family.settings.model,
             frozenset({"chat", "speech", "transcription"} if family.speaks else {"chat", "transcription"}),
@@ -92,7 +95,8 @@ class QwenFrontend(Frontend):
 
     def _prepare(self, request: Request, messages: Sequence[Message]) -> tuple[Prompt, Plan]:
         """The prompt, and the talker's and the vocoder's part in the request."""
-        prompt, family = self._writer.write(messages, request), self._family
+        family = self._family
+        prompt = self._writer.write(family.speaking_messages(messages) if request.voice else messages, request)
         if not request.voice:
             return prompt, Plan()
         length, sampling = family.mark_captured(prompt), stage_sampling(request, "talker", family.talker_defaults)

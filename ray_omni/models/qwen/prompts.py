@@ -11,6 +11,7 @@ import torch
 from ray_omni.engines.prompt import MediaItem, Prompt
 from ray_omni.models.chat.format import ChatFormat
 from ray_omni.models.planning import at_rate
+from ray_omni.models.qwen.scaling import Scaling
 from ray_omni.pipeline.errors import BadRequest
 from ray_omni.pipeline.protocol.request import Audio, Image, Message, Request, Video
 
@@ -35,8 +36,8 @@ class MediaRules:
 
 
 class PromptWriter:
-    def __init__(self, processor: Any, chat: ChatFormat, config: Any, rules: MediaRules) -> None:
-        self._processor, self._chat, self._rules = processor, chat, rules
+    def __init__(self, processor: Any, chat: ChatFormat, config: Any, rules: MediaRules, scaling: Scaling) -> None:
+        self._processor, self._chat, self._rules, self._scaling = processor, chat, rules, scaling
         self._per_second = config.position_id_per_seconds
         self._merge = config.vision_config.spatial_merge_size
         self._tokens = {"audio": config.audio_token_id, "image": config.image_token_id, "video": config.video_token_id}
@@ -80,10 +81,11 @@ class PromptWriter:
         processor = self._processor
         try:
             if isinstance(part, Image):
-                patches = processor.image_processor.get_number_of_image_patches(*part.pixels.shape[:2])
+                size = self._scaling.image_size
+                patches = processor.image_processor.get_number_of_image_patches(*part.pixels.shape[:2], {"size": size})
             else:
-                size = {"size": processor.videos_kwargs["size"]}
-                patches = processor.video_processor.get_num_of_video_patches(*part.frames.shape[:3], size)
+                part, size = self._scaling.fit_video(part)
+                patches = processor.video_processor.get_num_of_video_patches(*part.frames.shape[:3], {"size": size})
         except ValueError:
             return 0  # It is refused later, by name.
         return patches // self._merge**2
@@ -123,10 +125,10 @@ class PromptWriter:
         }
         if isinstance(part, Image):
             processor, seconds = self._processor.image_processor, 1.0
-            made = processor(images=[part.pixels.copy()], **options)
+            made = processor(images=[part.pixels.copy()], size=self._scaling.image_size, **options)
             item = _item("image", made["pixel_values"], made["image_grid_thw"][0].tolist())
         else:
-            processor, size = self._processor.video_processor, self._processor.videos_kwargs["size"]
+            processor, (part, size) = self._processor.video_processor, self._scaling.fit_video(part)
             seconds, step = processor.temporal_patch_size / part.fps, _VIDEO_SLICE * processor.temporal_patch_size
             slices = [
                 processor(videos=[part.frames[start : start + step].copy()], size=size, **options)

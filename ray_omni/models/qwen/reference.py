@@ -58,6 +58,9 @@ class QwenReference(ABC):
         self.model = checkpoint.pretrained_model(getattr(transformers, self.model_class), dtype=dtype).to(device).eval()
         self._device, self._dtype = device, dtype
 
+    def _messages(self, request: Request) -> Sequence[Message]:
+        return request.messages
+
     def inputs(self, messages: Sequence[Message]) -> dict[str, Any]:
         def typed(part: object) -> dict[str, str]:
             return {"type": "text", "text": part} if isinstance(part, str) else {"type": type(part).__name__.lower()}
@@ -100,7 +103,7 @@ class QwenReference(ABC):
     ) -> Expected:
         """The greedy answer, or a run forced `along` tokens and codes. The request must set each `max_tokens`."""
         thinker, talker = request.thinker, request.talker
-        inputs = inputs or self.inputs(request.messages)
+        inputs = inputs or self.inputs(self._messages(request))
         frames = (talker.max_tokens or 0) + self.idle_steps
         options = {
             "thinker_eos_token_id": [*thinker.stop_token_ids, *([] if thinker.ignore_eos else [self.eos])] or None,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
 
+from ray_omni.engines.footprint import Footprint
 from ray_omni.engines.prompt import Prompt
 from ray_omni.engines.settings import SplitEngineSettings
 from ray_omni.models.family import StageSpec
@@ -14,19 +15,16 @@ from ray_omni.models.qwen.family import QwenFamily
 from ray_omni.models.qwen.prompts import MediaRules
 from ray_omni.models.qwen.speech import SAMPLE_RATE, thinker_embeddings
 from ray_omni.models.qwen2_5_omni.reference import Qwen25Reference
+from ray_omni.models.qwen2_5_omni.system_prompt import with_trained_prompt
 from ray_omni.models.qwen2_5_omni.talker import Qwen25Talker
-from ray_omni.models.qwen2_5_omni.token2wav import Token2Wav, Token2WavSettings
+from ray_omni.models.qwen2_5_omni.token2wav import Token2Wav, Token2WavSettings, working_bytes
 from ray_omni.models.replica import Replica
+from ray_omni.models.sizing import parameters
 from ray_omni.pipeline.protocol.request import Message, Sampling
 from ray_omni.pipeline.settings import Settings
 from ray_omni.stages.talker import TalkerStage
 from ray_omni.stages.vocoder import VocoderStage
 
-#: The talker was trained under this system prompt, and transformers warns that speech may suffer without it.
-_SPEAKING_PROMPT = (
-    "You are Qwen, a virtual human developed by the Qwen Team, Alibaba Group, capable of perceiving auditory and "
-    "visual inputs, as well as generating text and speech."
-)
 #: The published configs' names for the DiT's sizes.
 _OLDER_DIT_KEYS = {"dim": "hidden_size", "depth": "num_hidden_layers", "heads": "num_attention_heads"}
 
@@ -37,6 +35,7 @@ class Qwen25Omni(QwenFamily):
         modeling.Qwen2_5OmniAudioEncoder,
         modeling.Qwen2_5OmniVisionEncoder,
     )
+    vocoder_prefix = "token2wav."
     talker_defaults = Sampling(temperature=0.9, top_k=40, top_p=0.8, repetition_penalty=1.05, max_tokens=4096)
 
     def __init__(self, settings: Settings) -> None:
@@ -45,12 +44,14 @@ class Qwen25Omni(QwenFamily):
         for older, newer in _OLDER_DIT_KEYS.items():
             if older in stored and newer not in stored:
                 setattr(self.config.token2wav_config.dit_config, newer, stored[older])
-        stages = [self.thinker_stage(gpu_share=0.65)]
+        stages = [self.thinker_stage()]
         if self.speaks:
             self.capture_layer = -1
+            talker = self.stage_settings("talker", SplitEngineSettings)
+            vocoder = self.stage_settings("vocoder", Token2WavSettings)
             stages += [
-                StageSpec("talker", self.stage_settings("talker", SplitEngineSettings), self._build_talker, 0.2),
-                StageSpec("vocoder", self.stage_settings("vocoder", Token2WavSettings), self._build_vocoder, 0.15),
+                StageSpec("talker", talker, self._build_talker, self._talker_footprint),
+                StageSpec("vocoder", vocoder, self._build_vocoder, self._vocoder_footprint),
             ]
         self.declare(*stages)
 
@@ -70,8 +71,8 @@ class Qwen25Omni(QwenFamily):
     def voices(self) -> Sequence[str]:
         return sorted(self._speakers, key=lambda name: name != "Chelsie")
 
-    def reading_messages(self, text: str) -> list[Message]:
-        return [Message("system", _SPEAKING_PROMPT), *super().reading_messages(text)]
+    def speaking_messages(self, messages: Sequence[Message]) -> Sequence[Message]:
+        return with_trained_prompt(messages)
 
     def frame_samples(self) -> int:
         sound = self.config.token2wav_config
@@ -85,6 +86,15 @@ class Qwen25Omni(QwenFamily):
     def reference(self, device: torch.device) -> Qwen25Reference:
         return Qwen25Reference(self.checkpoint, device, self.dtype_on(device))
 
+    def _talker_footprint(self, replica: Replica) -> Footprint:
+        own = self.config.talker_config
+        return self.talker_footprint(partial(modeling.Qwen2_5OmniTalkerForConditionalGeneration, own), own, replica)
+
+    def _vocoder_footprint(self, replica: Replica) -> Footprint:
+        sound = self.config.token2wav_config
+        weights = parameters(partial(modeling.Qwen2_5OmniToken2WavModel, sound)) * torch.float32.itemsize
+        return Footprint(weights, working_bytes(sound, replica.settings))
+
     def _build_talker(self, replica: Replica) -> TalkerStage:
         embeddings = thinker_embeddings(self.checkpoint, self.config, replica)
         seconds = self.frame_samples() / SAMPLE_RATE
@@ -95,6 +105,6 @@ class Qwen25Omni(QwenFamily):
         # The DiT's integration needs float32, whatever the other stages use.
         graphs = replace(replica, dtype=torch.float32).graphs()
         build = partial(modeling.Qwen2_5OmniToken2WavModel, self.config.token2wav_config)
-        model = self.checkpoint.load(build, "token2wav.", replica.device, torch.float32)
+        model = self.checkpoint.load(build, self.vocoder_prefix, replica.device, torch.float32)
         vocoder = Token2Wav(model, self._speakers, replica.settings, SAMPLE_RATE, graphs)
         return VocoderStage(replica.pool, vocoder, graphs)

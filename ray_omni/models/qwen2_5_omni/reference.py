@@ -7,6 +7,7 @@ import torch
 
 from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.qwen.reference import Frames, QwenReference
+from ray_omni.models.qwen2_5_omni.system_prompt import with_trained_prompt
 from ray_omni.pipeline.protocol.request import Message, Request
 from ray_omni.stages.noise import noise_by_position
 
@@ -37,6 +38,9 @@ class Qwen25Reference(QwenReference):
         voice = [self.model.speaker_map[speaker][name].to(self._device).float() for name in ("cond", "ref_mel")]
         with mock.patch.object(torch, "randn", return_value=noise[None].to(self._device)):
             return self.model.token2wav(torch.tensor(codes, device=self._device).T, *voice).flatten().cpu().numpy()
+
+    def _messages(self, request: Request) -> Sequence[Message]:
+        return with_trained_prompt(request.messages) if request.speak else request.messages
 
     def _vocoder_call(self) -> tuple[object, str]:
         return self.model.token2wav, "forward"

@@ -17,18 +17,30 @@ from ray_omni.engines.torch.graphs import Graphs, pad_rows
 from ray_omni.engines.torch.transfer import move
 from ray_omni.models.qwen2_5_omni.bigvgan import CONTEXT_FRAMES, BigVgan
 from ray_omni.models.qwen2_5_omni.dit import Dit
+from ray_omni.models.sizing import layer_bytes, upsampling_bytes
 from ray_omni.pipeline.protocol.stream import Stream
 from ray_omni.stages.noise import noise_by_position
 from ray_omni.stages.vocoder import Segment
 
 #: Blocks in the first chunks. The last size repeats. Each chunk pays for its context, so they grow fast.
 _CHUNK_BLOCKS = (1, 2, 4, 8)
+_BATCH_BLOCKS = 32
 
 
 class Token2WavSettings(GraphSettings):
     #: The blocks of context that the DiT sees around each chunk.
     blocks_back: PositiveInt = 2
     blocks_ahead: PositiveInt = 1
+
+
+def working_bytes(config: Any, settings: Token2WavSettings) -> int:
+    """A bound. The most context comes with a batch of the shortest chunks."""
+    dit, bigvgan = config.dit_config, config.bigvgan_config
+    # Guidance doubles the DiT's batch.
+    solved = 2 * _BATCH_BLOCKS * (1 + settings.blocks_back + settings.blocks_ahead) * dit.block_size
+    solving = layer_bytes(solved, dit.hidden_size, dit.ff_mult * dit.hidden_size, torch.float32)
+    frames = _BATCH_BLOCKS * (dit.block_size + 2 * CONTEXT_FRAMES)
+    return solving + upsampling_bytes(frames, bigvgan.upsample_initial_channel, bigvgan.upsample_rates, torch.float32)
 
 
 class Token2Wav:
@@ -48,7 +60,7 @@ class Token2Wav:
         self._hop = math.prod(model.config.bigvgan_config.upsample_rates)
         self._graphs = graphs
         self.sample_rate, self.frame_samples, self.lookback = sample_rate, dit.repeats * self._hop, self._back
-        self.batch_frames = 32 * self._block
+        self.batch_frames = _BATCH_BLOCKS * self._block
         starts = [sum(_CHUNK_BLOCKS[:n]) * self._block for n in range(len(_CHUNK_BLOCKS))]
         starts.append(self._back + starts[-1])
         windows = {(self._chunk(start), min(start, self._back) + self._chunk(start) + self._ahead) for start in starts}
@@ -97,6 +109,12 @@ class Token2Wav:
         before = min(first, CONTEXT_FRAMES)
         samples = self._bigvgan(mel[: len(segments), first - before : min(last + CONTEXT_FRAMES, frames)])
         return [(row, None) for row in samples[:, before * self._hop : (before + last - first) * self._hop].cpu()]
+
+    def rehearse(self) -> int:
+        size, rows = self._chunk(10**9), min(_BATCH_BLOCKS // _CHUNK_BLOCKS[-1], self._graphs.row_buckets[0])
+        (mel,) = self._solve(*self.example(rows, self._back + size + self._ahead))
+        self._bigvgan(mel[:, : size * self.dit.repeats + 2 * CONTEXT_FRAMES]).cpu()
+        return rows * size
 
     def example(self, rows: int, codes: int) -> tuple[torch.Tensor, ...]:
         dit, frames = self.dit, codes * self.dit.repeats

@@ -31,6 +31,7 @@ from ray_omni.stages.vocoder import Segment
 
 #: The frames in one segment. Few sizes make for large batches and few graphs.
 _SEGMENT_SIZES = (16, 8, 4, 2, 1)
+BATCH_FRAMES = 256
 #: The states after this many lead-ins are kept, since a voice is seldom used only once.
 _KEPT_LEAD_INS = 16
 
@@ -154,10 +155,10 @@ class Code2Wav:
     def __init__(self, parts: Code2WavParts, sample_rate: int, graphs: Graphs) -> None:
         self.sample_rate, self.frame_samples = sample_rate, frame_samples(parts.config)
         self._graphs, self._kernels, self._config = graphs, graphs.kernels, parts.config
-        self.batch_frames = 256
+        self.batch_frames = BATCH_FRAMES
         if self._kernels.device.type == "cpu":
             # A frame costs about a thousand multiplications for each of these, and a long step keeps newcomers waiting.
-            self.batch_frames = min(max(2**18 // self._config.decoder_dim**2, _SEGMENT_SIZES[0]), 256)
+            self.batch_frames = min(max(2**18 // self._config.decoder_dim**2, _SEGMENT_SIZES[0]), BATCH_FRAMES)
         self._transformer = FusedDecoder(self._kernels, parts.transformer)
         self._table, self._trims_start = parts.table, parts.trims_start
         self._before, self._after = (_Convolutions(self._kernels, side) for side in (parts.before, parts.after))
@@ -195,6 +196,12 @@ class Code2Wav:
         x, rings, memory = self._attend(*inputs)
         samples = self._after.run(x, memory)
         return samples[..., 0].clamp(-1, 1).float(), torch.cat([rings, *memory.kept], 1)
+
+    def rehearse(self) -> int:
+        size = _SEGMENT_SIZES[0]
+        rows = min(self.batch_frames // size, self._graphs.row_buckets[0])
+        self._step(*self.example(rows, size, False))[0].cpu()
+        return rows * size
 
     def example(self, rows: int, steps: int, is_first: bool) -> tuple[Any, ...]:
         frames = np.random.randint(self._config.codebook_size, size=(rows, steps, self._config.num_quantizers))

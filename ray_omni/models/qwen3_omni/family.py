@@ -1,19 +1,23 @@
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
+from ray_omni.engines.footprint import Footprint
 from ray_omni.engines.prompt import Prompt
 from ray_omni.engines.settings import GraphSettings, SplitEngineSettings
 from ray_omni.models.family import StageSpec
 from ray_omni.models.qwen.family import QwenFamily
 from ray_omni.models.qwen.prompts import MediaRules
 from ray_omni.models.qwen3_omni.code2wav import frame_samples
+from ray_omni.models.qwen3_omni.footprints import code2wav_footprint, predictor_bytes
 from ray_omni.models.qwen3_omni.reference import Qwen3Reference
 from ray_omni.models.qwen3_omni.stages import build_talker, build_vocoder
 from ray_omni.models.qwen3_omni.talker import OPENING_LENGTH, user_positions
+from ray_omni.models.replica import Replica
 from ray_omni.pipeline.protocol.request import Sampling
 from ray_omni.pipeline.settings import Settings
 
@@ -28,19 +32,20 @@ class Qwen3Omni(QwenFamily):
         modeling.Qwen3OmniMoeAudioEncoder,
         modeling.Qwen3OmniMoeVisionEncoder,
     )
+    vocoder_prefix = "code2wav."
     talker_defaults = Sampling(temperature=0.9, top_k=50, repetition_penalty=1.05, max_tokens=4096)
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        # The published thinker's weights are 63 GB, its talker's 7 GB.
-        stages, model = [self.thinker_stage(gpu_share=0.8)], (self.checkpoint, self.config)
+        stages, model = [self.thinker_stage()], (self.checkpoint, self.config)
         if self.speaks:
             self.capture_layer = self.config.talker_config.accept_hidden_layer
             talker = self.stage_settings("talker", Qwen3TalkerSettings)
             vocoder = self.stage_settings("vocoder", GraphSettings)
+            build = partial(build_talker, *model, first_audio=talker.first_audio)
             stages += [
-                StageSpec("talker", talker, partial(build_talker, *model, first_audio=talker.first_audio), 0.15),
-                StageSpec("vocoder", vocoder, partial(build_vocoder, *model), 0.05),
+                StageSpec("talker", talker, build, self._talker_footprint),
+                StageSpec("vocoder", vocoder, partial(build_vocoder, *model), self._vocoder_footprint),
             ]
         self.declare(*stages)
 
@@ -67,3 +72,17 @@ class Qwen3Omni(QwenFamily):
 
     def reference(self, device: torch.device) -> Qwen3Reference:
         return Qwen3Reference(self.checkpoint, device, self.dtype_on(device))
+
+    def _talker_footprint(self, replica: Replica) -> Footprint:
+        config = self.config.talker_config
+        build = partial(modeling.Qwen3OmniMoeTalkerForConditionalGeneration, config)
+        own = self.talker_footprint(build, config.text_config, replica)
+        own = replace(own, stepping=own.stepping + predictor_bytes(config.code_predictor_config, replica))
+        if not getattr(replica.settings, "first_audio", False):
+            return own
+        vocoder = self._vocoder_footprint(replica)
+        return replace(own, weights=own.weights + vocoder.weights, stepping=own.stepping + vocoder.stepping)
+
+    def _vocoder_footprint(self, replica: Replica) -> Footprint:
+        config = self.config.code2wav_config
+        return code2wav_footprint(config, partial(modeling.Qwen3OmniMoeCode2Wav, config), replica)

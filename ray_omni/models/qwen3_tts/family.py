@@ -12,6 +12,7 @@ from ray_omni.models.family import Family, StageSpec
 from ray_omni.models.planning import at_rate, stage_sampling, stage_seed
 from ray_omni.models.qwen.speech import SAMPLE_RATE
 from ray_omni.models.qwen3_omni.code2wav import frame_samples
+from ray_omni.models.qwen3_tts import footprints
 from ray_omni.models.qwen3_tts.codec import build_vocoder, codec_of, decoder_config
 from ray_omni.models.qwen3_tts.encoder import VOICE, ClipEncoder, EncoderParams
 from ray_omni.models.qwen3_tts.prompts import TextReader, opening, sampling_defaults
@@ -68,13 +69,27 @@ class Qwen3Tts(Speaker):
         #: Each clip's list is empty until it has been encoded.
         self._encoded: Callable[[bytes], list[Any]] = lru_cache(_KEPT_CLIPS)(lambda digest: [])
         vocoder = family.stage_settings("vocoder", GraphSettings)
+
+        def sized(measure: Callable[..., Any]) -> Callable[..., Any]:
+            return partial(measure, self.checkpoint)
+
         self.stages = [
-            StageSpec("talker", own, partial(build_talker, self.checkpoint), 0.25, core_share=0.5),
-            StageSpec("vocoder", vocoder, partial(build_vocoder, self.checkpoint), 0.1, core_share=0.5),
+            StageSpec(
+                "talker", own, partial(build_talker, self.checkpoint), sized(footprints.of_talker), core_share=0.5
+            ),
+            StageSpec(
+                "vocoder",
+                vocoder,
+                partial(build_vocoder, self.checkpoint),
+                sized(footprints.of_vocoder),
+                core_share=0.5,
+            ),
         ]
         if self.task_type == "Base":
             encoder = family.stage_settings("encoder", Pool)
-            self.stages.insert(0, StageSpec("encoder", encoder, partial(ClipEncoder, self.checkpoint), 0.05))
+            self.stages.insert(
+                0, StageSpec("encoder", encoder, partial(ClipEncoder, self.checkpoint), sized(footprints.of_encoder))
+            )
 
     def missing_key(self) -> str | None:
         """The config key without which only a request that brings its own voice can be spoken."""
@@ -188,3 +203,6 @@ class Qwen3TtsFamily(SpeechFamily):
         super().__init__(settings)
         self.speaker = Qwen3Tts(settings.model, self.stage_settings("talker", Qwen3TtsSettings), self)
         self.declare(*self.speaker.stages)
+
+    def check_files(self) -> None:
+        self.checkpoint.check_has_weights()

@@ -2,14 +2,28 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal
 
+import torch
+
+from ray_omni.engines.footprint import Footprint
+from ray_omni.kernels.operands import BLOCK_SIZE
 from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.family import Family, StageSpec
 from ray_omni.models.planning import at_rate
+from ray_omni.models.quantised import scheme_of
 from ray_omni.models.replica import Replica
-from ray_omni.models.whisper.listener import TRANSCRIPTS, ListenerParams, WhisperListener, clip_texts, transcript_delta
+from ray_omni.models.sizing import layer_bytes
+from ray_omni.models.whisper.listener import (
+    ROWS,
+    TRANSCRIPTS,
+    ListenerParams,
+    WhisperListener,
+    clip_texts,
+    transcript_delta,
+)
 from ray_omni.models.whisper.recogniser import SAMPLE_RATE, Hints
 from ray_omni.pipeline.control.frontend import Frontend
 from ray_omni.pipeline.control.service import ModelInfo
+from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.protocol.graph import Plan, StreamSpec, Work
 from ray_omni.pipeline.protocol.request import Audio
 from ray_omni.pipeline.protocol.transcription import Transcription
@@ -35,9 +49,17 @@ class Whisper:
     def __init__(self, model: str, settings: Settings) -> None:
         self.checkpoint = Checkpoint(model, settings.revision_of(model))
 
-    def stage(self, settings: WhisperSettings, gpu_share: float) -> StageSpec:
+    def stage(self, settings: WhisperSettings) -> StageSpec:
         # It may take every core, since it runs before the rest of its request.
-        return StageSpec("listener", settings, self._build, gpu_share, core_share=1)
+        return StageSpec("listener", settings, self._build, self._footprint, core_share=1)
+
+    def check_files(self, key: str) -> None:
+        config, name = self.checkpoint.json("config.json"), self.checkpoint.name
+        if config.get("model_type") != "whisper":
+            raise ConfigError(f"{key}: {name} is not a Whisper checkpoint")
+        if scheme := scheme_of(config):
+            raise ConfigError(f"{key}: {name} is quantised with {scheme.method}. Use the original checkpoint.")
+        self.checkpoint.check_has_weights()
 
     def plan_transcription(self, request: Transcription) -> Plan:
         hints = Hints(request.language, request.prompt, request.translate, timed=request.times is not None)
@@ -54,6 +76,18 @@ class Whisper:
         work = Work(ListenerParams(waves, hints), media_bytes=sum(wave.nbytes for wave in waves))
         return Plan({"listener": work}, [stream])
 
+    def _footprint(self, replica: Replica) -> Footprint:
+        from transformers import WhisperConfig, WhisperForConditionalGeneration
+
+        config, size = self.checkpoint.pretrained(WhisperConfig), replica.dtype.itemsize
+        with torch.device("meta"):
+            weights = WhisperForConditionalGeneration(config).num_parameters() * size
+        sound, text = config.max_source_positions, config.max_target_positions
+        # Its KV cache has a fixed size, with one more row for silence.
+        cache = (ROWS + 1) * (sound + text + 2 * BLOCK_SIZE) * 2 * config.decoder_layers * config.d_model * size
+        rows = layer_bytes(ROWS * (sound + text), config.d_model, config.encoder_ffn_dim, replica.dtype)
+        return Footprint(weights, cache + rows, suits_cpu=True)
+
     def _build(self, replica: Replica) -> WhisperListener:
         return WhisperListener(self.checkpoint, replica)
 
@@ -65,7 +99,10 @@ class WhisperFamily(Family, Frontend):
         super().__init__(settings)
         self._whisper = Whisper(settings.model, settings)
         self.info = ModelInfo(settings.model, frozenset({"transcription"}), frozenset({"audio"}))
-        self.declare(self._whisper.stage(self.stage_settings("listener", WhisperSettings), gpu_share=1))
+        self.declare(self._whisper.stage(self.stage_settings("listener", WhisperSettings)))
+
+    def check_files(self) -> None:
+        self._whisper.check_files("model")
 
     def frontend(self) -> Frontend:
         return self

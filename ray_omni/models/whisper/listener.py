@@ -25,7 +25,7 @@ TRANSCRIPTS = "transcripts"
 #: Whisper hears 30 s at a time, and drops words near the end of a full window.
 WINDOW_S = 25
 #: The windows heard at once. One request gets at most half, so that a long recording holds up nobody.
-_ROWS = 8
+ROWS = 8
 #: A conversation sends its earlier clips again with every turn.
 _REMEMBERED_WINDOWS = 1024
 
@@ -82,7 +82,7 @@ class WhisperListener(Stage[ListenerParams, _Listening]):
 
     def __init__(self, checkpoint: Checkpoint, replica: Replica) -> None:
         super().__init__(replica.pool)
-        self.recogniser = Recogniser(checkpoint, replica, _ROWS)
+        self.recogniser = Recogniser(checkpoint, replica, ROWS)
         self._free = list(self.recogniser.network.rows)
         self._runs: list[_Underway] = []
         self._remembered: OrderedDict[bytes, TranscriptDelta] = OrderedDict()
@@ -132,7 +132,7 @@ class WhisperListener(Stage[ListenerParams, _Listening]):
             if window.digest in self._remembered:
                 self._remembered.move_to_end(window.digest)
                 window.result = self._remembered[window.digest]
-            elif len(self._free) > _ROWS // 2 * any(run.task is task for run in self._runs):
+            elif len(self._free) > ROWS // 2 * any(run.task is task for run in self._runs):
                 steps = self.recogniser.hear(window.samples, window.start_s, state.hints, row := self._free.pop())
                 self._runs.append(_Underway(task, window, row, steps))
                 task.add_playback(0)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import sys
 import threading
 import time
 from collections import deque
@@ -67,6 +68,9 @@ class Worker:
         self._thread: threading.Thread | None = None
         self._stopping = False
         self._probation = asyncio.Lock()
+        self._places = asyncio.Semaphore(stage.capacity or sys.maxsize)
+        #: How many leases wait for a place.
+        self.waiting = 0
         channel.deliver = self._deliver
         stage.send_now, stage.wake = channel.send, self._wake.set
 
@@ -76,7 +80,7 @@ class Worker:
         An `alone` lease waits until the one before it has ended or is `Cleared`.
         """
         soon, released = asyncio.get_running_loop().call_soon_threadsafe, asyncio.Event()
-        with ExitStack() as probation:
+        with ExitStack() as probation, await self._take_place():
             if alone:
                 await self._probation.acquire()
                 probation.callback(self._probation.release)
@@ -89,6 +93,15 @@ class Worker:
                 await released.wait()
             finally:
                 self._deliver([Abort(key)])
+
+    async def _take_place(self) -> ExitStack:
+        self.waiting += 1
+        try:
+            await self._places.acquire()
+        finally:
+            self.waiting -= 1
+        (place := ExitStack()).callback(self._places.release)
+        return place
 
     def ingresses(self) -> set[str]:
         return {tenant.ingress for tenant in list(self._tenants.values())}
@@ -105,6 +118,7 @@ class Worker:
         return {
             "pid": os.getpid(),
             "leases": len(self._tenants),
+            **({"capacity": self.stage.capacity, "waiting": self.waiting} if self.stage.capacity else {}),
             **self.stage.stats(),
             "link": dict(self.channel.counters),
         }

@@ -80,6 +80,8 @@ class Stage(ABC, Generic[P, S]):
     params_type: type[P]
     #: The most positions that one request can take here, if there is a limit.
     context: int | None = None
+    #: The most requests that it can keep up with, if it knows. Others wait for their lease.
+    capacity: int | None = None
 
     def __init__(self, pool: PoolId) -> None:
         self.pool_id = pool

@@ -1,0 +1,45 @@
+"""The memory that one replica takes on each of its GPUs."""
+
+from dataclasses import dataclass
+
+GIB = 2**30
+#: What a process takes outside torch's allocator: its CUDA context, its kernels and cuBLAS's workspace.
+PROCESS_BYTES = 3 * GIB // 4
+#: How much of any spare memory the KV cache gets. The rest is for fragmentation.
+_CACHE_FILL = 0.85
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes."""
+
+    weights: int
+    #: A bound on a step's activations and graphs.
+    stepping: int
+    #: The same for encoding media, which vLLM's own measurement leaves out.
+    encoding: int = 0
+    #: Of the KV cache, for each position.
+    token_bytes: int = 0
+    least_tokens: int = 0
+    most_tokens: int = 0
+    #: The config's share for the weights and the cache. What it leaves stands in for the bounds above.
+    memory_fraction: float | None = None
+    #: Whether it may go to a CPU when the GPUs have no room.
+    suits_cpu: bool = False
+
+    @property
+    def working(self) -> int:
+        return PROCESS_BYTES + self.stepping + self.encoding
+
+    @property
+    def need(self) -> float:
+        """The least with which it can start, and serve its largest request."""
+        held = self.weights + self.least_tokens * self.token_bytes
+        return held / self.memory_fraction if self.memory_fraction else held + self.working
+
+    def cache_tokens(self, share: float) -> int:
+        """The size of its KV cache if it is given `share` bytes."""
+        if not self.token_bytes:
+            return 0
+        spare = (share - self.need) * (self.memory_fraction or _CACHE_FILL)
+        return min(self.least_tokens + int(spare // self.token_bytes), self.most_tokens)

@@ -1,0 +1,47 @@
+"""Checkpoints whose weights are stored in fewer bits: what their config says, and how to read the 8-bit kinds."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+#: Beside `NAME.weight` or in its place, these mean a packed or asymmetric format.
+PACKED_SUFFIXES = ("qweight", "weight_packed", "weight_zero_point", "weight_scale_2", "weight.absmax", "SCB")
+SCALE_SUFFIXES = ("weight_scale_inv", "weight_scale")
+
+
+class Scheme(NamedTuple):
+    method: str
+    #: For each weight, with its part of the scales.
+    bits: float
+
+    def weight_bytes(self, model: nn.Module, dtype: torch.dtype) -> int:
+        """An estimate: the layers' matrices are taken to be quantised, and nothing else."""
+        sizes = (
+            tensor.numel() * (self.bits / 8 if "layers." in name and tensor.ndim > 1 else dtype.itemsize)
+            for name, tensor in model.named_parameters()
+        )
+        return round(sum(sizes))
+
+
+def scheme_of(config: Mapping[str, Any]) -> Scheme | None:
+    """From a whole config.json."""
+    if not (described := config.get("quantization_config")):
+        return None
+    groups = [group.get("weights") or {} for group in described.get("config_groups", {}).values()] or [described]
+    method = str(described.get("quant_method") or described.get("quant_algo") or "unnamed")
+    is_narrow = described.get("load_in_4bit") or "fp4" in f"{method}{described.get('quant_algo')}".lower()
+    bits = max(group.get("num_bits") or group.get("bits") or (4 if is_narrow else 8) for group in groups)
+    group_size = min(size if (size := group.get("group_size") or 0) > 0 else 128 for group in groups)
+    return Scheme(method, bits + 20 / group_size)
+
+
+def dequantise(stored: torch.Tensor, scales: torch.Tensor, block: list[int] | None) -> torch.Tensor:
+    """`scales` has one number for the matrix, or one for each row, group or block of it."""
+    scales = scales.float() if scales.ndim == 2 else scales.float().reshape(-1, 1)
+    for axis, (length, count) in enumerate(zip(stored.shape, scales.shape, strict=True)):
+        # The last block may be short, so its size does not follow from the shapes.
+        step = block[axis] if block and -(-length // block[axis]) == count else length // count
+        scales = scales.repeat_interleave(step, axis).narrow(axis, 0, length)
+    return stored.float() * scales

@@ -1,0 +1,58 @@
+"""The plan on a real cluster of several nodes, whose GPUs exist in name only."""
+
+import pytest
+from ray.serve.context import _get_global_client
+from ray.serve.schema import ServeDeploySchema
+
+from ray_omni import Message, Request
+from ray_omni.app import build
+from ray_omni.cluster.planner import plan_on_cluster
+from ray_omni.config import parse_config
+from ray_omni.models import open_family
+from ray_omni.pipeline.errors import ConfigError
+from tests.support.cluster import wait_until
+from tests.support.toy import assert_woven
+
+pytestmark = pytest.mark.slow
+
+STAGES = {"shouter": {"gibibytes": 40}, "counter": {"gibibytes": 12}, "weaver": {"gibibytes": 2, "replicas": 2}}
+
+
+@pytest.fixture
+def nodes(cluster):
+    cluster.undeploy()
+    # Ray gives out a node's first card first, and that is the small one.
+    made = {"small": cluster.add_worker([22], num_gpus=1), "mixed": cluster.add_worker([8, 79], num_gpus=2)}
+    yield {node.node_id: name for name, node in made.items()}
+    cluster.undeploy()
+    for node in made.values():
+        cluster.remove_worker(node)
+
+
+def test_replicas_land_where_the_plan_says_and_leave_no_room_for_another_application(cluster, nodes, toy, caplog):
+    def planned(stages):
+        config = parse_config({"model": str(toy), "stages": stages})
+        seats = plan_on_cluster(open_family(config), config.ingress).seats
+        return sorted((s.demand.name, nodes[s.node.id], s.cards[0].id) for s in seats if s.cards)
+
+    plan = planned(STAGES)
+    assert plan == [("counter", "small", "0"), ("shouter", "mixed", "1"), *[("weaver", "mixed", "0")] * 2]
+    service = cluster.deploy(toy, stages=STAGES)
+    replicas = [(name, replica) for name in STAGES for replica in service.replicas(name)]
+    assert sorted((name, nodes[own["node"]], own["visible_devices"]) for name, own in replicas) == plan
+    assert_woven(service.client.generate(Request([Message("user", "abc")])).text, "abc")
+
+    assert planned(STAGES) == plan and "only in place of the application 'omni'" in caplog.text
+    with pytest.raises(ConfigError, match="Other work holds"):
+        build({"model": str(toy), "stages": {"shouter": {"gibibytes": 90}}})
+
+    # From a config file, Serve builds it under a name that we can see.
+    args = {"model": "openai/whisper-base", "stages": {"listener": {"gpus": 0.5}}}
+    second = {"name": "second", "route_prefix": "/second", "import_path": "ray_omni.app:build", "args": args}
+    controller = _get_global_client()
+    controller.deploy_apps(ServeDeploySchema.model_validate({"applications": [second]}))
+    try:
+        wait_until(lambda: controller.get_serve_details()["applications"]["second"]["status"] == "DEPLOY_FAILED", 120)
+        assert "Other work holds" in controller.get_serve_details()["applications"]["second"]["message"]
+    finally:
+        controller.delete_apps(["second"])
