@@ -11,6 +11,7 @@ from ray.exceptions import RayTaskError
 from ray.serve.handle import DeploymentHandle
 
 from ray_omni.cluster import private
+from ray_omni.cluster.pieces import InboxAddress, send_pieces
 from ray_omni.dicts import RequestLike, to_request
 from ray_omni.pipeline.errors import BadRequest, OmniError
 from ray_omni.pipeline.protocol.events import Event, Reply
@@ -112,9 +113,7 @@ class _Call:
         if error:
             self.replies.cancel()
 
-    async def send(self, address: Any, more: AsyncIterable[str]) -> None:
-        from ray_omni.cluster.pieces import send_pieces  # It imports torch, which other calls do without.
-
+    async def send(self, address: InboxAddress, more: AsyncIterable[str]) -> None:
         try:
             await send_pieces(address, more)
         except Exception as error:

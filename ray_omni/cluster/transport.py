@@ -4,6 +4,8 @@ A Serve call goes through a router and costs several times as much. These may ar
 minds, since every chunk says where it belongs.
 """
 
+from __future__ import annotations
+
 import asyncio
 import logging
 import pkgutil
@@ -11,13 +13,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.exceptions import ActorDiedError, RayError
 
-from ray_omni.pipeline.channel import Channel
-from ray_omni.pipeline.connector import Parcel
+if TYPE_CHECKING:  # They import torch, which a `Client` that only asks can do without.
+    from ray_omni.pipeline.channel import Channel
+    from ray_omni.pipeline.connector import Parcel
 
 _NAMESPACE = "serve"
 #: Not the loop's default executor, since a look-up blocks for as long as Ray's head is down.
@@ -29,6 +32,8 @@ _published: dict[str, Callable[..., Any]] = {}
 
 
 def open_channel(connector: str) -> Channel:
+    from ray_omni.pipeline.channel import Channel
+
     global _channel
     logger = logging.getLogger("ray_omni")
     if not logger.handlers:
@@ -98,6 +103,8 @@ def _send(address: str, keys: list[str], parcel: Parcel) -> None:
 
 def _receive(replica: object, keys: list[str], body: bytes, references: list[Any]) -> None:
     if _channel:
+        from ray_omni.pipeline.connector import Parcel
+
         _channel.receive(keys, Parcel(body, references))
 
 
