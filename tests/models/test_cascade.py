@@ -1,6 +1,7 @@
 """The cascade's parts: chat models of several shapes, and the two halves of Piper."""
 
 import asyncio
+import os
 
 import numpy as np
 import pytest
@@ -181,3 +182,14 @@ def test_int8_computes_exactly_what_its_rounded_weights_do(tmp_path, model_type)
     for prompt, answer in zip(PROMPTS, write(engine, PROMPTS), strict=True):
         expected = model.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False, eos_token_id=None)
         assert answer == expected[0, len(prompt) :].tolist()
+
+
+@pytest.mark.slow
+def test_a_voices_graph_is_cut_once_and_needs_no_cache(tmp_path, monkeypatch):
+    voice, latents = Voice("en_US-john-medium"), np.random.default_rng(0).normal(size=(1, 192, 4)).astype(np.float32)
+    monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
+    uncached = voice.vocoder_half(1)(latents)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    voice.vocoder_half(1)
+    monkeypatch.delattr(Voice, "_graph")
+    np.testing.assert_array_equal(voice.vocoder_half(1)(latents), uncached)

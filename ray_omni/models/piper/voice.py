@@ -3,16 +3,19 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.models.piper.optimised import optimised
 from ray_omni.pipeline.errors import ConfigError
 
 FRAME_SAMPLES = 256
 HUB = "rhasspy/piper-voices"
+_NOISES = ("duration_noise", "latent_noise")
 
 
 def names_voices(model: str) -> bool:
@@ -46,13 +49,20 @@ class Voice:
 
     def talker_half(self, threads: int) -> "Half":
         """Takes `input`, `input_lengths`, `scales`, `duration_noise` and `latent_noise`. Gives (1, channels, time)."""
-        model, latents = self._graph()
-        noises = _expose_noise(model.graph)
-        return Half(model, ["input", "input_lengths", "scales", *noises], latents, threads)
+
+        def cut() -> bytes:
+            model, latents = self._graph()
+            _expose_noise(model.graph)
+            return _extract(model, ["input", "input_lengths", "scales", *_NOISES], latents)
+
+        return Half(self.file(".onnx"), "talker", cut, threads)
 
     def vocoder_half(self, threads: int) -> "Half":
-        model, latents = self._graph()
-        return Half(model, [latents], "output", threads)
+        def cut() -> bytes:
+            model, latents = self._graph()
+            return _extract(model, [latents], "output")
+
+        return Half(self.file(".onnx"), "vocoder", cut, threads)
 
     def _graph(self) -> tuple[Any, str]:
         import onnx
@@ -85,34 +95,38 @@ class Voice:
 
 
 class Half:
-    def __init__(self, model: Any, inputs: list[str], output: str, threads: int) -> None:
-        from onnx.utils import Extractor
-
+    def __init__(self, source: Path, part: str, cut: Callable[[], bytes], threads: int) -> None:
         runtime = load_onnxruntime()
         options = runtime.SessionOptions()
         options.intra_op_num_threads = threads
         # The other stages need the cores between calls.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        has_speakers = any(given.name == "sid" for given in model.graph.input)
-        self._inputs = inputs
-        self._speaker = {"sid": np.zeros(1, np.int64)} if has_speakers else {}
-        part = Extractor(model).extract_model([*inputs, *self._speaker], [output])
-        self._session = runtime.InferenceSession(part.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        with optimised(runtime, source, part, cut) as path:
+            self._session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        names = [given.name for given in self._session.get_inputs()]
+        self._inputs = [name for name in names if name != "sid"]
+        self._speaker = {"sid": np.zeros(1, np.int64)} if "sid" in names else {}
         self.output_shape = self._session.get_outputs()[0].shape
 
     def __call__(self, *inputs: np.ndarray) -> np.ndarray:
         return self._session.run(None, dict(zip(self._inputs, inputs, strict=True)) | self._speaker)[0]
 
 
-def _expose_noise(graph: Any) -> list[str]:
+def _extract(model: Any, inputs: list[str], output: str) -> bytes:
+    from onnx.utils import Extractor
+
+    speaker = [given.name for given in model.graph.input if given.name == "sid"]
+    return Extractor(model).extract_model([*inputs, *speaker], [output]).SerializeToString()
+
+
+def _expose_noise(graph: Any) -> None:
     """Make the graph's two random draws inputs, so that a seed can fix them.
 
     How many frames there will be is not known beforehand, so an input of any length is repeated to fit.
     """
     from onnx import TensorProto, helper
 
-    names = ["duration_noise", "latent_noise"]
-    unnamed, nodes = iter(names), []
+    unnamed, nodes = iter(_NOISES), []
     for node in graph.node:
         if node.op_type != "RandomNormalLike":
             nodes.append(node)
@@ -131,4 +145,3 @@ def _expose_noise(graph: Any) -> list[str]:
         ]
     del graph.node[:]
     graph.node.extend(nodes)
-    return names
