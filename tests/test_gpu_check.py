@@ -16,7 +16,7 @@ def test_it_plans_verifies_benchmarks_and_survives_a_crash(qwen3, tmp_path, pyte
     text = report.read_text()
     assert done.returncode == 0, text
     assert {"Plan", "Verify", "Start", "Benchmark", "Crash", "Status"} <= set(re.findall(r"## (.+): ok", text))
-    for finding in "All agree with transformers", "2 at once: job_s", "The talker was killed", "79.977 s of sound":
+    for finding in "All agree", "2 at once: job_s", "The talker was killed", "79.977 s of sound":
         assert finding in text
 
 

@@ -54,5 +54,7 @@ def local_args(options: argparse.Namespace) -> dict[str, Any]:
     args = serve_args(options.words)
     if isinstance(args.get("model"), str):
         args["model"] = os.path.expanduser(args["model"])
+    # transformers warns of the published configs, which is nothing that a user can act on.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     stay_local(keep_home=True)
     return args

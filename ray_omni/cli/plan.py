@@ -18,7 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     args = local_args(options)
-    import transformers
     from rich.console import Console
 
     from ray_omni.cluster.plan_table import plan_table
@@ -26,7 +25,6 @@ def run(options: argparse.Namespace) -> None:
     from ray_omni.config import parse_config
     from ray_omni.models import open_family
 
-    transformers.logging.set_verbosity_error()
     config = parse_config(args)
     family = open_family(config)
     cards = options.gpu_memory
