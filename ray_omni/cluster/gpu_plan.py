@@ -55,7 +55,9 @@ class GpuPlan:
             options = {"label_selector": _none_of(barred), "fallback_strategy": [{"label_selector": _none_of(unfit)}]}
         mixed = sorted({seat.node for seat in seats if seat.node.is_mixed}, key=lambda node: node.id)
         if cards := {n.id: [[card.id for card in s.cards] for s in seats if s.node is n] for n in mixed}:
-            options["runtime_env"] = {"env_vars": {CARDS_VARIABLE: json.dumps(cards)}}
+            # Otherwise an import that asks whether there is a GPU would start CUDA on Ray's choice of card.
+            variables = {CARDS_VARIABLE: json.dumps(cards), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+            options["runtime_env"] = {"env_vars": variables}
         return options
 
 

@@ -38,7 +38,6 @@ def restarted(old, new):
         ({"dtype": "bfloat16"}, QWEN),
         ({"flow.tokens_ahead": 9}, QWEN),
     ],
-    ids=str,
 )
 def test_a_key_restarts_those_that_read_it(qwen3, change, expected):
     args = {"stages.talker.prefill.replicas": 2}
