@@ -62,7 +62,7 @@ def draw(model, rng):
             return [value(schema["items"]) for _ in range(rng.randint(1, 2))]
         if schema.get("type") == "object":
             fields, needed = schema.get("properties", {}), [*schema.get("required", ()), "content"]
-            drawn = {key: value(sub, key) for key, sub in fields.items() if key in needed or rng.random() < 0.25}
+            drawn = {key: value(sub, key) for key, sub in fields.items() if key in needed or rng.random() < 0.18}
             if isinstance(kind := drawn.get("type"), str) and kind in fields:  # A content part's payload.
                 drawn[kind] = value(fields[kind], kind)
             return drawn

@@ -11,10 +11,16 @@ from ray_omni.pipeline.connector import InlineConnector
 from ray_omni.pipeline.errors import HandoffError
 from ray_omni.pipeline.protocol.messages import Chunk
 from ray_omni.stages.streams import ANSWER_HIDDEN_STATES, PROMPT_HIDDEN_STATES, SPEECH_TEXT
+from tests.support import samples
 from tests.support.equality import assert_equal, assert_matches_reference
 from tests.support.reference import reference_for
 from tests.support.rig import Rig, edited_copy
-from tests.support.samples import endless, greedy
+from tests.support.samples import endless
+
+
+def greedy(prompt="Name a river.", **options):
+    """Neither tiny model repeats a token early in its answer to this, so any of them can be the stop token."""
+    return samples.greedy(prompt, **options)
 
 
 async def spoken(folder, request):

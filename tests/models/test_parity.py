@@ -93,7 +93,7 @@ async def test_forced_text_is_spoken_as_if_the_thinker_had_written_it(qwen):
     )
     reply = await rig.one(request)
     assert reply.text == request.say
-    written = greedy(rig.family.reading_messages(request.say), len(reply.token_ids), 20)
+    written = greedy(rig.family.speaking_messages(rig.family.reading_messages(request.say)), len(reply.token_ids), 20)
     # The reference would read the control token as one, so it is given the prompt that we made.
     prompt = torch.tensor([rig.family.chat.prompt(written.messages)])
     inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}

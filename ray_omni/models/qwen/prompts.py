@@ -45,9 +45,10 @@ class PromptWriter:
         self._sound_marks = tokenizer.convert_tokens_to_ids([tokenizer.audio_bos_token, tokenizer.audio_eos_token])
 
     def write(self, messages: Sequence[Message], request: Request | None = None) -> Prompt:
+        """`messages` are the request's own, and any text that the family adds. An error counts only the first."""
         media = [
             (f"messages[{m}].content[{p}]", part)
-            for m, message in enumerate(messages)
+            for m, message in enumerate(request.messages if request else messages)
             for p, part in enumerate(message.parts)
             if not isinstance(part, str)
         ]
