@@ -1,18 +1,25 @@
 """This machine's GPUs: how large they are, and the one that a replica is to use."""
 
+from __future__ import annotations
+
 import json
 import os
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-import torch
 from filelock import FileLock, Timeout
 
 from ray_omni.engines.footprint import GIB
 from ray_omni.pipeline.errors import ConfigError
-from ray_omni.pipeline.settings import Pool
+
+# Each use of torch imports it, so that a node with pretended GPUs answers at once.
+if TYPE_CHECKING:
+    import torch
+
+    from ray_omni.pipeline.settings import Pool
 
 #: The GiB of each card of a node whose GPUs exist in name only, with commas between. Its stages run on the CPU.
 PRETEND_VARIABLE = "RAY_OMNI_PRETEND_GPUS"
@@ -27,6 +34,8 @@ def local_cards() -> dict[str, int]:
     """Bytes, by id in CUDA_VISIBLE_DEVICES."""
     if pretended := os.environ.get(PRETEND_VARIABLE):
         return {str(n): int(float(size) * GIB) for n, size in enumerate(pretended.split(","))}
+    import torch
+
     if gpu_fault():
         return {}
     numbers = range(torch.accelerator.device_count())
@@ -34,6 +43,10 @@ def local_cards() -> dict[str, int]:
         return {str(n): torch.accelerator.get_memory_info(n)[1] for n in numbers}
     ids = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, numbers))).split(",")
     return {ids[n].strip(): torch.cuda.get_device_properties(n).total_memory for n in numbers}
+
+
+def cards_and_fault() -> tuple[dict[str, int], str | None]:
+    return (cards := local_cards()), None if cards else gpu_fault()
 
 
 def claim_cards(node: str, deployment: str) -> None:
@@ -55,6 +68,8 @@ def claim_cards(node: str, deployment: str) -> None:
 
 def choose_device(pool: Pool, key: str) -> torch.device:
     """Ray shows a replica only its own devices."""
+    import torch
+
     if os.environ.get(PRETEND_VARIABLE) or not (pool.gpus or pool.resources):
         return torch.device("cpu")
     accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -65,6 +80,8 @@ def choose_device(pool: Pool, key: str) -> torch.device:
 
 def gpu_fault() -> str | None:
     """The likely reason why torch cannot run on this machine's GPU."""
+    import torch
+
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator and (accelerator.type != "cuda" or torch.version.hip):
         return None

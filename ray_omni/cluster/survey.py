@@ -5,16 +5,17 @@ import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
 
 import click
 import ray
+from ray.core.generated.gcs_pb2 import ActorTableData
 from ray.exceptions import RaySystemError
+from ray.serve._private.common import ReplicaID
 from ray.serve.context import _get_global_client
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ray_omni.cluster.devices import gpu_fault, local_cards
+from ray_omni.cluster.devices import cards_and_fault, local_cards
 from ray_omni.cluster.nodes import Node
 
 #: By node.
@@ -69,7 +70,7 @@ class Survey:
     def __init__(self, reads_cards: bool) -> None:
         client = _get_global_client(raise_if_no_controller_running=False)
         applications = client.get_serve_details()["applications"] if client else {}
-        self._held = {name: _holdings(application) for name, application in applications.items()}
+        self._held = _holdings()
         self._totals = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
         with_gpus = [node for node, totals in self._totals.items() if totals.get("GPU")]
         found = _read_gpus(with_gpus if reads_cards else [])
@@ -117,23 +118,20 @@ class Survey:
         return ray._private.state.available_resources_per_node() if is_busy else free
 
 
-def _holdings(application: dict[str, Any]) -> _Holdings:
-    held: _Holdings = defaultdict(Counter)
-    for deployment in application["deployments"].values():
-        options = deployment.get("deployment_config", {}).get("ray_actor_options") or {}
-        asked = {"CPU": options.get("num_cpus") or 0, "GPU": options.get("num_gpus") or 0}
-        for replica in deployment["replicas"]:
-            # One that is waiting for room has no node yet.
-            held[replica.get("node_id")].update(asked | (options.get("resources") or {}))
+def _holdings() -> dict[str, _Holdings]:
+    """By application, from Ray's own table, since Serve lists no replica of one that is being built again."""
+    held: dict[str, _Holdings] = defaultdict(lambda: defaultdict(Counter))
+    with suppress(RaySystemError):  # Through Ray Client.
+        table = ray._private.state.state._connect_and_get_accessor().get_actor_table(None, "ALIVE")
+        for actor in map(ActorTableData.FromString, table):
+            if ReplicaID.is_full_id_str(actor.name):
+                application = ReplicaID.from_full_id_str(actor.name).deployment_id.app_name
+                held[application][actor.address.node_id.hex()].update(dict(actor.required_resources))
     return held
 
 
 def _read_gpus(nodes: list[str]) -> dict[str, tuple[dict[str, int], str | None]]:
     # A worker that has started CUDA could not be shown other devices later, so it ends after one call.
-    read = ray.remote(num_cpus=0, max_calls=1)(_cards_and_fault)
+    read = ray.remote(num_cpus=0, max_calls=1)(cards_and_fault)
     calls = [read.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, False)).remote() for node in nodes]
     return dict(zip(nodes, ray.get(calls), strict=True))
-
-
-def _cards_and_fault() -> tuple[dict[str, int], str | None]:
-    return (cards := local_cards()), None if cards else gpu_fault()

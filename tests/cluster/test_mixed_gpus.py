@@ -52,7 +52,7 @@ def test_replicas_land_where_the_plan_says_and_leave_no_room_for_another_applica
     controller = _get_global_client()
     controller.deploy_apps(ServeDeploySchema.model_validate({"applications": [second]}))
     try:
-        wait_until(lambda: controller.get_serve_details()["applications"]["second"]["status"] == "DEPLOY_FAILED", 120)
+        wait_until(lambda: controller.get_serve_details()["applications"]["second"]["status"] == "DEPLOY_FAILED")
         assert "Other work holds" in controller.get_serve_details()["applications"]["second"]["message"]
     finally:
         controller.delete_apps(["second"])
