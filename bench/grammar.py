@@ -34,12 +34,16 @@ def _free(question: str) -> dict[str, Any]:
     return body | {"messages": [{"role": "system", "content": schema_instructions(_PEOPLE)}, *body["messages"]]}
 
 
-def _is_valid(url: str, seed: int) -> bool:
+def _outcome(url: str, seed: int) -> str:
     schema = SCHEMAS[seed % len(SCHEMAS)]
     body = {"messages": [{"role": "user", "content": load.question(seed)}], "seed": seed, "temperature": 1}
-    reply = httpx.post(f"{url}/v1/chat/completions", json=body | _format(schema), timeout=300).json()
+    # A small model may nest a recursive schema for ever.
+    body |= _format(schema) | {"max_tokens": 256}
+    (choice,) = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=300).json()["choices"]
+    if choice["finish_reason"] == "length":
+        return "cut_short"
     validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
-    return validator.is_valid(json.loads(reply["choices"][0]["message"]["content"]))
+    return "valid" if validator.is_valid(json.loads(choice["message"]["content"])) else "invalid"
 
 
 def grammar(setup: Setup) -> Iterator[Comparison]:
@@ -54,7 +58,6 @@ def grammar(setup: Setup) -> Iterator[Comparison]:
                     side.rounds += [medians(run)] * bool(round_)
             yield Comparison(f"CPU default, text, {count} at once", sides[0][0], sides[1][0])
         with ThreadPoolExecutor(16) as clients:
-            valid = sum(clients.map(lambda seed: _is_valid(server.url, seed), range(_SAMPLES)))
-        yield Comparison(
-            f"Valid answers of {_SAMPLES}, over {len(SCHEMAS)} schemas", Side("ray_omni", [{"valid": valid}]), None
-        )
+            outcomes = list(clients.map(lambda seed: _outcome(server.url, seed), range(_SAMPLES)))
+        counts: dict[str, float] = {name: outcomes.count(name) for name in ("valid", "invalid", "cut_short")}
+        yield Comparison(f"{_SAMPLES} answers, over {len(SCHEMAS)} schemas", Side("ray_omni", [counts]), None)

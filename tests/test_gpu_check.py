@@ -18,6 +18,8 @@ def test_it_plans_verifies_benchmarks_and_survives_a_crash(qwen3, tmp_path, pyte
     assert {"Plan", "Verify", "Start", "Benchmark", "Crash", "Status"} <= set(re.findall(r"## (.+): ok", text))
     for finding in "All agree", "2 at once: job_s", "The talker was killed", "79.977 s of sound":
         assert finding in text
+    prompts, parts = ("text", "turns", "audio", "image", "video"), ("thinker", "talker", "predictor", "vocoder")
+    assert re.findall(r"^(\w+) +(\w+) +ok ", text, re.M) == [(prompt, part) for prompt in prompts for part in parts]
 
 
 def test_a_step_that_fails_is_reported_and_the_rest_still_run(tmp_path, monkeypatch):

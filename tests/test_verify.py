@@ -1,4 +1,7 @@
-"""`ray-omni verify` passes what is right, and finds the stage in which a fault is planted."""
+"""`ray-omni verify` passes what is right, and finds the stage in which a fault is planted.
+
+tests/test_gpu_check.py runs the command on Qwen3-Omni.
+"""
 
 import pytest
 
@@ -10,14 +13,6 @@ from ray_omni.verify import verify
 from tests.support.hearing import CPU_DEFAULT
 
 pytestmark = pytest.mark.slow
-
-
-def test_qwen3_agrees_in_every_part(qwen3, capsys):
-    cli.main(["verify", str(qwen3)])
-    *lines, verdict = capsys.readouterr().out.splitlines()
-    prompts, parts = ("text", "turns", "audio", "image", "video"), ("thinker", "talker", "predictor", "vocoder")
-    assert [line.split()[:3] for line in lines] == [[prompt, part, "ok"] for prompt in prompts for part in parts]
-    assert verdict.startswith("All agree")
 
 
 def test_qwen25_agrees_in_bfloat16_by_its_logits(qwen25, monkeypatch):

@@ -1,8 +1,8 @@
 """The plan on a real cluster of several nodes, whose GPUs exist in name only."""
 
+import click
 import pytest
-from ray.serve.context import _get_global_client
-from ray.serve.schema import ServeDeploySchema
+from ray.serve import scripts
 
 from ray_omni import Message, Request
 from ray_omni.app import build
@@ -10,7 +10,6 @@ from ray_omni.cluster.planner import plan_on_cluster
 from ray_omni.config import parse_config
 from ray_omni.models import open_family
 from ray_omni.pipeline.errors import ConfigError
-from tests.support.cluster import wait_until
 from tests.support.toy import assert_woven
 
 pytestmark = pytest.mark.slow
@@ -46,13 +45,11 @@ def test_replicas_land_where_the_plan_says_and_leave_no_room_for_another_applica
     with pytest.raises(ConfigError, match="Other work holds"):
         build({"model": str(toy), "stages": {"shouter": {"gibibytes": 90}}})
 
-    # From a config file, Serve builds it under a name that we can see.
-    args = {"model": "openai/whisper-base", "stages": {"listener": {"gpus": 0.5}}}
-    second = {"name": "second", "route_prefix": "/second", "import_path": "ray_omni.app:build", "args": args}
-    controller = _get_global_client()
-    controller.deploy_apps(ServeDeploySchema.model_validate({"applications": [second]}))
-    try:
-        wait_until(lambda: controller.get_serve_details()["applications"]["second"]["status"] == "DEPLOY_FAILED")
-        assert "Other work holds" in controller.get_serve_details()["applications"]["second"]["message"]
-    finally:
-        controller.delete_apps(["second"])
+    # `serve run` tells the application's name, so there is no doubt.
+    with click.Context(scripts.run) as command:
+        command.params = {"config_or_import_path": "ray_omni.app:build", "name": "omni"}
+        caplog.clear()
+        assert planned(STAGES) == plan and not caplog.text
+        command.params["name"] = "second"
+        with pytest.raises(ConfigError, match="Other work holds"):
+            planned(STAGES)
