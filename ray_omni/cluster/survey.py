@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import click
 import ray
-from ray.core.generated.gcs_pb2 import ActorTableData
+from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
 from ray.exceptions import RaySystemError
 from ray.serve._private.common import ReplicaID
 from ray.serve.context import _get_global_client
