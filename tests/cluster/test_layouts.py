@@ -5,6 +5,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 import httpx
 import openai
@@ -151,6 +152,26 @@ class TestTalkerSplit:
             service.ask_through(cluster.undeploy, [endless(tokens=20, frames=30_000)])
 
 
+def replicas_on_worker(service, cluster):
+    replicas = [replica for stage in service.status()["stages"].values() for replica in stage["replicas"]]
+    return [replica for replica in replicas if replica["node"] == cluster.worker.node_id]
+
+
+def ask_through_loss_of_worker(service, cluster, lose, requests):
+    """Two ingresses may by chance send every lease to the head. Then nothing is lost, and they are asked again."""
+    lost = []
+
+    def lose_if_busy():
+        if any(replica["leases"] for replica in replicas_on_worker(service, cluster)):
+            lost.append(lose())
+
+    for _ in range(8):
+        replies = service.ask_through(lose_if_busy, requests)
+        if lost:
+            return replies
+    pytest.fail("No lease went to the worker.")
+
+
 class TestTwoOfEverything:
     @pytest.fixture(scope="class")
     @classmethod
@@ -181,21 +202,17 @@ class TestTwoOfEverything:
         assert service.total("thinker", "cached_tokens") - before == 12 * 208
 
     def test_a_silent_nodes_streams_move_and_it_serves_again_once_it_answers(self, service, cluster, qwen3):
-        def on_worker():
-            replicas = [replica for stage in service.status()["stages"].values() for replica in stage["replicas"]]
-            return [replica for replica in replicas if replica["node"] == cluster.worker.node_id]
-
+        on_worker = partial(replicas_on_worker, service, cluster)
         assert len(on_worker()) == 3
         processes, requests = cluster.worker_processes(), [endless("text", 20, 900)] * 2
         assert {replica["pid"] for replica in on_worker()} < {process.pid for process in processes}
 
         def freeze():
-            assert any(replica["leases"] for replica in on_worker())
             for process in processes:
                 process.suspend()
 
         try:
-            replies = service.ask_through(freeze, requests)
+            replies = ask_through_loss_of_worker(service, cluster, freeze, requests)
             with ThreadPoolExecutor(6) as threads:
                 assert all(reply.audio for reply in threads.map(ask, [service.url] * 6, [greedy()] * 6))
             assert all(node["Alive"] for node in ray.nodes() if node["NodeID"] == cluster.worker.node_id)
@@ -224,10 +241,5 @@ class TestTwoOfEverything:
 
     def test_losing_a_node_changes_nothing(self, service, cluster, qwen3):
         requests = [endless(prompt, 1800, 1400, make) for prompt in ("text", "turns") for make in (greedy, seeded)]
-
-        def lose_node():
-            replicas = [replica for stage in service.status()["stages"].values() for replica in stage["replicas"]]
-            assert any(replica["leases"] for replica in replicas if replica["node"] == cluster.worker.node_id)
-            cluster.remove_worker()
-
-        assert_as_in_process(qwen3, requests, service.ask_through(lose_node, requests))
+        replies = ask_through_loss_of_worker(service, cluster, cluster.remove_worker, requests)
+        assert_as_in_process(qwen3, requests, replies)
