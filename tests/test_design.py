@@ -35,6 +35,12 @@ def test_no_two_types_share_a_name():
     assert len(names) > 150 and not [name for name, count in Counter(n.lstrip("_") for n in names).items() if count > 1]
 
 
+def test_nothing_is_keyed_by_a_hash_that_differs_between_processes():
+    """The tests' replicas are forks of one process, so they would agree on it."""
+    calls = [node.func for tree in TREES for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    assert "hash" not in {call.id for call in calls if isinstance(call, ast.Name)}
+
+
 def test_every_library_that_is_imported_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]

@@ -4,6 +4,9 @@ import os
 import re
 import signal
 import socket
+import subprocess
+import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +16,10 @@ from unittest import mock
 import httpx
 import psutil
 import ray
+import torch
 from ray import serve
 from ray._private.internal_api import memory_summary
+from ray._private.state import actors
 from ray.cluster_utils import Cluster
 from ray.serve.context import _get_global_client
 
@@ -22,6 +27,7 @@ from ray_omni.app import build
 from ray_omni.client import Client
 from ray_omni.cluster.devices import PRETEND_VARIABLE
 from ray_omni.launcher import APP_NAME, start_cluster
+from tests.support.startup import fork_server
 from tests.support.wire import ask
 
 ROOT = Path(__file__).parents[2]
@@ -103,29 +109,47 @@ class Service:
         return settled and self.http.get("/health").status_code == 200
 
 
+def start_fork_server(path):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(path)
+        listener.listen()
+        command = [sys.executable, fork_server.__file__, str(listener.fileno())]
+        as_in_a_worker = os.environ | {"RAY_RAYLET_PID": "", "OMP_NUM_THREADS": "1"}
+        return subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], env=as_in_a_worker)
+
+
 class SharedCluster:
     def __init__(self):
         # Workers import test connectors and the like from here.
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        self._forks, self._environment = None, {}
+        # A fork is not safe elsewhere, nor once CUDA has been looked for and found.
+        if sys.platform == "linux" and not torch.cuda.is_available():
+            self._folder = tempfile.TemporaryDirectory()
+            self._environment = {fork_server.VARIABLE: f"{self._folder.name}/socket"}
+            self._forks = start_fork_server(*self._environment.values())
         # By default Ray takes half a minute to give a node up.
         patience = {"health_check_period_ms": 1000, "health_check_initial_delay_ms": 0}
         self.port, self.metrics_port = free_port(), free_port()
         head = HEAD | {"_system_config": patience, "include_dashboard": False, "metrics_export_port": self.metrics_port}
-        self.nodes = Cluster(initialize_head=True, head_node_args=head | {"object_store_memory": 1 << 29})
+        with mock.patch.dict(os.environ, self._environment):
+            self.nodes = Cluster(initialize_head=True, head_node_args=head | {"object_store_memory": 1 << 29})
         start_cluster("127.0.0.1", self.port, address=self.nodes.address)
         self._args = self._service = self.worker = None
 
     def add_worker(self, cards=None, **options):
         options = options or WORKER
         sizes = ",".join(map(str, cards or [15] * options.get("num_gpus", 0)))
-        with mock.patch.dict(os.environ, {PRETEND_VARIABLE: sizes}):
+        with mock.patch.dict(os.environ, {PRETEND_VARIABLE: sizes}, **self._environment):
             self.worker = self.nodes.add_node(**options, object_store_memory=1 << 28)
         return self.worker
 
     def worker_processes(self):
         (started,) = self.worker.all_processes["raylet"]
         raylet = psutil.Process(started.process.pid)
-        return [raylet, *raylet.children(recursive=True)]
+        alive = actors(actor_state_name="ALIVE").values()
+        forks = [psutil.Process(actor["Pid"]) for actor in alive if actor["Address"]["NodeID"] == self.worker.node_id]
+        return [raylet, *raylet.children(recursive=True), *forks]
 
     def remove_worker(self, node=None):
         node = node or self.worker
@@ -152,3 +176,6 @@ class SharedCluster:
         serve.shutdown()
         ray.shutdown()
         self.nodes.shutdown()
+        if self._forks:
+            self._forks.communicate()
+            self._folder.cleanup()

@@ -11,9 +11,9 @@ import torch
 from ray_omni.pipeline.connector import InlineConnector, Parcel
 
 
-def failed_starts(raylet_pid):
-    """Each file in this folder fails the start of one replica on that node."""
-    return Path(gettempdir(), f"ray-omni-test-failed-starts-{raylet_pid}")
+def failed_starts(parent_pid):
+    """Each file in this folder fails the start of one replica that has this parent."""
+    return Path(gettempdir(), f"ray-omni-test-failed-starts-{parent_pid}")
 
 
 class Zipped:

@@ -1,6 +1,14 @@
 """Python runs this in every process that the tests start."""
 
 import gc
+import os
+import sys
 
 # By default a replica spends a quarter of its imports' time in collections that find nothing.
 gc.set_threshold(30_000)
+
+if "".join(sys.orig_argv[1:2]).endswith("default_worker.py"):
+    import fork_server
+
+    if path := os.environ.get(fork_server.VARIABLE):
+        fork_server.stand_in(path)
