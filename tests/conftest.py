@@ -26,6 +26,16 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent / "support/startup"), os.environ.get("PYTHONPATH")])
 )
 
+#: These start first, so that no process is left working alone at the end.
+_LONGEST_GROUPS = (
+    "ray",
+    "kernels.test_gpu_commands",
+    "vllm",
+    "models.test_parity",
+    "kernels.test_triton",
+    "tests.test_gpu_check",
+    "tests.test_verify",
+)
 _near_ties_by_worker = []
 
 
@@ -38,9 +48,9 @@ def pytest_configure():
             import_module("ray_omni.kernels.cuda")
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
-    """Under xdist, tests that share something costly stay in one process. Ray's take longest, so they start first."""
+    """Under xdist, tests that share something costly stay in one process."""
 
     def group(item):
         if {"cluster", "launcher"} & set(item.fixturenames) or item.get_closest_marker("ray"):
@@ -49,7 +59,10 @@ def pytest_collection_modifyitems(items):
 
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group(item)))
-    items.sort(key=lambda item: group(item) != "ray")
+    result = yield
+    ranks = {name: rank for rank, name in enumerate(_LONGEST_GROUPS)}
+    items.sort(key=lambda item: ranks.get(group(item), len(ranks)))
+    return result
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -75,6 +75,7 @@ async def test_sampling_is_taken_at_the_top_or_in_extra_params(api, service):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("format", ["wav", "flac", "mp3", "aac", "pcm"])
+@pytest.mark.slow
 async def test_speech_has_the_rate_that_was_asked_for(api, format, stream):
     for wanted in 8_000, 44_100:
         fields = {"response_format": format, "sample_rate": wanted, "stream": stream}

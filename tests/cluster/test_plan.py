@@ -40,6 +40,7 @@ def assert_spare(plan):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "deployments").glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_each_deployment_file_fits_the_cards_that_it_names(published, path):
     assert ServeDeploySchema.model_validate(yaml.safe_load(path.read_text())).http_options.host == "127.0.0.1"
     family = published(serve_args([str(path)]))
@@ -52,6 +53,7 @@ def test_each_deployment_file_fits_the_cards_that_it_names(published, path):
 
 
 @pytest.mark.parametrize("path", sorted((CHART / "values").glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_each_preset_of_the_chart_fits_the_cards_that_it_names(published, path):
     release, groups, nodes = Release(path.stem), yaml.safe_load(path.read_text()).get("groups", {}), []
     for name, kind in release.node_types().items():
@@ -75,6 +77,7 @@ def test_each_preset_of_the_chart_fits_the_cards_that_it_names(published, path):
         (LARGE, [22.0, 22.0], "100"),
     ],
 )
+@pytest.mark.slow
 def test_the_published_models_fit_with_no_other_key(published, model, sizes, cards):
     found = cards_of(plan_on_cards(published({"model": model}), sizes))
     assert "".join(found[name] for name in ("thinker", "talker", "vocoder")) == cards
@@ -90,6 +93,7 @@ def test_the_published_models_fit_with_no_other_key(published, model, sizes, car
         ({"model": SMALL, "stages.thinker.max_image_tokens": 10**5}, [22.0], "thinker needs"),
     ],
 )
+@pytest.mark.slow
 def test_a_model_that_cannot_fit_is_told_what_would_help(published, args, sizes, message):
     with pytest.raises(ConfigError, match=message):
         plan_on_cards(published(args), sizes)

@@ -26,6 +26,7 @@ def logits(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
+@pytest.mark.slow
 async def test_batch_mates_chunks_prefixes_preemptions_and_crashes_change_no_bit(qwen, logits, seed):
     choose, prompts = random.Random(seed), ["audio", "text", "text", *(f"{n} " + "why? " * 5 * n for n in range(4))]
     requests = [

@@ -55,10 +55,12 @@ def test_weights_are_the_loaders_to_the_byte(qwen):
 
 
 @pytest.mark.parametrize("kind", ["custom_voice", "voice_design", "base"])
+@pytest.mark.slow
 def test_qwen3_tts_weights_are_the_loaders_to_the_byte(qwen3_tts, kind):
     assert_weights_are_the_loaders(family_of(qwen3_tts(kind), dtype="bfloat16"))
 
 
+@pytest.mark.slow
 def test_a_cascades_weights_are_the_loaders_to_the_byte():
     assert_weights_are_the_loaders(family_of(CPU_DEFAULT, dtype="bfloat16"))
 
@@ -67,6 +69,7 @@ def test_a_cascades_weights_are_the_loaders_to_the_byte():
     ("name", "millions", "total"),
     [(QWEN3, [31_720, 3325, 216], 35_259_818_545), (LARGE, [8930, 1351, 449], None), (SMALL, [4700, 385, 449], None)],
 )
+@pytest.mark.slow
 def test_weights_match_the_published_parameter_counts(published, name, millions, total):
     family = published({"model": f"Qwen/{name}", "dtype": "float32"})
     text = family.config.thinker_config.text_config

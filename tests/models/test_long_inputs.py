@@ -150,6 +150,7 @@ async def test_a_recording_beyond_the_context_is_transcribed_in_windows(qwen, mo
     await rig.assert_empty()
 
 
+@pytest.mark.slow
 async def test_long_work_with_no_output_is_not_taken_for_a_stall(qwen3, monkeypatch):
     monkeypatch.setattr(stage, "HEARTBEAT_S", 0)
     rig = Rig(qwen3, flow={"stall_timeout_s": 1}, stages={"thinker": {"max_batch_tokens": 4}})

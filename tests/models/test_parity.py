@@ -49,6 +49,7 @@ async def test_another_voice(qwen):
     assert reply.codes != (await rig.one(greedy())).codes
 
 
+@pytest.mark.slow
 async def test_sampled_output_is_the_references_best_under_the_same_noise(qwen):
     reply = await Rig(qwen).one(seeded())
     assert_best_choices(qwen, seeded(), reply)
@@ -77,6 +78,7 @@ async def test_a_long_answer_does_not_drift(qwen):
     assert_matches_reference(qwen, request, reply)
 
 
+@pytest.mark.slow
 async def test_a_batch_gives_each_request_what_it_gets_alone(qwen):
     rig, requests = Rig(qwen, stages={"thinker": {"max_batch_tokens": 50}}), varied(16)
     together = await rig.run(*requests)

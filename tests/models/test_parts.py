@@ -54,6 +54,7 @@ def test_a_voice_is_given_by_name_by_file_or_as_the_whole_collection(tmp_path):
 
 
 @pytest.mark.parametrize("text", [TEXT, " a  b\n", "<|im_end|>é😀\x04東京", "e\u0301"])
+@pytest.mark.slow
 def test_a_text_split_into_tokens_joins_into_itself(qwen3, text):
     for chat in (family_of(CPU_DEFAULT).chat, family_of(qwen3).chat):
         tokens, pieces = zip(*chat.split(text), strict=True)

@@ -144,6 +144,7 @@ def test_a_quantised_thinker_goes_to_vllm_at_its_own_size(chat_model):
         ({}, {"stages.listener.model": "HuggingFaceTB/SmolLM2-135M-Instruct"}, "listener.model: .* not a Whisper"),
     ],
 )
+@pytest.mark.slow
 def test_a_model_that_no_replica_could_load_is_refused_as_the_application_is_built(chat_model, options, args, message):
     with pytest.raises(ConfigError, match=message):
         build({"model": chat_model(**options), **args})

@@ -85,6 +85,7 @@ async def test_a_half_written_call_resumes_exactly_after_a_crash(qwen3, split):
     assert [token for event in events[1:-1] for token in event.token_ids] == expected.token_ids
 
 
+@pytest.mark.slow
 async def test_a_grammar_resumes_exactly_after_preemption(qwen3, rig):
     requests = [held_to(SCHEMAS[4], seed) for seed in range(4)]
     expected = await rig.run(*requests)
@@ -105,6 +106,7 @@ async def test_a_grammar_resumes_exactly_after_preemption(qwen3, rig):
         pytest.param({"type": "array", "minItems": 10**9}, "too much time or memory", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 async def test_a_schema_that_cannot_be_used_is_refused_before_any_stage_sees_it(rig, schema, cause):
     rig.held = {"thinker"}
     (error,) = await rig.run(held_to(schema))

@@ -191,6 +191,7 @@ async def test_a_device_fault_breaks_the_stage_so_that_it_is_replaced(qwen3, poo
 
 
 @pytest.mark.parametrize("pool", ["thinker", "talker", "vocoder"])
+@pytest.mark.slow
 async def test_a_nan_is_its_requests_own_and_leaves_no_trace_in_the_cache(qwen3, pool):
     small = {"kv_cache_tokens": 160, "prefix_caching": False}
     rig = Rig(qwen3, stages={"thinker": small, "talker": small})
