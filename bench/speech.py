@@ -18,6 +18,8 @@ from tests.support.qwen3_tts import reading, write_qwen3_tts
 _FRAMES, _FRAME_SAMPLES, _RATE = 100, 1920, 24_000
 _SECONDS = _FRAMES * _FRAME_SAMPLES / _RATE
 _MANY = 16
+#: By how many read at once. One reading is over so soon that a few of them would mostly measure the machine's noise.
+_TIMES_THE_ROUNDS = {1: 5, _MANY: 1}
 
 
 def _package_seconds(model: Path, calls: Sequence[list[str]], threads: Sequence[int], frames: int) -> list[float]:
@@ -59,7 +61,10 @@ async def _speak_at_once(url: str, texts: list[str]) -> load.Run:
 def qwen3_tts(setup: Setup) -> Iterator[Comparison]:
     """A token here is a frame."""
     model = write_qwen3_tts(setup.folder / "qwen3_tts", "custom_voice")
-    asked = {count: [setup.questions(r, count, count) for r in range(setup.rounds)] for count in (1, _MANY)}
+    asked = {
+        count: [setup.questions(r, count, count) for r in range(times * setup.rounds)]
+        for count, times in _TIMES_THE_ROUNDS.items()
+    }
     # Before Ray starts, so that the baseline has the machine to itself.
     texts = [text for rounds in asked.values() for some in rounds for text in some]
     alone = dict(zip(texts, _by_package(model, [[text] for text in texts]), strict=True))
@@ -69,7 +74,7 @@ def qwen3_tts(setup: Setup) -> Iterator[Comparison]:
     ]
     with servers.ray_omni(model) as server:
         for count, rounds in asked.items():
-            asyncio.run(_speak_at_once(server.url, setup.questions(setup.rounds, count, count)))
+            asyncio.run(_speak_at_once(server.url, setup.questions(len(rounds), count, count)))
             ours = Side("ray_omni", [medians(asyncio.run(_speak_at_once(server.url, some))) for some in rounds])
             in_turn = [baselines.as_run([(alone[text], _SECONDS) for text in some], _FRAMES) for some in rounds]
             yield Comparison(f"Tiny Qwen3-TTS, {count} at once", ours, Side("qwen-tts", list(map(medians, in_turn))))
