@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 # Without bytecode files, every Ray worker starts several times slower.
 unexport PYTHONDONTWRITEBYTECODE
@@ -10,12 +10,11 @@ unexport PYTHONDONTWRITEBYTECODE
 serve: .venv/.voice
 	@exec $(BIN)/ray-omni serve deployments/cpu.yaml
 
-# One process more than two cores, since the tests on Ray spend much of their time waiting.
 test: .venv/.dev
-	$(PYTEST) --numprocesses 3 $(ARGS)
+	$(PYTEST) $(ARGS)
 
 quick: .venv/.dev
-	$(PYTEST) --numprocesses 2 -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
