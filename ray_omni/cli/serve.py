@@ -18,6 +18,8 @@ _RAY_VARIABLES = {
     # Serve warns of any replica that is slow to load.
     "RAY_DEDUP_LOGS_SKIP_REGEX": "Failed to get queue length",
     "RAY_SERVE_SLOW_STARTUP_WARNING_PERIOD_S": "3600",
+    # It also warns of a proxy that takes over 5 s to start, as one does on a busy machine.
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
     # Serve's controller calls a deprecated function of Ray's.
     "PYTHONWARNINGS": "ignore:This API is deprecated",
 }
