@@ -57,15 +57,22 @@ def spoken(folder, call):
 @pytest.mark.parametrize("library", ["pipecat", "livekit", "openai_agents"])
 def test_a_library_runs_a_tool_and_holds_three_turns_with_an_interruption(launcher, library, tmp_path):
     """Pipecat's agent is the example. The Agents SDK also reads a text aloud."""
-    report = hold_calls(library, f"{launcher.running().url}/v1", tmp_path)
-    assert not report["errors"], report
-    for call in "realtime", "pipeline":
-        events, heard, said = (report[call][key] for key in ("events", "heard", "said"))
-        assert events[:3] == ["tool", "sound", "played"], report
-        assert events[-4:] == ["sound", "interrupted", "sound", "played"], report
-        assert word_error_rate(" ".join(TURNS.values()), " ".join(heard)) < 0.15, report
-        # The answers are sampled, and one may be code or symbols, which no listener writes back as they were.
-        rates = (word_error_rate(text, words) for words in spoken(tmp_path, call) for text in filter(None, said))
-        assert any(rate < 0.3 for rate in rates), report
-    if library == "openai_agents":
-        assert word_error_rate(*report["reading"]["said"], *spoken(tmp_path, "reading")) < 0.3
+    unheard = {"realtime", "pipeline"}
+    # The answers are sampled, and all of a call's may be code or symbols, which no listener writes back as they were.
+    for attempt in range(3):
+        (folder := tmp_path / str(attempt)).mkdir()
+        report = hold_calls(library, f"{launcher.running().url}/v1", folder)
+        assert not report["errors"], report
+        for call in "realtime", "pipeline":
+            events, heard, said = (report[call][key] for key in ("events", "heard", "said"))
+            assert events[:3] == ["tool", "sound", "played"], report
+            assert events[-4:] == ["sound", "interrupted", "sound", "played"], report
+            assert word_error_rate(" ".join(TURNS.values()), " ".join(heard)) < 0.15, report
+            rates = (word_error_rate(text, words) for words in spoken(folder, call) for text in filter(None, said))
+            if any(rate < 0.3 for rate in rates):
+                unheard.discard(call)
+        if library == "openai_agents":
+            assert word_error_rate(*report["reading"]["said"], *spoken(folder, "reading")) < 0.3
+        if not unheard:
+            break
+    assert not unheard, report
