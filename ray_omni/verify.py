@@ -85,12 +85,12 @@ def verify(args: Mapping[str, Any], device_name: str | None = None) -> Iterator[
                 yield Finding(name, part, *_compare_choices(parts[part], logits.get(part, [])[:count], exact))
         if whole is not None and reply.audio:
             least = _FLOAT32_DECIBELS if dtype == torch.float32 else _ROUNDED_DECIBELS
-            yield Finding(name, "vocoder", *_compare_sound(reply.audio.samples, whole, least))
+            yield Finding(name, "vocoder", *_compare_sound(reply.audio, whole, least))
 
 
 def _follow(
     family: ChatFamily | Qwen3TtsFamily, device: torch.device, cases: list[tuple[Request, Reply]]
-) -> Iterator[tuple[list[Choice], np.ndarray | None]]:
+) -> Iterator[tuple[list[Choice], Audio | None]]:
     """The reference's choices along each reply, and its sound."""
     if isinstance(family, Qwen3TtsFamily):
         yield from qwen_tts.follow([(family.checkpoint, *case) for case in cases], str(device), family.dtype_on(device))
@@ -99,7 +99,7 @@ def _follow(
     for request, reply in cases:
         # transformers cannot speak an empty answer.
         choices = reference.follow(replace(request, speak=bool(reply.codes)), reply)
-        yield choices, reference.waveform(request, reply.codes) if reply.codes else None
+        yield choices, Audio(reference.waveform(request, reply.codes), SAMPLE_RATE) if reply.codes else None
 
 
 def _find_device(name: str | None) -> torch.device:
@@ -117,7 +117,8 @@ def _sweep(rate: int) -> Audio:
 def _readings(model: Qwen3Tts) -> dict[str, Request]:
     """Both ways of giving a text, and for a model that clones, both ways of giving a clip."""
     talker = Sampling(temperature=0, max_tokens=_READING_FRAMES, ignore_eos=True)
-    text = "Tell me about the sea, and then about the sky."
+    # Tokenizers differ in whether they cut a word at a capital letter.
+    text = "Tell me about the sea, and then about my iPhone."
     request = Request(say=text, speak=True, language="English", talker=talker, return_codes=True)
     if model.task_type == "Base":
         # A pure tone leaves most of the mel bands to rounding.
@@ -213,8 +214,10 @@ def _error(choice: Choice, ours: torch.Tensor | None) -> float:
     return float((choice.shortfall if ours is None else (ours[allowed] - theirs).std()) / theirs.std())
 
 
-def _compare_sound(ours: np.ndarray, whole: np.ndarray, least_decibels: float) -> tuple[bool, str]:
-    if len(ours) != len(whole):
-        return False, f"{len(ours)} samples, but a one-piece decode has {len(whole)}"
-    level = decibels(whole, ours)
+def _compare_sound(ours: Audio, whole: Audio, least_decibels: float) -> tuple[bool, str]:
+    if ours.sample_rate != whole.sample_rate:
+        return False, f"{ours.sample_rate} Hz, but the reference has {whole.sample_rate} Hz"
+    if len(ours.samples) != len(whole.samples):
+        return False, f"{len(ours.samples)} samples, but a one-piece decode has {len(whole.samples)}"
+    level = decibels(whole.samples, ours.samples)
     return level >= least_decibels, f"{level:.0f} dB from a one-piece decode"

@@ -11,6 +11,7 @@ import pytest
 from ray_omni import Audio, Message, Sampling
 from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.qwen3_tts import reference
+from ray_omni.models.qwen3_tts.prompts import TextReader
 from ray_omni.models.qwen3_tts.reference import follow
 from ray_omni.pipeline.errors import ConfigError, ContextOverflow
 from ray_omni.stages.reader import READING
@@ -19,7 +20,7 @@ from tests.support import equality
 from tests.support.chaos import Chaos
 from tests.support.equality import NEAR_TIE, WAVEFORM_TOLERANCE, assert_same
 from tests.support.hearing import CPU_DEFAULT
-from tests.support.qwen3_tts import KINDS, reading
+from tests.support.qwen3_tts import KINDS, reading, write_qwen3_tts
 from tests.support.rig import Rig, family_of
 from tests.support.samples import clip
 
@@ -86,12 +87,24 @@ def alone(qwen3_tts):
 
 
 @pytest.fixture(scope="module")
-def by_package(qwen3_tts, alone):
+def unusual(tmp_path_factory):
+    """A checkpoint that relies on its makers' defaults, a request with a capital inside a word, and the reply."""
+    folder = write_qwen3_tts(tmp_path_factory.mktemp("unusual"), "base", unusual=True)
+    request = reading("My iPhone rings.", 8, ref_audio=voice(0), ref_text="An iPhone.")
+
+    async def read():
+        return await Rig(folder).one(request)
+
+    return Checkpoint(str(folder)), request, asyncio.run(read())
+
+
+@pytest.fixture(scope="module")
+def by_package(qwen3_tts, alone, unusual):
     """The package along each reply, and along each type's first without the comma in its text.
 
     It is slow to start, so these join the one run that `verify` makes.
     """
-    cases = {}
+    cases = {"unusual": unusual}
     for kind in KINDS:
         checkpoint, replies = Checkpoint(str(qwen3_tts(kind))), alone[kind]
         cases |= {(kind, n): (checkpoint, request, replies[n]) for n, request in enumerate(REQUESTS[kind])}
@@ -123,10 +136,19 @@ def test_codes_and_sound_are_those_of_the_package(kind, alone, by_package):
         worst = max(choice.shortfall for choice in choices)
         assert worst <= NEAR_TIE, number
         equality.near_ties += [reply] * (worst > 0)
-        assert sound.std() > 0.02 and len(sound) == 1920 * len(reply.codes)
-        np.testing.assert_allclose(reply.audio.samples, sound, rtol=0, atol=WAVEFORM_TOLERANCE)
+        assert sound.samples.std() > 0.02 and len(sound.samples) == 1920 * len(reply.codes)
+        np.testing.assert_allclose(reply.audio.samples, sound.samples, rtol=0, atol=WAVEFORM_TOLERANCE)
     assert len({str(reply.codes[:4]) for reply in alone[kind]}) == (7 if kind == "custom_voice" else 8)
     assert {reply.finish_reason for reply in alone[kind]} == {"stop", "length"}
+
+
+def test_a_checkpoint_with_missing_keys_and_another_rate_speaks_as_in_the_package(unusual, by_package):
+    checkpoint, _, reply = unusual
+    choices, sound = by_package["unusual"]
+    assert len(TextReader(checkpoint).tokenize("iPho")) == 1
+    assert max(choice.shortfall for choice in choices) <= NEAR_TIE
+    assert reply.audio.sample_rate == sound.sample_rate == 16_000
+    np.testing.assert_allclose(reply.audio.samples, sound.samples, rtol=0, atol=WAVEFORM_TOLERANCE)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -14,6 +14,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from ray_omni import Request, Sampling
 from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.qwen3_tts.codec import bundle, decoder_modules
+from ray_omni.models.qwen3_tts.config import model_config
 from ray_omni.models.qwen3_tts.encoder import mimi_modules, speaker_modules
 from ray_omni.models.qwen3_tts.talker import talker_modules
 from tests.support.checkpoints import ATTENTION, fill, sizes
@@ -26,8 +27,8 @@ _WORDS = ("user", "assistant", "Ġthe", "ello", "ing", ".Ċ", "ĠĠ", "ä½łå�
 _MARKS = {"im_start": "<|im_start|>", "im_end": "<|im_end|>", "tts_pad": "<p>", "tts_bos": "<b>", "tts_eos": "<e>"}
 
 
-def write_tokenizer(folder):
-    merges = [(word[:n], word[n]) for word in _WORDS for n in range(1, len(word))]
+def write_tokenizer(folder, words=_WORDS):
+    merges = [(word[:n], word[n]) for word in words for n in range(1, len(word))]
     controls = ["<|endoftext|>", *_MARKS.values()]
     ids = {piece: n for n, piece in enumerate([*sorted(ByteLevel.alphabet()), *map("".join, merges), *controls])}
     added = {ids[token]: {"content": token, "special": True} for token in controls}
@@ -67,9 +68,30 @@ def write_configs(folder, kind, *, tiny=True):
     return folder
 
 
+def make_unusual(folder):
+    """Leave out keys that have defaults, and give others values that no published checkpoint has."""
+    config = json.loads((folder / "config.json").read_text())
+    talker = config["talker_config"]
+    for key in ("head_dim", "rope_theta", "rms_norm_eps", "max_position_embeddings", "vocab_size", "text_hidden_size"):
+        del talker[key]
+    for key in ("head_dim", "rope_theta", "vocab_size"):
+        del talker["code_predictor_config"][key]
+    talker |= {"use_sliding_window": True, "sliding_window": 12}
+    talker["code_predictor_config"] |= {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+    # The new word has as many merges as the one that it replaces, so the control tokens keep their ids.
+    ids = write_tokenizer(folder, [word.replace("ello", "iPho") for word in _WORDS])
+    # transformers changes how words are split only for a vocabulary of a real size.
+    _write(folder / "vocab.json", ids | {f"unused{n}": n for n in range(len(ids), 100_100)})
+    _write(folder / "config.json", config)
+
+    codec = json.loads((folder / "speech_tokenizer/config.json").read_text())
+    del codec["encoder_valid_num_quantizers"]
+    _write(folder / "speech_tokenizer/config.json", codec | {"output_sample_rate": 16_000})
+
+
 def stored_modules(checkpoint):
     """What the checkpoint's two weight files hold: the model, and the codec."""
-    config = checkpoint.json("config.json")
+    config = model_config(checkpoint)
     model = bundle(talker=talker_modules(config))
     if config["tts_model_type"] == "base":
         model.speaker_encoder = speaker_modules(checkpoint)
@@ -77,9 +99,13 @@ def stored_modules(checkpoint):
 
 
 @torch.no_grad()
-def write_qwen3_tts(folder: Path, kind: str) -> Path:
+def write_qwen3_tts(folder: Path, kind: str, *, unusual: bool = False) -> Path:
     """Parity shows that the names are right: the makers' package would give a weight that it missed another value."""
-    (model, codec), random = stored_modules(Checkpoint(str(write_configs(folder, kind)))), torch.Generator()
+    write_configs(folder, kind)
+    if unusual:
+        make_unusual(folder)
+    model, codec = stored_modules(Checkpoint(str(folder)))
+    random = torch.Generator()
     fill(model)
     fill(codec)
     model.talker.codec_head.weight[STOP_CODE] *= 3  # So that speech ends by itself, after some tens of frames.

@@ -8,8 +8,8 @@ from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeli
 from transformers.models.qwen3_omni_moe.configuration_qwen3_omni_moe import Qwen3OmniMoeCode2WavConfig
 
 from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.qwen.speech import SAMPLE_RATE
 from ray_omni.models.qwen3_omni.code2wav import Code2Wav, Code2WavParts
+from ray_omni.models.qwen3_tts.config import codec_config, codec_of
 from ray_omni.models.replica import Replica
 from ray_omni.stages.vocoder import VocoderStage
 
@@ -22,12 +22,8 @@ def bundle(**members: nn.Module | nn.Parameter) -> Any:
     return module
 
 
-def codec_of(checkpoint: Checkpoint) -> Checkpoint:
-    return Checkpoint(checkpoint.name, checkpoint.revision, "speech_tokenizer/")
-
-
 def decoder_config(checkpoint: Checkpoint, **changes: Any) -> Any:
-    return Qwen3OmniMoeCode2WavConfig(**codec_of(checkpoint).json("config.json")["decoder_config"] | changes)
+    return Qwen3OmniMoeCode2WavConfig(**codec_config(checkpoint)["decoder_config"] | changes)
 
 
 def decoder_modules(checkpoint: Checkpoint) -> Any:
@@ -66,4 +62,5 @@ def build_vocoder(checkpoint: Checkpoint, replica: Replica) -> VocoderStage:
     before, after = [model.pre_conv, transformer.input_proj], [transformer.output_proj, *model.upsample, *model.decoder]
     table = torch.cat(tables).to(replica.dtype)
     parts = Code2WavParts(transformer.config, table, before, transformer, after, trims_start=False)
-    return VocoderStage(replica.pool, Code2Wav(parts, SAMPLE_RATE, graphs), graphs)
+    sample_rate = codec_config(checkpoint)["output_sample_rate"]
+    return VocoderStage(replica.pool, Code2Wav(parts, sample_rate, graphs), graphs)

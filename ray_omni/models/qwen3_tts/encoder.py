@@ -12,25 +12,14 @@ from transformers.models.mimi.modeling_mimi import MimiEncoderModel, MimiSplitRe
 from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDelayNet
 
 from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.qwen.speech import SAMPLE_RATE
-from ray_omni.models.qwen3_tts.codec import bundle, codec_of
+from ray_omni.models.qwen3_tts.codec import bundle
+from ray_omni.models.qwen3_tts.config import CLIP_SAMPLE_RATE, codec_config, codec_of, model_config
 from ray_omni.models.replica import Replica
 from ray_omni.pipeline.worker.stage import Stage, Task
 
 #: A stream whose one item is [speaker embedding, frames].
 VOICE = "voice"
 _WINDOW, _HOP, _MELS = 1024, 256, 128
-#: The published configs leave these out.
-_SPEAKER_SIZES = {
-    "mel_dim": _MELS,
-    "enc_channels": [512, 512, 512, 512, 1536],
-    "enc_kernel_sizes": [5, 3, 3, 3, 1],
-    "enc_dilations": [1, 2, 3, 4, 1],
-    "enc_attention_channels": 128,
-    "enc_res2net_scale": 8,
-    "enc_se_channels": 128,
-    "enc_dim": 1024,
-}
 
 
 @dataclass(eq=False)
@@ -40,13 +29,12 @@ class EncoderParams:
 
 
 def speaker_modules(checkpoint: Checkpoint) -> Any:
-    sizes = checkpoint.json("config.json").get("speaker_encoder_config") or {}
-    return ECAPA_TimeDelayNet(SimpleNamespace(**_SPEAKER_SIZES | sizes))
+    return ECAPA_TimeDelayNet(SimpleNamespace(**model_config(checkpoint)["speaker_encoder_config"]))
 
 
 def mimi_modules(checkpoint: Checkpoint) -> Any:
     """Under the checkpoint's names."""
-    codec = codec_of(checkpoint).json("config.json")
+    codec = codec_config(checkpoint)
     # The makers' package runs it with a transformers that applies no window.
     changes = {"num_quantizers": codec["encoder_valid_num_quantizers"], "sliding_window": 1 << 20}
     config = MimiConfig(**codec["encoder_config"] | changes, attn_implementation="sdpa")
@@ -67,7 +55,8 @@ class ClipEncoder(Stage[EncoderParams, None]):
         self._mimi = codec.load(lambda: mimi_modules(checkpoint), "encoder.", *where)
         for name, codebook in self._mimi.quantizer.named_buffers("encoder.quantizer"):
             codec.read(name, codebook)
-        filters = mel_filter_bank(_WINDOW // 2 + 1, _MELS, 0, SAMPLE_RATE / 2, SAMPLE_RATE, "slaney", "slaney")
+        rate = CLIP_SAMPLE_RATE
+        filters = mel_filter_bank(_WINDOW // 2 + 1, _MELS, 0, rate / 2, rate, "slaney", "slaney")
         self._filters, self._window = torch.from_numpy(filters).to(*where), torch.hann_window(_WINDOW).to(*where)
         #: The requests for a text's sentences come together, before the ingress has their voice.
         self._last: tuple[bytes, list[Any]] = (b"", [])

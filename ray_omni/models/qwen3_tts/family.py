@@ -9,13 +9,14 @@ from ray_omni.engines.settings import GraphSettings, SplitEngineSettings
 from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.clips import VoiceClip, checked_clip, read_voices
 from ray_omni.models.family import Family, StageSpec
-from ray_omni.models.planning import at_rate, stage_sampling, stage_seed
-from ray_omni.models.qwen.speech import SAMPLE_RATE
+from ray_omni.models.planning import at_rate, stage_seed
 from ray_omni.models.qwen3_omni.code2wav import frame_samples
 from ray_omni.models.qwen3_tts import footprints
-from ray_omni.models.qwen3_tts.codec import build_vocoder, codec_of, decoder_config
+from ray_omni.models.qwen3_tts.codec import build_vocoder, decoder_config
+from ray_omni.models.qwen3_tts.config import CLIP_SAMPLE_RATE, check_config, codec_config, codec_of, model_config
 from ray_omni.models.qwen3_tts.encoder import VOICE, ClipEncoder, EncoderParams
-from ray_omni.models.qwen3_tts.prompts import TextReader, opening, sampling_defaults
+from ray_omni.models.qwen3_tts.prompts import TextReader, opening
+from ray_omni.models.qwen3_tts.sampling import TalkerSampling
 from ray_omni.models.qwen3_tts.talker import build_talker
 from ray_omni.models.speaker import Speaker, SpeechFamily, language_name
 from ray_omni.pipeline.control.service import ModelInfo, TaskType
@@ -55,10 +56,9 @@ class Qwen3Tts(Speaker):
 
     def __init__(self, model: str, own: Qwen3TtsSettings, family: Family) -> None:
         self.checkpoint = Checkpoint(model, family.settings.revision_of(model))
-        self.config = config = self.checkpoint.json("config.json")
-        if config.get("tokenizer_type") != "qwen3_tts_tokenizer_12hz":
-            key = "model" if model == family.settings.model else "stages.talker.model"
-            raise ConfigError(f"{key}: {model} is not one of the 12 Hz checkpoints of Qwen3-TTS")
+        check_config(self.checkpoint, "model" if model == family.settings.model else "stages.talker.model")
+        self.config = config = model_config(self.checkpoint)
+        self._sample_rate: int = codec_config(self.checkpoint)["output_sample_rate"]
         self.task_type, self._own, self._flow = _TASK_TYPES[config["tts_model_type"]], own, family.settings.flow
         if own.voice_dir and self.task_type != "Base":
             raise ConfigError("stages.talker.voice_dir: only a Base checkpoint clones voices")
@@ -97,14 +97,19 @@ class Qwen3Tts(Speaker):
         return None if not key or getattr(self._own, key) else f"stages.talker.{key}"
 
     def describe(self, info: ModelInfo) -> ModelInfo:
-        self._reader, self._sampling = TextReader(self.checkpoint), sampling_defaults(self.checkpoint)
+        self._reader = TextReader(self.checkpoint)
+        self._sampling = TalkerSampling(self.checkpoint)
         self._frame_samples = frame_samples(decoder_config(self.checkpoint))
         options = {"sampling", "language", "more", "non_streaming_mode"}
         if self.task_type == "Base":
             options |= {"ref_audio", "ref_text", "x_vector_only_mode"}
         voices = tuple(self._clips or self.speakers or ["default"])
         return replace(
-            info, voices=voices, sample_rate=SAMPLE_RATE, task_type=self.task_type, speech_options=frozenset(options)
+            info,
+            voices=voices,
+            sample_rate=self._sample_rate,
+            task_type=self.task_type,
+            speech_options=frozenset(options),
         )
 
     def commits(self) -> dict[str, str]:
@@ -135,7 +140,7 @@ class Qwen3Tts(Speaker):
 
         if encoded:
             return clone({})
-        samples = at_rate(clip.audio, SAMPLE_RATE)
+        samples = at_rate(clip.audio, CLIP_SAMPLE_RATE)
         work = Work(EncoderParams(samples, clip.digest), media_bytes=samples.nbytes)
         return Plan({"encoder": work}, [StreamSpec(VOICE, "encoder", journaled=True)], then=clone)
 
@@ -174,13 +179,13 @@ class Qwen3Tts(Speaker):
         require(instructions.strip() or not designs, "instructions", "a description of the voice that is to be made")
         voice: list[int | None] = [None] if clones else []
         if speaker := self.speakers.get(request.voice or ""):
-            voice, dialect = [talker["spk_id"][speaker]], talker["spk_is_dialect"][speaker]
+            voice, dialect = [talker["spk_id"][speaker]], talker["spk_is_dialect"].get(speaker)
             language = dialect if dialect and language in (None, "chinese") else language
         # The makers' package drops instructions for the others.
         follows = designs or not (clones or self.config["tts_model_size"] == "0b6")
         return ReaderParams(
             opening(self.config, self._reader, instructions if follows else "", language, voice),
-            stage_sampling(request, "talker", self._sampling),
+            self._sampling.for_request(request),
             self._own.passage_tokens,
             is_whole and not clones if request.non_streaming_mode is None else request.non_streaming_mode,
             continues_first=designs,
@@ -192,7 +197,7 @@ class Qwen3Tts(Speaker):
         length = len(params.prompt) + len(params.example_frames) + len(params.first_passage) * params.text_first
         vocoder = VocoderParams(request.voice or "", stage_seed(request, "vocoder"), params.example_frames)
         journal = StreamSpec(READING, "talker", journaled=True, to_event=frames_delta if request.return_codes else None)
-        streams = [journal, *speech_streams(self._flow, SAMPLE_RATE, self._frame_samples)]
+        streams = [journal, *speech_streams(self._flow, self._sample_rate, self._frame_samples)]
         return Plan({"talker": Work(params, length), "vocoder": Work(vocoder)}, streams, prompt_tokens=length)
 
 

@@ -9,15 +9,15 @@ import torch
 from ray_omni.engines.footprint import Footprint
 from ray_omni.models.checkpoint import Checkpoint, without_weights
 from ray_omni.models.clips import LONGEST_S
-from ray_omni.models.qwen.speech import SAMPLE_RATE
 from ray_omni.models.qwen3_omni.footprints import code2wav_footprint, predictor_bytes
 from ray_omni.models.qwen3_tts import codec, encoder, talker
+from ray_omni.models.qwen3_tts.config import CLIP_SAMPLE_RATE, model_config
 from ray_omni.models.replica import Replica
 from ray_omni.models.sizing import decoder_footprint, parameters
 
 
 def of_talker(checkpoint: Checkpoint, replica: Replica) -> Footprint:
-    config = checkpoint.json("config.json")
+    config = model_config(checkpoint)
     weights = parameters(partial(talker.talker_modules, config)) * replica.dtype.itemsize
     sizes = SimpleNamespace(**config["talker_config"])
     own = decoder_footprint(sizes, replica, weights)
@@ -37,4 +37,4 @@ def of_encoder(checkpoint: Checkpoint, replica: Replica) -> Footprint:
     # The first convolutions have the most values: all their channels for each sample.
     channels = next(mimi.encoder.parameters()).shape[0]
     size = torch.float32.itemsize
-    return Footprint(count * size, 5 * LONGEST_S * SAMPLE_RATE * channels * size, suits_cpu=True)
+    return Footprint(count * size, 5 * LONGEST_S * CLIP_SAMPLE_RATE * channels * size, suits_cpu=True)

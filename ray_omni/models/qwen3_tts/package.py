@@ -20,7 +20,12 @@ def load(folder: str, device: str, dtype: torch.dtype) -> Any:
     unused = ("sox", "torchaudio", "torchaudio.compliance", "torchaudio.compliance.kaldi")
     import_module("transformers.modeling_utils")
     sys.modules.update({name: ModuleType(name) for name in unused})
-    model = import_module("qwen_tts").Qwen3TTSModel.from_pretrained(folder, dtype=dtype, device_map=device)
+    # This transformers mistakes a checkpoint in a folder for one of Mistral's. It then splits words by Mistral's rule,
+    # which cuts "iPhone" in two. A checkpoint that is loaded by its hub id keeps Qwen's own rule.
+    tokenizers = import_module("transformers").PreTrainedTokenizerBase
+    with mock.patch.object(tokenizers, "_patch_mistral_regex", lambda tokenizer, *_, **__: tokenizer):
+        kind = import_module("qwen_tts").Qwen3TTSModel
+        model = kind.from_pretrained(folder, dtype=dtype, device_map=device)
     decoder = model.model.speech_tokenizer.model.decoder
     decoder.chunked_decode = partial(decoder.chunked_decode, chunk_size=1 << 30)
     return model
@@ -47,8 +52,8 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
         mock.patch.object(talker.code_predictor, "generate", partial(talker.code_predictor.generate, **extra)),
     ):
         started = time.perf_counter()
-        sounds, _ = getattr(model, job["method"])(**job["arguments"])
-    return {"scores": scores, "sounds": sounds, "seconds": time.perf_counter() - started}
+        sounds, sample_rate = getattr(model, job["method"])(**job["arguments"])
+    return {"scores": scores, "sounds": sounds, "sample_rate": sample_rate, "seconds": time.perf_counter() - started}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the talker is told: its text, the prompt that opens each passage, and how to sample."""
+"""What the talker is told: its text, and the prompt that opens each passage."""
 
 import re
 from typing import Any
@@ -7,19 +7,10 @@ from tokenizers import Tokenizer
 from transformers import Qwen2Tokenizer
 
 from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.pipeline.protocol.request import Sampling
 from ray_omni.stages.passages import Passages
 
-_USUAL_SAMPLING = {"temperature": 0.9, "top_k": 50, "top_p": 1.0}
 #: What a chat model writes for the eye: emphasis, headings, bullets, fences, and where a link leads.
 _MARKUP = re.compile(r"(?<=\S)\*+|\*+(?=\S)|(?:^|(?<=\n))(?:[-*+•>]|#+)$|`{3}\w*|~~|[`|\[]|\](?:\(\S*\))?")
-
-
-def sampling_defaults(checkpoint: Checkpoint, prefix: str = "") -> Sampling:
-    """The talker's, or with the prefix "subtalker_" the code predictor's."""
-    given = checkpoint.json("generation_config.json", optional=True)
-    values: dict[str, Any] = {name: given.get(prefix + name, usual) for name, usual in _USUAL_SAMPLING.items()}
-    return Sampling(**values, repetition_penalty=None if prefix else given.get("repetition_penalty", 1.05))
 
 
 class TextReader:

@@ -9,16 +9,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from filelock import FileLock
 from huggingface_hub import snapshot_download
 
 from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.models.qwen3_tts.config import model_config
 from ray_omni.models.reference import Choice
 from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.protocol.events import Reply
-from ray_omni.pipeline.protocol.request import Request
+from ray_omni.pipeline.protocol.request import Audio, Request
 
 #: Installed without what they depend on, which they take from this environment.
 _PINNED = (
@@ -31,7 +31,7 @@ _METHODS = {"custom_voice": "generate_custom_voice", "voice_design": "generate_v
 
 def package_job(checkpoint: Checkpoint, request: Request, device: str = "cpu", dtype: Any = torch.float32) -> dict:
     """A greedy request with `max_tokens`, in the package's terms."""
-    kind, steps = checkpoint.json("config.json")["tts_model_type"], (request.talker.max_tokens or 0) + 1
+    kind, steps = model_config(checkpoint)["tts_model_type"], (request.talker.max_tokens or 0) + 1
     arguments: dict[str, Any] = {"text": request.say, "language": request.language, "max_new_tokens": steps}
     if clip := request.ref_audio:
         arguments |= {"ref_audio": (clip.samples, clip.sample_rate), "ref_text": request.ref_text}
@@ -53,11 +53,11 @@ def package_job(checkpoint: Checkpoint, request: Request, device: str = "cpu", d
 
 def follow(
     cases: Sequence[tuple[Checkpoint, Request, Reply]], device: str = "cpu", dtype: Any = torch.float32
-) -> list[tuple[list[Choice], np.ndarray]]:
+) -> list[tuple[list[Choice], Audio]]:
     """Force the package along each reply, and its stop if it has one. Gives those choices, and the package's sound."""
     jobs = []
     for checkpoint, request, reply in cases:
-        stop = [checkpoint.json("config.json")["talker_config"]["codec_eos_token_id"]] * (reply.finish_reason == "stop")
+        stop = [model_config(checkpoint)["talker_config"]["codec_eos_token_id"]] * (reply.finish_reason == "stop")
         codes = [code for frame in reply.codes for code in frame] + stop
         jobs.append(package_job(checkpoint, request, device, dtype) | {"codes": codes})
     followed = []
@@ -67,7 +67,7 @@ def follow(
         choices = [Choice("predictor" if n else "talker", at, code, scores, n) for (at, n), code, scores in steps]
         # It finds the end of a clip's sound by a division, which can leave one sample of it.
         (sound,) = result["sounds"]
-        followed.append((choices, sound[len(sound) % 2 :]))
+        followed.append((choices, Audio(sound[len(sound) % 2 :], result["sample_rate"])))
     return followed
 
 

@@ -13,12 +13,13 @@ from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.engines.torch.linear import masked_head, projection
 from ray_omni.engines.torch.transfer import upload
 from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.qwen.speech import SAMPLE_RATE
 from ray_omni.models.qwen3_omni.code2wav import frame_samples, frames_remembered
 from ray_omni.models.qwen3_omni.code_predictor import CodePredictor
 from ray_omni.models.qwen3_omni.talker import CONTROL_CODES
 from ray_omni.models.qwen3_tts.codec import bundle, decoder_config
-from ray_omni.models.qwen3_tts.prompts import TextReader, sampling_defaults
+from ray_omni.models.qwen3_tts.config import codec_config, model_config
+from ray_omni.models.qwen3_tts.prompts import TextReader
+from ray_omni.models.qwen3_tts.sampling import predictor_defaults
 from ray_omni.models.replica import Replica
 from ray_omni.pipeline.protocol.request import Sampling
 from ray_omni.stages.passages import Passages
@@ -26,11 +27,12 @@ from ray_omni.stages.reader import ReaderParams, ReaderStage
 
 _SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim"
 _LAYER_KEYS = [*_SIZES.split(), "rms_norm_eps", "rope_theta", "attention_bias"]
+_WINDOW_KEYS = ["use_sliding_window", "sliding_window", "max_window_layers", "layer_types"]
 
 
 def _layers(config: dict[str, Any], **tables: nn.Module) -> nn.Module:
     """The config names M-RoPE, which is plain RoPE where all three axes count alike, as they do here."""
-    model = Qwen3Model(Qwen3Config(vocab_size=1, **{key: config[key] for key in _LAYER_KEYS if key in config}))
+    model = Qwen3Model(Qwen3Config(vocab_size=1, **{key: config[key] for key in _LAYER_KEYS + _WINDOW_KEYS}))
     return bundle(layers=model.layers, norm=model.norm, rotary_emb=model.rotary_emb, **tables)
 
 
@@ -45,8 +47,10 @@ def talker_modules(config: dict[str, Any]) -> Any:
     if inner["hidden_size"] != width:
         predictor.small_to_mtp_projection = nn.Linear(width, inner["hidden_size"])
     codes, text = nn.Embedding(own["vocab_size"], width), nn.Embedding(own["text_vocab_size"], text_width)
+    # A talker that has a sliding window uses it in every layer.
+    windows = {"max_window_layers": 0, "layer_types": None}
     return bundle(
-        model=_layers(own, codec_embedding=codes, text_embedding=text),
+        model=_layers(own | windows, codec_embedding=codes, text_embedding=text),
         text_projection=bundle(linear_fc1=nn.Linear(text_width, text_width), linear_fc2=nn.Linear(text_width, width)),
         codec_head=nn.Linear(width, own["vocab_size"], bias=False),
         code_predictor=predictor,
@@ -57,14 +61,16 @@ class Qwen3TtsTalker:
     least_frames = 2
 
     def __init__(self, checkpoint: Checkpoint, replica: Replica, graphs: Graphs) -> None:
-        config, codec, kernels = checkpoint.json("config.json"), decoder_config(checkpoint), replica.kernels
+        config = model_config(checkpoint)
+        codec = decoder_config(checkpoint)
+        kernels = replica.kernels
         own, model = config["talker_config"], replica.load(checkpoint, lambda: talker_modules(config), "talker.")
         self.decoder: Decoder = FusedDecoder(kernels, model.model)
-        sampling = sampling_defaults(checkpoint, "subtalker_")
+        sampling = predictor_defaults(checkpoint)
         self._predictor = CodePredictor(model.code_predictor, model.model.codec_embedding.weight, graphs, sampling)
         self.context = own["max_position_embeddings"]
         self.frame_samples, self.vocoder_reach = frame_samples(codec), frames_remembered(codec)
-        self.frame_seconds = self.frame_samples / SAMPLE_RATE
+        self.frame_seconds = self.frame_samples / codec_config(checkpoint)["output_sample_rate"]
         self.opening_frame, self.pad_frame = map(self._predictor.lone_code, (own["codec_bos_id"], own["codec_pad_id"]))
         self.end_token, self.pad_token = config["tts_eos_token_id"], config["tts_pad_token_id"]
         self.stop_codes = [own["codec_eos_token_id"]]
