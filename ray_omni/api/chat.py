@@ -53,11 +53,13 @@ class _Completion:
             "model": service.info.name,
         }
         self._prompt_tokens = self._completion_tokens = self._calls_begun = 0
+        self._cached_tokens = 0
 
     async def whole(self) -> dict[str, Any]:
         with renaming(self._body.wire_names()):
             reply = await collect(self._service.stream(self._request))
         self._prompt_tokens, self._completion_tokens = reply.prompt_tokens, reply.completion_tokens
+        self._cached_tokens = reply.cached_tokens
         message: dict[str, Any] = {"role": "assistant", "content": reply.text}
         if reply.reasoning:
             message["reasoning_content"] = reply.reasoning
@@ -84,6 +86,7 @@ class _Completion:
                     elif isinstance(event, TextDelta):
                         text += event.text
                         self._completion_tokens += len(event.token_ids)
+                        self._cached_tokens += event.cached_tokens
                         says_something = event.text or event.reasoning or event.tool_calls or event.logprobs
                         if says_something or self._body.return_token_ids:
                             yield sse(self._chunk(self._delta(event), ids=event.token_ids, logprobs=event.logprobs))
@@ -149,6 +152,7 @@ class _Completion:
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
         return {"usage": counts}
 

@@ -91,8 +91,8 @@ class _Responding:
             yield step
         usage = {
             "input_tokens": event.prompt_tokens,
-            # Required, though cache hits are counted for a stage and not for a request.
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            # The SDK requires a count of writes, which are only a matter of billing.
+            "input_tokens_details": {"cached_tokens": event.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": event.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
             "total_tokens": event.prompt_tokens + event.completion_tokens,

@@ -72,6 +72,8 @@ class Output:
     error: Exception | None = None
     #: (token, log-probability) for `token`, then for the likeliest in order. Taken after the mask, and before the rest.
     logprobs: list[tuple[int, float]] | None = None
+    #: How many of the request's first positions this engine has always found in its prefix cache, and never computed.
+    cached_tokens: int = 0
 
 
 class Engine(Protocol):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ray_omni.pipeline.settings import Flow
 
 # [token, text] for each sampled token, the stop token included. A dict may follow, with its "reasoning", its "calls" as
-# [index, name, arguments] and its "logprobs" as [token, bytes, value].
+# [index, name, arguments] and its "logprobs" as [token, bytes, value]. The first token's has "cached_tokens".
 ANSWER = "answer"
 SPEECH_TEXT = "words"  # [token, text] for each token that is to be spoken. A model with no tokenizer gives None.
 PROMPT_HIDDEN_STATES = "prompt_rows"  # the thinker's hidden state at one of `Prompt.captured_positions`
@@ -39,6 +39,7 @@ def text_delta(items: Sequence[Any], call_prefix: str = "") -> TextDelta:
             for (index, name), run in calls
         ),
         logprobs=tuple(replace(Logprob(*own), top=[Logprob(*row) for row in top]) for own, *top in scored),
+        cached_tokens=sum(extra.get("cached_tokens", 0) for extra in extras),
     )
 
 

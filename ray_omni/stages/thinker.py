@@ -19,6 +19,9 @@ from ray_omni.stages.answer_format import AnswerFormat
 from ray_omni.stages.grammar import Matcher, TokenTable
 from ray_omni.stages.streams import ANSWER, ANSWER_HIDDEN_STATES, PROMPT_HIDDEN_STATES, SPEECH_TEXT
 
+#: The key under which a prefill pool sends its count of cached tokens, beside the KV cache.
+_CACHED_TOKENS = "cached_tokens"
+
 
 @dataclass(eq=False)
 class ThinkerParams:
@@ -38,9 +41,18 @@ class _Writing:
     #: By token index, the hidden states that have not been sent and may yet be spoken.
     held_states: dict[int, torch.Tensor] = field(default_factory=dict)
     states_seen: int = 0
+    #: The prefill pool's count of cached tokens, if there is one. It has computed all the rest of the prompt.
+    cached_by_prefill: int | None = None
 
 
 _ThinkerTask = Task[ThinkerParams, _Writing]
+
+
+def _cache_hit(state: _Writing, output: Output) -> dict[str, int]:
+    """The count of cached tokens goes with the answer's first token, so the journal keeps it through a failover."""
+    count = output.cached_tokens if state.cached_by_prefill is None else state.cached_by_prefill
+    is_first = not state.answer.sampled
+    return {"cached_tokens": count} if count and is_first else {}
 
 
 class ThinkerStage(Stage[ThinkerParams, _Writing]):
@@ -114,7 +126,10 @@ class ThinkerStage(Stage[ThinkerParams, _Writing]):
                 return
         kv = task.inputs.get(self.pool_id.kv_stream)
         forced = [] if prefill_only else [item[0] for item in task.state.answer.sampled]
-        prefilled = kv.take()[0] if kv else None
+        prefilled = None
+        if kv:
+            prefilled = dict(kv.take()[0])
+            task.state.cached_by_prefill = int(prefilled.pop(_CACHED_TOKENS))
         options = (prefill_only, prefilled, task.state.matcher is not None, params.logprobs)
         self.engine.add(Generation(task.key, params.prompt, params.sampling, forced, *options))
         task.state.in_engine = True
@@ -123,12 +138,13 @@ class ThinkerStage(Stage[ThinkerParams, _Writing]):
         if output.error:
             raise output.error
         if output.prefilled is not None:
-            self.emit(task, self.pool_id.kv_stream, [output.prefilled], "stop")
+            handoff = output.prefilled | {_CACHED_TOKENS: torch.tensor([output.cached_tokens])}
+            self.emit(task, self.pool_id.kv_stream, [handoff], "stop")
             self.finish(task)
             return
         state, answer = task.state, task.state.answer
         if output.token is not None and not answer.finish:
-            answer.push(output.token, **self._logprobs(output))
+            answer.push(output.token, **self._logprobs(output), **_cache_hit(state, output))
             self._send_text(task)
             if state.matcher and not answer.finish:
                 state.matcher.result().advance([output.token])

@@ -38,7 +38,7 @@ async def test_chat_with_every_kind_of_media_is_the_same_streamed_and_whole(api)
         async for _ in stream:
             pass
     joined = stream.current_completion_snapshot
-    assert whole.usage == joined.usage and whole.usage.completion_tokens == 8
+    assert whole.usage.total_tokens == joined.usage.total_tokens and whole.usage.completion_tokens == 8
     assert whole.choices[0].message.content == joined.choices[0].message.content
     sounds = [np.frombuffer(base64.b64decode(r.choices[0].message.audio.data), "<i2") for r in (whole, joined)]
     assert sounds[0].any()

@@ -50,6 +50,23 @@ async def test_the_same_tokens_codes_and_audio(model, split, monkeypatch):
     assert prefill.stats()["kv_blocks_used"] == decode.stats()["kv_blocks_used"] == 0
 
 
+@pytest.mark.parametrize("split", [False, True], ids=["whole", "split"])
+async def test_a_reply_counts_its_cached_tokens(models, split, monkeypatch):
+    model = models["qwen25"]  # Its second engine, which decodes in a split, has no prefix cache.
+    for engine in (model.vllm, model.other):
+        monkeypatch.setattr(engine, "close", lambda: None)
+    monkeypatch.setattr(vllm_engine, "VllmEngine", lambda spec: model.other if spec.pool.gpus == 1 else model.vllm)
+    block = thinker(gpus=1, prefill={"gpus": 0.5}) if split else thinker(gpus=0.5)
+    request = greedy(messages("text", seed=202 + split), tokens=2, frames=0)
+    async with open_pipeline(Settings(model=model.path, stages={"thinker": block})) as pipeline:
+        first = await pipeline.generate(request)
+        before = model.vllm.stats()["computed_tokens"]
+        again = await pipeline.generate(request)
+    decode_steps = 0 if split else 1
+    prompt_computed = model.vllm.stats()["computed_tokens"] - before - decode_steps
+    assert first.cached_tokens < again.cached_tokens == again.prompt_tokens - prompt_computed
+
+
 async def test_the_same_constrained_answers_and_log_probabilities(model, monkeypatch):
     """Beside a free request, and with prompts in chunks."""
     monkeypatch.setattr(model.vllm, "close", lambda: None)

@@ -45,6 +45,7 @@ class Response:
         self._reasoning = self._blanks = ""
         self._opening: asyncio.Task[None] | None = None
         self._input_tokens = self._output_tokens = 0
+        self._cached_tokens = 0
         self._cancelled_for = "client_cancelled"
         self._is_turn, self._origin = speech_end is not None, speech_end or time.time()
         self._timings: dict[str, Any] = {"stages": {}}
@@ -156,6 +157,7 @@ class Response:
 
     async def _send_text(self, event: TextDelta) -> None:
         self._output_tokens += len(event.token_ids)
+        self._cached_tokens += event.cached_tokens
         if self._outputs:
             self._outputs[0].item.reasoning += event.reasoning
         else:
@@ -202,7 +204,8 @@ class Response:
         """The thinker's tokens, which all count as text."""
         read, written = self._input_tokens, self._output_tokens
         nothing = {"text_tokens": 0, "audio_tokens": 0, "image_tokens": 0}
-        cached = {"cached_tokens": 0, "cached_tokens_details": nothing}
+        cached_details = nothing | {"text_tokens": self._cached_tokens}
+        cached = {"cached_tokens": self._cached_tokens, "cached_tokens_details": cached_details}
         return {
             "input_tokens": read,
             "output_tokens": written,

@@ -34,6 +34,8 @@ class Seq:
     prefilled: Prefilled | None = None
 
     computed: int = 0
+    #: The shortest prefix hit of any of its admissions. After a preemption, it also finds the blocks that it wrote.
+    cached: int | None = None
     blocks: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)
     last_runnable: float = 0.0
@@ -182,6 +184,7 @@ class Scheduler:
             return 0
         if admitting:
             self.cached_tokens += seq.computed
+            seq.cached = seq.computed if seq.cached is None else min(seq.cached, seq.computed)
         seq.blocks += [self.pool.take() for _ in range(blocks_for(seq.length) - len(seq.blocks))]
         start = max(seq.computed, seq.prefilled_length)
         spans[seq.key] = span = Span(seq, start, min(seq.length, start + most))

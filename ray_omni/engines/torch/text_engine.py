@@ -131,7 +131,8 @@ class TorchEngine:
         return span.end < self.context and not self._texts[span.seq.key].generation.is_masked
 
     def advance(self, seq: Seq, chosen: list[int] | None) -> None:
-        text, output = self._texts[seq.key], Output(seq.key)
+        text = self._texts[seq.key]
+        output = Output(seq.key, cached_tokens=seq.cached or 0)
         prompt = text.generation.prompt
         if not text.generation.prefill_only:
             wanted = prompt.captured_positions[text.states_sent : bisect_left(prompt.captured_positions, seq.computed)]

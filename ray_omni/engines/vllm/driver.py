@@ -46,6 +46,8 @@ class _Sequence:
     computed: int = 0
     #: The hidden states of the positions below this have been sent.
     sent: int = 0
+    #: The shortest prefix hit of any of its admissions. After a preemption, it also finds the blocks that it wrote.
+    cached: int | None = None
 
     @property
     def can_run_ahead(self) -> bool:
@@ -226,7 +228,9 @@ class CoreDriver:
         for new in scheduled.scheduled_new_reqs:  # new, or back after a preemption
             sequence, loaded = self._sequences[new.req_id], self._connector.loaded.pop(new.req_id, range(0))
             sequence.blocks, sequence.computed = list(new.block_ids[0]), new.num_computed_tokens
-            self.counts["cached_tokens"] += new.num_computed_tokens - len(loaded)
+            hit = new.num_computed_tokens - len(loaded)
+            self.counts["cached_tokens"] += hit
+            sequence.cached = hit if sequence.cached is None else min(sequence.cached, hit)
             # After a preemption the prompt is computed here, which only a prompt with no media is sure to fit.
             if not sequence.generation.prompt.media:
                 sequence.generation.prefilled = None
@@ -254,9 +258,9 @@ class CoreDriver:
         elif not result.new_token_ids:
             output = Output(key, error=OmniError("vLLM refused the request."))
         elif prefill_only:
-            output = Output(key, prefilled=self._export(sequence))
+            output = Output(key, prefilled=self._export(sequence), cached_tokens=sequence.cached or 0)
         else:
-            output = Output(key, result.new_token_ids[0], hidden_states)
+            output = Output(key, result.new_token_ids[0], hidden_states, cached_tokens=sequence.cached or 0)
             if (count := sequence.generation.logprobs) is not None:
                 tokens, values = (rows[0][: count + 1].tolist() for rows in result.new_logprobs[:2])
                 output.logprobs = list(zip(tokens, values, strict=True))

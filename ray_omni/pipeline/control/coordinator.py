@@ -186,7 +186,8 @@ class Coordinator:
                     plan = await self._loop.run_in_executor(_PLANNERS, plan.then, journal.streams)
                     await self._run(request, plan)
             journal.timings["total_s"] = journal.age()
-            journal.tell(Done(journal.finish_reason, plan.prompt_tokens, journal.completion_tokens, journal.timings))
+            counts = (plan.prompt_tokens, journal.completion_tokens)
+            journal.tell(Done(journal.finish_reason, *counts, journal.timings, cached_tokens=journal.cached_tokens))
         except Exception as error:
             late = TimedOut("The request passed its deadline.", "timeout_s")
             journal.tell(late if deadline.expired() else public_error(error, INGRESS, request.label))

@@ -27,6 +27,7 @@ class Journal:
         #: How many items of each stream the caller has taken.
         self.taken: Counter[str] = Counter()
         self.completion_tokens = 0
+        self.cached_tokens = 0
         self.timings: dict[str, Any] = {"attempts": 1, "stages": {}}
         self._specs: dict[str, StreamSpec] = {}
         self._entries: asyncio.Queue[_Entry] = asyncio.Queue()
@@ -88,6 +89,7 @@ class Journal:
         if isinstance(event, TextDelta) and event.token_ids:
             self.timings.setdefault("first_text_s", self.age())
             self.completion_tokens += len(event.token_ids)
+            self.cached_tokens += event.cached_tokens
         elif isinstance(event, AudioDelta):
             self._time_playback(len(event.samples) / event.sample_rate)
         return event

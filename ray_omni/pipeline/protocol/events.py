@@ -62,6 +62,8 @@ class TextDelta:
     tool_calls: Sequence[ToolCallDelta] = field(default=(), kw_only=True)
     #: One for each token, if the request asked.
     logprobs: Sequence[Logprob] = field(default=(), kw_only=True)
+    #: With the answer's first token: `Done.cached_tokens`, for a caller that may not read to the end.
+    cached_tokens: int = field(default=0, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +86,8 @@ class Done:
     completion_tokens: int
     #: Seconds since the request arrived, and bytes. See "Timings" in docs/operating.md.
     timings: dict[str, Any]
+    #: How many of the prompt's tokens the thinker took from its prefix cache.
+    cached_tokens: int = field(default=0, kw_only=True)
 
 
 Event = Started | TextDelta | AudioDelta | CodesDelta | Done
@@ -104,6 +108,8 @@ class Reply:
     reasoning: str = ""
     tool_calls: Sequence[ToolCall] = ()
     logprobs: Sequence[Logprob] = ()
+    #: How many of the prompt's tokens the thinker took from its prefix cache.
+    cached_tokens: int = 0
 
     @property
     def message(self) -> Message:
@@ -140,4 +146,5 @@ async def collect(stream: AsyncGenerator[Event, None]) -> Reply:
         reasoning="".join(delta.reasoning for delta in texts),
         tool_calls=joined_calls(call for delta in texts for call in delta.tool_calls),
         logprobs=[logprob for delta in texts for logprob in delta.logprobs],
+        cached_tokens=done.cached_tokens,
     )
