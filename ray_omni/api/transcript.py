@@ -11,7 +11,7 @@ from typing import Any
 from ray_omni.api.wire import Body, Items
 from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.protocol.events import Done
-from ray_omni.pipeline.protocol.transcription import TranscriptDelta, Transcription, TranscriptSegment
+from ray_omni.pipeline.protocol.transcription import TranscriptDelta, Transcription, TranscriptSegment, given_language
 
 
 class TranscriptionHints(Body):
@@ -23,7 +23,7 @@ class TranscriptionHints(Body):
     @property
     def spoken_language(self) -> str | None:
         """With several to choose from, the model detects it."""
-        return self.language or (self.languages[0] if len(self.languages) == 1 else None) or None
+        return given_language(self.language or (self.languages[0] if len(self.languages) == 1 else None))
 
     @property
     def context(self) -> str:

@@ -27,9 +27,20 @@ class VoiceDetector:
         self._pending = np.concatenate([self._pending, samples])
         while len(self._pending) >= _CONTEXT + _FRAME:
             frame = self._pending[None, : _CONTEXT + _FRAME]
-            score, self._state = _session().run(None, {"input": frame, "state": self._state, "sr": np.array(RATE)})
+            inputs = {"input": frame, "state": self._state, "sr": np.array(RATE)}
+            score, self._state = _session("silero_vad.onnx").run(None, inputs)
             self._pending = self._pending[_FRAME:]
             yield score.item()
+
+
+def score_clip(samples: np.ndarray) -> np.ndarray:
+    """The scores of a whole clip at `RATE`, in one call of the model. The last frame is padded with silence."""
+    padded = np.pad(samples.astype(np.float32), (_CONTEXT, -len(samples) % _FRAME))
+    frames = np.lib.stride_tricks.sliding_window_view(padded, _CONTEXT + _FRAME)[::_FRAME]
+    state = np.zeros((1, 1, 128), np.float32)
+    inputs = {"input": np.ascontiguousarray(frames), "h": state, "c": state}
+    (scores,) = _session("silero_vad_16k_sequence.onnx").run(["speech_probs"], inputs)
+    return scores.reshape(-1)
 
 
 def small_session(path: str) -> Any:
@@ -41,6 +52,6 @@ def small_session(path: str) -> Any:
 
 
 @functools.cache
-def _session() -> Any:
+def _session(filename: str) -> Any:
     # Importing silero_vad would limit torch to one thread, for the whole process.
-    return small_session(str(distribution("silero-vad").locate_file("silero_vad/data/silero_vad.onnx")))
+    return small_session(str(distribution("silero-vad").locate_file(f"silero_vad/data/{filename}")))

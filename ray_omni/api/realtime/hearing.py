@@ -14,12 +14,12 @@ from ray_omni.api.realtime.connection import Connection
 from ray_omni.api.realtime.items import Heard, Item
 from ray_omni.api.realtime.schema import TranscriptionSettings
 from ray_omni.api.transcript import Transcript
-from ray_omni.models.pauses import split_at_pauses
 from ray_omni.pipeline.control.admission import confirmation
 from ray_omni.pipeline.control.timings import shifted, summary
 from ray_omni.pipeline.errors import Overloaded
 from ray_omni.pipeline.protocol.request import Audio
 from ray_omni.pipeline.protocol.transcription import Transcription
+from ray_omni.stages.pauses import split_at_pauses
 
 logger = logging.getLogger("ray_omni")
 
@@ -117,17 +117,23 @@ class Hearing:
         try:
             async with self._queue.turn():
                 # Shielded, since a piece that is kept must outlive a guess that follows it.
-                earlier = await asyncio.shield(before.task) if before else Heard(language=hints.spoken_language)
+                earlier = await asyncio.shield(before.task) if before else Heard()
                 if earlier.error:
                     return earlier
-                prompt, began = f"{hints.context} {_last_words(earlier.text)}", time.time()
-                request = Transcription(audio, earlier.language, prompt, request_id=self.connection.request_id)
+                request = Transcription(
+                    audio,
+                    hints.spoken_language,
+                    prompt=f"{hints.context} {_last_words(earlier.text)}",
+                    request_id=self.connection.request_id,
+                    likely_language=earlier.language,
+                )
+                began = time.time()
                 await transcript.read(self.connection.service, request)
         except Exception as error:
             return Heard(error=describe(error, self.connection.request_id))
         added = f" {transcript.text}" if earlier.text and transcript.text else transcript.text
         stages = shifted(transcript.timings.get("stages", {}), began)
-        return Heard(earlier.text + added, added, earlier.language or transcript.language, stages)
+        return Heard(earlier.text + added, added, transcript.language or earlier.language, stages)
 
     def _keep(self) -> None:
         if piece := self._guess:

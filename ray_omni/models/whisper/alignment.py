@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 
 from ray_omni.pipeline.protocol.transcription import Word
+from ray_omni.stages.coverage import runs
+from ray_omni.text.sentences import ends_sentence
 
-POSITION_S = 0.02
 _WITHOUT_SPACES = {"zh", "yue", "ja", "th", "lo", "my", "km", "bo"}
-_SENTENCE_ENDS, _CLOSERS = tuple(".?!…。？！।؟"), "\"'”’)」"
 #: A segment fits two lines of subtitles, and spans no long pause.
 _MOST_CHARACTERS, _LONGEST_S, _PAUSE_S = 84, 8, 0.8
 
@@ -47,17 +47,17 @@ def word_starts(tokens: list[int], text: Callable[[list[int]], str], language: s
 
 def without_silence(start: int, end: int, voiced: np.ndarray) -> tuple[int, int]:
     """The longest voiced run in a span of positions. A pause gets no token, so it falls to a word beside it."""
-    edges = np.flatnonzero(np.diff(voiced[start:end], prepend=False, append=False)).reshape(-1, 2)
-    first, last = max(edges.tolist(), key=lambda run: run[1] - run[0], default=(0, end - start))
+    first, last = max(runs(voiced[start:end]), key=lambda run: run[1] - run[0], default=(0, end - start))
     return start + first, start + last
 
 
 def group(words: list[Word]) -> Iterator[list[Word]]:
     segment = words[:1]
     for last, word in pairwise(words):
-        # Within a second it is more likely an abbreviation, and would flash by.
-        has_ended = last.text.rstrip(_CLOSERS).endswith(_SENTENCE_ENDS) and word.start - segment[0].start >= 1
-        is_full = sum(len(part.text) for part in (*segment, word)) > _MOST_CHARACTERS
+        text = "".join(part.text for part in segment)
+        # A subtitle of less than a second would flash by.
+        has_ended = word.start - segment[0].start >= 1 and ends_sentence(text, word.text)
+        is_full = len(text + word.text) > _MOST_CHARACTERS
         is_over = has_ended or is_full or word.start - last.end >= _PAUSE_S or word.end - segment[0].start > _LONGEST_S
         if is_over and word.start > segment[0].start:
             yield segment

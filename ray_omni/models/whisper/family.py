@@ -1,5 +1,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -21,9 +22,10 @@ from ray_omni.models.whisper.listener import (
     transcript_delta,
 )
 from ray_omni.models.whisper.recogniser import SAMPLE_RATE, Hints
+from ray_omni.models.whisper.vocabulary import MULTILINGUAL_SIZE
 from ray_omni.pipeline.control.frontend import Frontend
 from ray_omni.pipeline.control.service import ModelInfo
-from ray_omni.pipeline.errors import ConfigError
+from ray_omni.pipeline.errors import BadRequest, ConfigError
 from ray_omni.pipeline.protocol.graph import Plan, StreamSpec, Work
 from ray_omni.pipeline.protocol.request import Audio
 from ray_omni.pipeline.protocol.transcription import Transcription
@@ -61,8 +63,28 @@ class Whisper:
             raise ConfigError(f"{key}: {name} is quantised with {scheme.method}. Use the original checkpoint.")
         self.checkpoint.check_has_weights()
 
+    @cached_property
+    def why_no_translation(self) -> str | None:
+        """Every checkpoint has the token that asks for a translation, but some were never trained on it."""
+        config = self.checkpoint.json("config.json")
+        if config["vocab_size"] < MULTILINGUAL_SIZE:
+            return "it knows only English"
+        # Turbo and Distil-Whisper keep a few of the decoder's layers, which their makers trained again.
+        if config["decoder_layers"] < config["encoder_layers"]:
+            return "a turbo or distilled Whisper is trained only to transcribe, and answers in the spoken language"
+        return None
+
     def plan_transcription(self, request: Transcription) -> Plan:
-        hints = Hints(request.language, request.prompt, request.translate, timed=request.times is not None)
+        if request.translate and self.why_no_translation:
+            message = f"The listener cannot translate: {self.why_no_translation}. Serve one such as whisper-large-v3."
+            raise BadRequest(message, "model")
+        hints = Hints(
+            request.language,
+            request.prompt,
+            request.translate,
+            timed=request.times is not None,
+            likely_language=request.likely_language,
+        )
         stream = StreamSpec(TRANSCRIPTS, "listener", journaled=True, to_event=transcript_delta)
         return self._plan([request.audio], hints, stream)
 
@@ -83,8 +105,8 @@ class Whisper:
         with torch.device("meta"):
             weights = WhisperForConditionalGeneration(config).num_parameters() * size
         sound, text = config.max_source_positions, config.max_target_positions
-        # Its KV cache has a fixed size, with one more row for silence.
-        cache = (ROWS + 1) * (sound + text + 2 * BLOCK_SIZE) * 2 * config.decoder_layers * config.d_model * size
+        # Its KV cache has a fixed size.
+        cache = ROWS * (sound + text + 2 * BLOCK_SIZE) * 2 * config.decoder_layers * config.d_model * size
         rows = layer_bytes(ROWS * (sound + text), config.d_model, config.encoder_ffn_dim, replica.dtype)
         return Footprint(weights, cache + rows, suits_cpu=True)
 
@@ -98,13 +120,16 @@ class WhisperFamily(Family, Frontend):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._whisper = Whisper(settings.model, settings)
-        self.info = ModelInfo(settings.model, frozenset({"transcription"}), frozenset({"audio"}))
         self.declare(self._whisper.stage(self.stage_settings("listener", WhisperSettings)))
 
     def check_files(self) -> None:
         self._whisper.check_files("model")
 
     def frontend(self) -> Frontend:
+        translates = not self._whisper.why_no_translation
+        self.info = ModelInfo(
+            self.settings.model, frozenset({"transcription"}), frozenset({"audio"}), translates=translates
+        )
         return self
 
     def plan_transcription(self, request: Transcription) -> Plan:

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 
 from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.pauses import split_at_pauses
 from ray_omni.models.replica import Replica
 from ray_omni.models.whisper.network import Row
-from ray_omni.models.whisper.recogniser import SAMPLE_RATE, Hints, Recogniser, Steps, join
+from ray_omni.models.whisper.recogniser import SAMPLE_RATE, Hints, Recogniser, Steps
 from ray_omni.pipeline.faults import isolate
 from ray_omni.pipeline.protocol.request import Audio
-from ray_omni.pipeline.protocol.transcription import TranscriptDelta
+from ray_omni.pipeline.protocol.transcription import TranscriptDelta, join
 from ray_omni.pipeline.worker.stage import Stage, Task
+from ray_omni.stages.pauses import split_at_pauses
 
 #: A stream with [the clip's number, a `TranscriptDelta`] for each window that has any sound.
 TRANSCRIPTS = "transcripts"

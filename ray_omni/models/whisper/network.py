@@ -1,11 +1,7 @@
-"""Whisper's encoder and decoder on the kernels, for windows of any length up to its 30 s.
-
-The decoder repeats itself unless it sees all 30 s. So a shorter window is followed by the encoder's states for the
-silence at the end of another, which are computed once and shared by all.
-"""
+"""Whisper's encoder and decoder on the kernels, for a full window or a fitted one."""
 
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -18,6 +14,7 @@ from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.engines.torch.transfer import upload
 from ray_omni.kernels import Kernels
 from ray_omni.kernels.operands import Batch, Linear, Norm
+from ray_omni.models.whisper.window import Window
 
 #: A row with more new tokens than this has a prompt. Without one, steps come in few shapes, which a CPU records.
 _FEW_TOKENS = 4
@@ -29,8 +26,8 @@ class Row:
 
     sound_blocks: range
     text_blocks: range
-    #: Of its own sound.
-    positions: int = 0
+    #: What was last encoded into `sound_blocks`.
+    window: Window
     tokens: int = 0
 
 
@@ -63,9 +60,9 @@ class _WhisperLayer:
 
 
 class _SoundLayer(_WhisperLayer):
-    def __call__(self, x: torch.Tensor) -> None:
+    def __call__(self, x: torch.Tensor, log_weights: torch.Tensor | None) -> None:
         query, key, value = self._project(x, self._norm, self._qkv).transpose(0, 1)[None].chunk(3, 1)
-        mixed = F.scaled_dot_product_attention(query, key, value)[0].transpose(0, 1)
+        mixed = F.scaled_dot_product_attention(query, key, value, log_weights)[0].transpose(0, 1)
         self._kernels.linear(mixed.flatten(1).contiguous(), self._out, x)
         self._add_mlp(x)
 
@@ -86,7 +83,7 @@ class _TextLayer(_WhisperLayer):
 
     def sound_keys(self, row: Row, head: int) -> torch.Tensor:
         keys, _ = self._kernels.keys_and_values(self._cache)
-        return keys[row.sound_blocks.start : row.sound_blocks.stop, :, head].flatten(0, 1)[: row.positions]
+        return keys[row.sound_blocks.start : row.sound_blocks.stop, :, head].flatten(0, 1)[: row.window.dense]
 
     def __call__(self, x: torch.Tensor, text: Batch, sound: Batch, window: int) -> torch.Tensor:
         """Adds to `x` in place. Gives its queries for the sound, (tokens, heads, dim)."""
@@ -107,9 +104,9 @@ class Network:
         self.kernels, self._encoder, self._decoder = kernels, encoder, decoder
         self.max_positions, self.max_tokens = config.max_source_positions, config.max_target_positions
         sound, both = blocks_for(self.max_positions), blocks_for(self.max_positions) + blocks_for(self.max_tokens)
-        starts = range(0, (rows + 1) * both, both)
-        #: Before anything is decoded, `silence` must be given a whole window with a short utterance at its start.
-        self.silence, *self.rows = (Row(range(at, at + sound), range(at + sound, at + both)) for at in starts)
+        starts = range(0, rows * both, both)
+        full = Window.full(self.max_positions)
+        self.rows = [Row(range(at, at + sound), range(at + sound, at + both), full) for at in starts]
         # The encoder waits for arithmetic and not for memory, so smaller weights would gain it nothing.
         self._encoding = [_SoundLayer(kernels, encoder.layers.pop(0), None) for _ in range(config.encoder_layers)]
         self._decoding = [
@@ -121,22 +118,31 @@ class Network:
         later = range(config.decoder_layers // 2, config.decoder_layers)
         unnamed = [(layer, head) for layer in later for head in range(config.decoder_attention_heads)]
         self._alignment_heads = named if all(layer < config.decoder_layers for layer, _ in named) else unnamed
-        self._norm, self._window = _norm(decoder.layer_norm), sound * BLOCK_SIZE
+        self._norm = _norm(decoder.layer_norm)
+        self._sound_slots = sound * BLOCK_SIZE
         self.graphs, shapes = Graphs(kernels), [(40,), (3,), (1,)]
         self._recorded_step = self.graphs.compile("listener", self._step, shapes, self._example, kernels_only=True)
 
-    def encode(self, features: torch.Tensor, row: Row) -> Generator[None, None, None]:
-        """Give the row this sound and no text. It pauses after each layer, for other work.
+    def encode(self, features: torch.Tensor, window: Window, row: Row) -> Generator[None, None, None]:
+        """Give the row this sound and no text. The generator pauses after each layer, for other work.
 
-        `features` is (mel bins, frames), with two frames for each position of a whole window or of whole blocks.
+        `features` is (mel bins, frames), with two frames for each of the window's dense positions.
         """
-        encoder, x = self._encoder, features.to(self.kernels.device, self.kernels.dtype)
+        encoder = self._encoder
+        x = features.to(self.kernels.device, self.kernels.dtype)
         x = F.gelu(encoder.conv2(F.gelu(encoder.conv1(x)))).T
-        x = (x + encoder.embed_positions.weight[: len(x)]).contiguous()
+        sampled = window.sampled_positions()
+        log_weights = None
+        if sampled:
+            # The last position saw the zeros that the convolutions pad with. The one before it saw only silence.
+            x = torch.cat([x[:-1], x[-2].expand(1 + len(sampled), -1)])
+            log_weights = torch.tensor(window.block_weights()).log().repeat_interleave(BLOCK_SIZE)[None].to(x)
+        x = (x + encoder.embed_positions.weight[[*range(window.dense), *sampled]]).contiguous()
         for layer in self._encoding:
-            layer(x)
+            layer(x, log_weights)
             yield
-        row.positions, row.tokens = len(x), 0
+        row.window = window
+        row.tokens = 0
         states = encoder.layer_norm(torch.cat([x, x[-1:].expand(-len(x) % BLOCK_SIZE, -1)]))
         for reader in self._decoding:
             reader.store_sound(states, row.sound_blocks)
@@ -160,7 +166,7 @@ class Network:
 
     def _step(self, x: torch.Tensor, *batches: Any) -> tuple[torch.Tensor, ...]:
         x, text, sound = self.kernels.copy(x), Batch(*batches[:5]), Batch(*batches[5:])
-        queries = [layer(x, text, sound, self._window) for layer in self._decoding]
+        queries = [layer(x, text, sound, self._sound_slots) for layer in self._decoding]
         return self.kernels.layer_norm(x, self._norm), *queries
 
     def _inputs(self, rows: Sequence[Row], tokens: Sequence[list[int]]) -> tuple[Any, ...]:
@@ -173,16 +179,15 @@ class Network:
 
     def _sound(self, row: Row, count: int) -> list[Extent]:
         """Shows all of a row's sound to this many tokens, through a kernel that is causal."""
-        own = blocks_for(row.positions)
-        blocks = [*row.sound_blocks[:own], *self.silence.sound_blocks[own:]]
+        blocks = [row.sound_blocks[block] for block in row.window.decoder_blocks()]
         if count <= _FEW_TOKENS:  # Each is a sequence of its own, which ends where the sound does.
             return [(blocks, self.max_positions - 1, self.max_positions)] * count
         # To read the keys once for all, a window slides over the blocks in a ring. It takes in the last one's padding.
-        return [(2 * blocks, self._window - 1, self._window - 1 + count)]
+        return [(2 * blocks, self._sound_slots - 1, self._sound_slots - 1 + count)]
 
     def _example(self, count: int) -> tuple[Any, ...]:
-        row = replace(self.silence, positions=self.max_positions)
-        states = torch.randn(self._window, len(self._norm.gain)).to(self.kernels.device, self.kernels.dtype)
+        row = self.rows[0]
+        states = torch.randn(self._sound_slots, len(self._norm.gain)).to(self.kernels.device, self.kernels.dtype)
         for layer in self._decoding:
             layer.store_sound(states, row.sound_blocks)
         return self._inputs([row], [torch.randint(1000, (count,)).tolist()])

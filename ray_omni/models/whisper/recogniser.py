@@ -2,29 +2,27 @@
 
 import math
 from collections.abc import Generator
-from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
-from ray_omni.kernels.operands import BLOCK_SIZE
 from ray_omni.models import silero
 from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.pauses import split_at_pauses
 from ray_omni.models.replica import Replica
 from ray_omni.models.whisper import alignment
-from ray_omni.models.whisper.alignment import POSITION_S
 from ray_omni.models.whisper.network import Network, Row
 from ray_omni.models.whisper.vocabulary import Vocabulary
+from ray_omni.models.whisper.window import POSITION_S, Window
 from ray_omni.pipeline.errors import ConfigError
-from ray_omni.pipeline.protocol.transcription import TranscriptDelta, TranscriptSegment, Word
+from ray_omni.pipeline.protocol.transcription import TranscriptDelta, TranscriptSegment, Word, join
+from ray_omni.stages.coverage import Clip, Draft, Span, transcribe_all_speech
 
 SAMPLE_RATE = 16_000
 _POSITION_SAMPLES = round(POSITION_S * SAMPLE_RATE)
-#: A fitted window has this much silence after its clip, and at least this length.
-_PADDING_S, _SHORTEST_S = 0.6, 2.5
 #: A quieter window is amplified to this peak.
 _LEAST_PEAK = 0.1
 #: More than anyone says in English. Past it, text that repeats itself is a loop. Other text goes on.
@@ -32,7 +30,16 @@ _TOKENS_PER_SECOND = 12
 _VOICED = 0.3
 #: A window is wordless if Whisper gives no speech more than this chance, and its text less than this mean log
 #: probability. Where the voice detector hears no voice, as in some song, either is enough, and the bounds are tighter.
-_BOUNDS_WITH_VOICE, _BOUNDS_WITHOUT = (0.6, -1.0), (0.2, -0.7)
+_BOUNDS_WITH_VOICE = (0.6, -1.0)
+_BOUNDS_WITHOUT = (0.2, -0.7)
+#: A clip with less speech than this is taken to be in the language of the speech around it, unless another language is
+#: this many times as likely.
+_FEW_WORDS_S = 1.5
+_ODDS_TO_CHANGE_LANGUAGE = 20
+#: An utterance is doubted unless its window's language is this many times as likely as any other.
+_ODDS_TO_TRUST_LANGUAGE = 4
+#: A shorter utterance says too little about its language.
+_SHORTEST_TO_IDENTIFY_S = 0.6
 
 #: It yields None while it encodes, or else tokens to add, and is sent what `Network.decode` gives for them.
 Steps = Generator[list[int] | None, Any, TranscriptDelta]
@@ -45,6 +52,7 @@ class Hints:
     prompt: str = ""
     translate: bool = False
     timed: bool = False
+    likely_language: str | None = None
 
 
 @dataclass
@@ -71,66 +79,76 @@ class Recogniser:
         # Late, since it takes seconds and every replica of a cascade imports this file.
         from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-        processor, settings, kernels = checkpoint.pretrained(WhisperProcessor), replica.settings, replica.kernels
-        model = checkpoint.pretrained_model(WhisperForConditionalGeneration, dtype=kernels.dtype)
+        processor = checkpoint.pretrained(WhisperProcessor)
+        model = checkpoint.pretrained_model(WhisperForConditionalGeneration, dtype=replica.kernels.dtype)
         if model.config.activation_function != "gelu":
             raise ConfigError(f"model: {checkpoint.name} has another activation than Whisper's GELU")
         on_cpu = replica.device.type == "cpu"
-        self._extractor, self.vocabulary = processor.feature_extractor, Vocabulary(processor.tokenizer, model)
-        self.network = Network(
-            kernels, model.to(replica.device).eval(), rows, settings.quantization if on_cpu else None
-        )
-        self._fits = settings.window == "fit" if settings.window else on_cpu
+        quantization = replica.settings.quantization if on_cpu else None
+        self._extractor = processor.feature_extractor
+        self.vocabulary = Vocabulary(processor.tokenizer, model)
+        self.network = Network(replica.kernels, model.to(replica.device).eval(), rows, quantization)
+        self._fits = replica.settings.window == "fit" if replica.settings.window else on_cpu
         self._warm_up()
 
     def hear(self, samples: np.ndarray, start_s: float, hints: Hints, row: Row) -> Steps:
         samples = samples * np.float32(max(1, _LEAST_PEAK / max(np.abs(samples).max(), 1e-6)))
-        seconds, whole = len(samples) / SAMPLE_RATE, self.network.max_positions
-        blocks = math.ceil(max(seconds + _PADDING_S, _SHORTEST_S) / POSITION_S / BLOCK_SIZE)
-        has_voice = any(score >= _VOICED for score in silero.VoiceDetector().scores(samples))
-        for positions in dict.fromkeys([min(blocks * BLOCK_SIZE, whole) if self._fits else whole, whole]):
-            yield from self.network.encode(self._features(samples, positions), row)
-            found = yield from self._decode(row, seconds, hints, has_voice)
+        scores = silero.score_clip(samples)
+        clip = Clip(samples, SAMPLE_RATE, start_s, scores, silero.FRAME_S, hints.prompt, hints.likely_language)
+        parts = yield from transcribe_all_speech(clip, partial(self._transcribe, hints=hints, row=row))
+        return join(parts) if hints.timed else replace(join(parts), segments=[])
+
+    def _transcribe(self, clip: Clip, hints: Hints, row: Row) -> Generator[list[int] | None, Any, Draft]:
+        has_voice = bool((clip.voice_scores >= _VOICED).any())
+        for window in self._windows(clip):
+            yield from self.network.encode(self._features(clip.samples, window), window, row)
+            found = yield from self._decode(clip, hints, row, has_voice)
             if found.is_wordless(has_voice):
-                return TranscriptDelta("", [])
+                return Draft(TranscriptDelta("", []))
             if not found.has_looped:
                 break
-        if found.has_overflowed and seconds > 2 * _SHORTEST_S:
-            halves = split_at_pauses(torch.from_numpy(samples), SAMPLE_RATE, 0.7 * seconds)
-            starts, parts = accumulate((len(half) / SAMPLE_RATE for half in halves), initial=start_s), []
-            for half, start in zip(halves, starts, strict=False):
-                parts.append((yield from self.hear(half.numpy(), start, hints, row)))
-            return join(parts)
-        if not (text := self.vocabulary.text(found.tokens).strip()):
-            return TranscriptDelta("", [])
-        segments = self._segments(found, samples, start_s, hints, row) if hints.timed else []
-        return TranscriptDelta(f" {text}", found.tokens, found.language, segments)
+        text = self.vocabulary.text(found.tokens).strip()
+        if not text:
+            return Draft(TranscriptDelta("", []))
+        transcript = TranscriptDelta(f" {text}", found.tokens, found.language, self._segments(found, clip, hints, row))
+        if found.has_overflowed:
+            return Draft(transcript, doubted=clip.utterances())
+        if hints.language:
+            return Draft(transcript)
+        return Draft(transcript, doubted=(yield from self._foreign_utterances(clip, found.language, row)))
 
-    def _features(self, samples: np.ndarray, positions: int) -> torch.Tensor:
-        length = positions * _POSITION_SAMPLES
-        return self._extractor(
-            samples, sampling_rate=SAMPLE_RATE, max_length=length, return_tensors="pt"
-        ).input_features[0]
+    def _windows(self, clip: Clip) -> list[Window]:
+        """The window to encode, and then the full one in case the decoder loops."""
+        full = Window.full(self.network.max_positions)
+        first = Window.fitted(full.size, clip.seconds) if self._fits else full
+        return [full] if first == full else [first, full]
 
-    def _decode(self, row: Row, seconds: float, hints: Hints, has_voice: bool) -> Generator[list[int], Any, _Pass]:
-        vocabulary, most = self.vocabulary, self.network.max_tokens
-        # With no prompt before it, which would sway both.
+    def _features(self, samples: np.ndarray, window: Window) -> torch.Tensor:
+        length = window.dense * _POSITION_SAMPLES
+        batch = self._extractor(samples, sampling_rate=SAMPLE_RATE, max_length=length, return_tensors="pt")
+        return batch.input_features[0]
+
+    def _decode(self, clip: Clip, hints: Hints, row: Row, has_voice: bool) -> Generator[list[int], Any, _Pass]:
+        vocabulary = self.vocabulary
+        # The start token goes alone at first, since a prompt would sway both the language and the chance of no speech.
         logits, _ = yield [vocabulary.start]
-        found = _Pass(hints.language or vocabulary.detect(logits), float(logits.softmax(0)[vocabulary.no_speech]))
+        language = hints.language or self._detect_language(logits, clip)
+        found = _Pass(language, no_speech=float(logits.softmax(0)[vocabulary.no_speech]))
         if not has_voice and found.no_speech > _BOUNDS_WITHOUT[0]:
             return found
-        new, mask = vocabulary.task(found.language, hints.translate), vocabulary.first_mask
-        if context := vocabulary.context(hints.prompt, most // 2):
-            row.tokens, new = 0, [*context, vocabulary.start, *new]
+        new = vocabulary.task(language, hints.translate)
+        if context := vocabulary.context(clip.prompt, self.network.max_tokens // 2):
+            row.tokens = 0
+            new = [*context, vocabulary.start, *new]
         while True:
             logits, query = yield new
-            token, logprob = _best(logits.numpy() + mask)
+            token, logprob = _best(logits.numpy() + (vocabulary.mask if found.tokens else vocabulary.first_mask))
             found.logprobs.append(logprob)
             found.queries.append(query)
             if token == vocabulary.end:
                 return found
-            is_full = row.tokens == most
-            is_long = is_full or len(found.tokens) >= 16 + _TOKENS_PER_SECOND * seconds
+            is_full = row.tokens == self.network.max_tokens
+            is_long = is_full or len(found.tokens) >= 16 + _TOKENS_PER_SECOND * clip.seconds
             if is_long and (kept := _before_repeats(found.tokens)):
                 found.has_looped = True
                 del found.tokens[kept:], found.logprobs[kept + 1 :], found.queries[kept + 1 :]
@@ -138,22 +156,50 @@ class Recogniser:
             if is_full:
                 found.has_overflowed = True
                 return found
-            new, mask = [token], vocabulary.mask
-            found.tokens += new
+            new = [token]
+            found.tokens.append(token)
 
-    def _segments(
-        self, found: _Pass, samples: np.ndarray, start_s: float, hints: Hints, row: Row
-    ) -> list[TranscriptSegment]:
-        positions, text = len(samples) // _POSITION_SAMPLES, self.vocabulary.text
+    def _detect_language(self, logits: torch.Tensor, clip: Clip) -> str:
+        scores = self.vocabulary.language_scores(logits)
+        speech_s = sum(span.end - span.start for span in clip.utterances())
+        if clip.likely_language in scores and speech_s < _FEW_WORDS_S:
+            scores[clip.likely_language] += math.log(_ODDS_TO_CHANGE_LANGUAGE)
+        return max(scores, key=scores.__getitem__)
+
+    def _foreign_utterances(self, clip: Clip, language: str, row: Row) -> Generator[list[int], Any, list[Span]]:
+        """The utterances that may not be in the window's language.
+
+        Whisper sometimes translates such an utterance, so that words cover it and yet are not what was said. To detect
+        one, the decoder takes a single step in which it sees only that utterance. Nothing is encoded again.
+        """
+        utterances = [span for span in clip.utterances() if span.end - span.start >= _SHORTEST_TO_IDENTIFY_S]
+        if len(utterances) < 2 or not self.vocabulary.is_multilingual:
+            return []
+        encoded = row.window
+        foreign = []
+        for utterance in utterances:
+            row.window = encoded.showing_only(utterance.start, utterance.end, clip.seconds)
+            row.tokens = 0
+            logits, _ = yield [self.vocabulary.start]
+            scores = self.vocabulary.language_scores(logits)
+            lead = scores.pop(language) - max(scores.values())
+            if lead < math.log(_ODDS_TO_TRUST_LANGUAGE):
+                foreign.append(utterance)
+        return foreign
+
+    def _segments(self, found: _Pass, clip: Clip, hints: Hints, row: Row) -> list[TranscriptSegment]:
+        text = self.vocabulary.text
+        positions = len(clip.samples) // _POSITION_SAMPLES
         times = alignment.token_starts(self.network.attention(row, found.queries, positions))
-        scores = np.array(list(silero.VoiceDetector().scores(samples)))
-        voiced = scores.take((np.arange(positions) * POSITION_S / silero.FRAME_S).astype(int), mode="clip") >= _VOICED
-        words, logprobs = [], iter(found.logprobs)
+        frames = (np.arange(positions) * POSITION_S / clip.frame_s).astype(int)
+        voiced = clip.voice_scores[frames] >= _VOICED
         firsts = alignment.word_starts(found.tokens, text, "en" if hints.translate else found.language)
+        words = []
         for first, end in pairwise([*firsts, len(found.tokens)]):
             span = alignment.without_silence(times[first], times[end], voiced)
-            began, ended = (round(start_s + position * POSITION_S, 2) for position in span)
+            began, ended = (round(clip.start_s + position * POSITION_S, 2) for position in span)
             words.append(Word(text(found.tokens[first:end]), began, ended, found.tokens[first:end]))
+        logprobs = iter(found.logprobs)
         segments = []
         for some in alignment.group(words):
             mean = float(np.mean([next(logprobs) for word in some for _ in word.tokens]))
@@ -162,18 +208,12 @@ class Recogniser:
         return segments
 
     def _warm_up(self) -> None:
-        for _ in self.network.encode(self._features(_babble(), self.network.max_positions), self.network.silence):
+        """Load the voice detector and run the encoder once, so that the first request does not wait for either."""
+        silence = np.zeros(SAMPLE_RATE, np.float32)
+        silero.score_clip(silence)
+        window = Window.fitted(self.network.max_positions, 1) if self._fits else Window.full(self.network.max_positions)
+        for _ in self.network.encode(self._features(silence, window), window, self.network.rows[0]):
             pass
-        next(silero.VoiceDetector().scores(_babble()))
-
-
-def join(parts: list[TranscriptDelta]) -> TranscriptDelta:
-    return TranscriptDelta(
-        "".join(part.text for part in parts),
-        [token for part in parts for token in part.token_ids],
-        max(parts, key=lambda part: len(part.text)).language,
-        [segment for part in parts for segment in part.segments],
-    )
 
 
 def _best(logits: np.ndarray) -> tuple[int, float]:
@@ -191,15 +231,3 @@ def _before_repeats(tokens: list[int]) -> int | None:
         if len(tokens) - start >= max(3 * period, len(tokens) // 3):
             return start + period
     return None
-
-
-def _babble() -> np.ndarray:
-    """Two seconds of gliding vowels. The silence after speech stops the decoder, and a window of silence does not."""
-    t, harmonics = np.arange(2 * SAMPLE_RATE) / SAMPLE_RATE, np.arange(1, 30)[:, None]
-    pitch = 130 + 30 * np.sin(2 * np.pi * 0.7 * t)
-    first, second = 500 + 250 * np.sin(2 * np.pi * 2.3 * t), 1600 + 500 * np.sin(2 * np.pi * 1.7 * t)
-    formants = np.exp(-(((harmonics * pitch - first) / 150) ** 2)) + np.exp(
-        -(((harmonics * pitch - second) / 200) ** 2)
-    )
-    voice = (np.sin(harmonics * 2 * np.pi * pitch.cumsum() / SAMPLE_RATE) / harmonics * (formants + 0.05)).sum(0)
-    return (voice * np.sin(4 * np.pi * t) ** 2 / 2).astype(np.float32)

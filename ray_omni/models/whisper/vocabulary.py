@@ -6,17 +6,17 @@ import numpy as np
 import torch
 
 from ray_omni.pipeline.errors import BadRequest, quoted
+from ray_omni.text.languages import language_code
 
 #: English-only checkpoints have one token fewer than this, and are given neither a language nor a task.
-_MULTILINGUAL_SIZE = 51_865
+MULTILINGUAL_SIZE = 51_865
 _TIMESTAMPS = 1501
 
 
 class Vocabulary:
     def __init__(self, tokenizer: Any, model: Any) -> None:
-        from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+        from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
-        self._codes = TO_LANGUAGE_CODE
         self._tokenizer = tokenizer.backend_tokenizer
         # So that a control token typed into a prompt stays text.
         self._tokenizer.encode_special_tokens = True
@@ -26,7 +26,8 @@ class Vocabulary:
         #: Its name differs between checkpoints.
         self.no_speech = self._no_timestamps - 1
         self._tasks = {False: ids["<|transcribe|>"], True: ids["<|translate|>"]}
-        known = LANGUAGES if model.config.vocab_size >= _MULTILINGUAL_SIZE else ()
+        self.is_multilingual = model.config.vocab_size >= MULTILINGUAL_SIZE
+        known = LANGUAGES if self.is_multilingual else ()
         self._languages = {code: ids[f"<|{code}|>"] for code in known if f"<|{code}|>" in ids}
         # A checkpoint that is fine-tuned for one language says so in one of two ways.
         forced = {token for _, token in getattr(config, "forced_decoder_ids", None) or ()}
@@ -42,19 +43,18 @@ class Vocabulary:
 
     def language(self, wanted: str | None) -> str | None:
         """The code for a name or a tag such as pt-BR. None means that it is to be detected."""
-        if not wanted:
+        code = language_code(wanted)
+        if not code:
             return self._default
-        name = wanted.lower().replace("_", "-").partition("-")[0]
-        code = self._codes.get(name, name)
         if code not in (self._languages or {"en"}):
-            raise BadRequest(f"The listener does not know the language {quoted(wanted)}.", "language")
+            raise BadRequest(f"The listener does not know the language {quoted(wanted or code)}.", "language")
         return code
 
-    def detect(self, logits: torch.Tensor) -> str:
-        """From the logits after `start`."""
+    def language_scores(self, logits: torch.Tensor) -> dict[str, float]:
+        """Each language's logit, from the logits after `start`."""
         if not self._languages:
-            return "en"
-        return list(self._languages)[int(logits[list(self._languages.values())].argmax())]
+            return {"en": 0.0}
+        return dict(zip(self._languages, logits[list(self._languages.values())].tolist(), strict=True))
 
     def context(self, prompt: str, most: int) -> list[int]:
         """What goes before `start`."""

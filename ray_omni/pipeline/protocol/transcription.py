@@ -1,5 +1,7 @@
 """A request to write speech down, and what comes back."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -15,6 +17,7 @@ _PROMPT_CHARACTERS = 4096
 @dataclass(frozen=True)
 class Transcription:
     audio: Audio
+    #: With None or "auto", the model detects the language.
     language: str | None = None
     #: Text that could have come before the speech. It shows the model names, spellings and a style.
     prompt: str = ""
@@ -22,6 +25,8 @@ class Transcription:
     translate: bool = False
     times: Literal["segment", "word"] | None = None
     request_id: str | None = None
+    #: The code of the language that was detected just before this audio. It sways the detection, and forces nothing.
+    likely_language: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.audio, Audio):
@@ -30,6 +35,12 @@ class Transcription:
             if not is_text(text):
                 raise BadRequest(f"{name} must be valid Unicode text.", name)
         object.__setattr__(self, "prompt", self.prompt.strip()[-_PROMPT_CHARACTERS:])
+        object.__setattr__(self, "language", given_language(self.language))
+
+
+def given_language(language: str | None) -> str | None:
+    """The language that a caller named, or None if the caller leaves it to the model."""
+    return None if (language or "").strip().lower() in ("", "auto") else language
 
 
 @dataclass(frozen=True)
@@ -61,3 +72,16 @@ class TranscriptDelta(TextDelta):
     language: str | None = None
     #: If times were asked for. One that starts where the last one did continues it.
     segments: list[TranscriptSegment] = field(default_factory=list)
+
+
+def join(parts: Sequence[TranscriptDelta]) -> TranscriptDelta:
+    """The parts as one. Its language is the one that most of its text is in."""
+    lengths: Counter[str | None] = Counter()
+    for part in parts:
+        lengths[part.language] += len(part.text)
+    return TranscriptDelta(
+        "".join(part.text for part in parts),
+        [token for part in parts for token in part.token_ids],
+        max(lengths, key=lengths.__getitem__, default=None),
+        [segment for part in parts for segment in part.segments],
+    )
