@@ -1,7 +1,7 @@
 """/v1/audio/speech, and the voices."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable
+from collections.abc import AsyncGenerator, AsyncIterable, Sequence
 from contextlib import aclosing
 from typing import Literal
 
@@ -11,12 +11,22 @@ from starlette.responses import JSONResponse, Response
 
 from ray_omni.api.errors import renaming
 from ray_omni.api.speech_request import SPEECH_NAMES, SpeechFields
-from ray_omni.api.wire import Streamed, b64, check_route, load_json, parse, sse, timings_header
+from ray_omni.api.wire import (
+    Streamed,
+    b64,
+    check_route,
+    left_out_field,
+    left_out_header,
+    load_json,
+    parse,
+    sse,
+    timings_header,
+)
 from ray_omni.config import Config
 from ray_omni.media.encode import FORMATS, Encoder
 from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.protocol.events import AudioDelta, Done
+from ray_omni.pipeline.protocol.events import AudioDelta, Done, Started
 from ray_omni.pipeline.protocol.request import Request
 
 
@@ -53,10 +63,12 @@ def routes(service: Service, config: Config) -> APIRouter:
             if body.return_timings:
                 message = 'A raw stream has no place for timings. Set stream_format to "sse", or stream to false.'
                 raise BadRequest(message, "return_timings")
-            return Streamed(reading.pieces(), media_type)
+            return Streamed(reading.pieces(), media_type, lambda: left_out_header(reading.left_out))
         data = b"".join([piece async for piece in reading.pieces()])
-        timings = timings_header(reading.done.timings) if body.return_timings else {}
-        return Response(data, media_type=media_type, headers={"X-Finish-Reason": reading.done.finish_reason, **timings})
+        headers = {"X-Finish-Reason": reading.done.finish_reason} | left_out_header(reading.left_out)
+        if body.return_timings:
+            headers |= timings_header(reading.done.timings)
+        return Response(data, media_type=media_type, headers=headers)
 
     return router
 
@@ -64,6 +76,8 @@ def routes(service: Service, config: Config) -> APIRouter:
 class ReadAloud:
     #: Set once the last piece is made.
     done: Done
+    #: The words that the voice cannot read. For a whole text, they are known before the first piece.
+    left_out: Sequence[str] = ()
 
     def __init__(
         self, service: Service, request: Request, encoder: Encoder, more: AsyncIterable[str] | None = None
@@ -77,6 +91,8 @@ class ReadAloud:
         with renaming(SPEECH_NAMES):
             async with aclosing(self._events) as events:
                 async for event in events:
+                    if isinstance(event, Started | Done):
+                        self.left_out = event.left_out
                     if isinstance(event, AudioDelta):
                         data = await asyncio.to_thread(encoder.push, event.samples)
                     elif isinstance(event, Done):
@@ -93,4 +109,5 @@ class ReadAloud:
         usage = {"input_tokens": self.done.prompt_tokens, "output_tokens": self.done.completion_tokens}
         usage["total_tokens"] = sum(usage.values())
         timings = {"timings": self.done.timings} if with_timings else {}
-        yield sse({"type": "speech.audio.done", "usage": usage, "finish_reason": self.done.finish_reason, **timings})
+        done = {"type": "speech.audio.done", "usage": usage, "finish_reason": self.done.finish_reason}
+        yield sse(done | left_out_field(self.left_out) | timings)

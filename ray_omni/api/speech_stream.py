@@ -1,7 +1,6 @@
 """/v1/audio/speech/stream: text in pieces over a WebSocket, with vLLM-Omni's messages."""
 
 import asyncio
-import re
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
@@ -12,24 +11,19 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect, status
 from ray_omni.api.errors import TooLarge, describe
 from ray_omni.api.speech import ReadAloud
 from ray_omni.api.speech_request import SpeechFields, SpeechFormat
-from ray_omni.api.wire import Body, check_route, load_json, parse
+from ray_omni.api.wire import Body, check_route, left_out_field, load_json, parse
 from ray_omni.config import Config
 from ray_omni.media.limits import Limits
 from ray_omni.pipeline.control.admission import shutting_down
 from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.errors import BadRequest, quoted
 from ray_omni.pipeline.protocol.request import Request
+from ray_omni.text.markdown import VisibleText, escape
+from ray_omni.text.sentences import Ending, Sentences
 
 #: Past this many sentences and ends that wait their turn, no more messages are read.
 _MOST_WAITING = 4096
-_CLOSERS = r"""["'”’)\]」』]*+"""
-_NOT_AN_END = "".join(
-    rf"(?<!\b{word})" for word in ("[A-Z]", "[DJMS]r", "Mrs", "Ms", "St", "Prof", "vs", r"[ei]\.[ge]")
-)
-_SENTENCE = rf"(?:{_NOT_AN_END}\.|[!?…।؟]){_CLOSERS}\s|[。！？]++{_CLOSERS}(?=.)|\n"
-_BOUNDARIES = {"sentence": re.compile(_SENTENCE), "clause": re.compile(rf"{_SENTENCE}|[,;:،]{_CLOSERS}\s|[，；：]")}
-#: No boundary is longer, so the text before this much has been searched for good.
-_LOOKBACK = 32
+_GRANULARITIES = {"sentence": Ending.SENTENCE, "clause": Ending.CLAUSE}
 
 
 class StreamConfig(SpeechFields):
@@ -50,12 +44,34 @@ class _Sentence:
     text: str
     #: For one that is spoken while its text comes. None ends it.
     pieces: asyncio.Queue[str | None] | None = None
+    #: Whether the text is what its Markdown shows, rather than the Markdown itself.
+    is_visible: bool = False
     #: Its share of the text that is still to be spoken.
     size: int = field(init=False)
     is_over: bool = False
 
     def __post_init__(self) -> None:
         self.size = len(self.text)
+
+
+class _Splitter:
+    """Cuts one utterance into sentences or clauses. Markup can span several, so it is read before the text is cut."""
+
+    def __init__(self, least: Ending) -> None:
+        self._markdown = VisibleText()
+        self._sentences = Sentences(least)
+        #: How many characters have come since the last cut.
+        self.waiting = 0
+
+    def add(self, text: str) -> list[str]:
+        pieces = self._sentences.add(self._markdown.add(text))
+        self.waiting += len(text)
+        if pieces:
+            self.waiting = max(len(text) - sum(map(len, pieces)), 0)
+        return pieces
+
+    def end(self) -> list[str]:
+        return self._sentences.add(self._markdown.end(), has_ended=True)
 
 
 def routes(service: Service, config: Config) -> APIRouter:
@@ -80,7 +96,9 @@ class _SpeechSession:
         #: Sentences to speak, and messages to send after them.
         self._turns: asyncio.Queue[_Sentence | dict[str, Any]] = asyncio.Queue(_MOST_WAITING)
         self._utterances = self._sentences = self._unspoken = 0
+        #: An utterance waits in the buffer for its end, or is being cut by the splitter, or is being spoken live.
         self._buffer = ""
+        self._splitter: _Splitter | None = None
         self._live: _Sentence | None = None
         self._is_gone = asyncio.Event()
 
@@ -126,7 +144,7 @@ class _SpeechSession:
                 await self._close(status.WS_1008_POLICY_VIOLATION)
 
     async def _configure(self, config: StreamConfig) -> None:
-        if self._buffer.strip() or self._sentences:
+        if self._buffer.strip() or self._splitter or self._sentences:
             raise BadRequest("session.config cannot change within an utterance. Send input.done first.", "type")
         await self._turns.join()
         fields = await config.request_fields(self._service, self._limits)
@@ -134,7 +152,8 @@ class _SpeechSession:
         self._config, self._fields = config, fields
 
     async def _add(self, text: str, config: StreamConfig) -> None:
-        if self._unspoken + len(self._buffer) + len(text) > (most := self._limits.max_speech_characters):
+        waiting = self._splitter.waiting if self._splitter else len(self._buffer)
+        if self._unspoken + waiting + len(text) > (most := self._limits.max_speech_characters):
             message = f"This text was dropped, since over {most:,} characters would be waiting"
             raise BadRequest(f"{message} (limits.max_speech_characters).", "text")
         if live := self._live:
@@ -142,19 +161,25 @@ class _SpeechSession:
                 live.size, self._unspoken = live.size + len(text), self._unspoken + len(text)
                 live.pieces.put_nowait(text)
             return
-        searched, buffer, start = max(len(self._buffer) - _LOOKBACK, 0), self._buffer + text, 0
-        if boundary := _BOUNDARIES.get(config.split_granularity):
-            for found in boundary.finditer(buffer, searched):
-                await self._queue(buffer[start : found.end()].strip())
-                start = found.end()
-        elif config.stream_audio and "more" in self._service.info.speech_options and text.strip():
-            self._live, start = await self._queue(buffer, asyncio.Queue()), len(buffer)
-        self._buffer = buffer[start:]
+        self._buffer += text
+        if not (self._splitter or text.strip()):
+            return
+        if least := _GRANULARITIES.get(config.split_granularity):
+            self._splitter = self._splitter or _Splitter(least)
+            pieces = await asyncio.to_thread(self._splitter.add, self._buffer)
+            self._buffer = ""
+            await self._queue_visible(pieces)
+        elif config.stream_audio and "more" in self._service.info.speech_options:
+            self._live = await self._queue(self._buffer, asyncio.Queue())
+            self._buffer = ""
 
     async def _flush(self) -> None:
         text, self._buffer = self._buffer.strip(), ""
         await self._end_live()
         await self._queue(text)
+        if self._splitter:
+            await self._queue_visible(await asyncio.to_thread(self._splitter.end))
+            self._splitter = None
         done = {"type": "session.done", "utterance_index": self._utterances, "total_sentences": self._sentences}
         self._utterances, self._sentences = self._utterances + 1, 0
         await self._turns.put(done)
@@ -164,10 +189,17 @@ class _SpeechSession:
         if live and live.pieces:
             await live.pieces.put(None)
 
-    async def _queue(self, text: str, pieces: asyncio.Queue[str | None] | None = None) -> _Sentence | None:
+    async def _queue_visible(self, texts: list[str]) -> None:
+        for text in texts:
+            await self._queue(text, is_visible=True)
+
+    async def _queue(
+        self, text: str, pieces: asyncio.Queue[str | None] | None = None, is_visible: bool = False
+    ) -> _Sentence | None:
         if not text:
             return None
-        sentence = _Sentence({"utterance_index": self._utterances, "sentence_index": self._sentences}, text, pieces)
+        place = {"utterance_index": self._utterances, "sentence_index": self._sentences}
+        sentence = _Sentence(place, text, pieces, is_visible)
         self._sentences, self._unspoken = self._sentences + 1, self._unspoken + sentence.size
         await self._turns.put(sentence)
         return sentence
@@ -181,7 +213,8 @@ class _SpeechSession:
     async def _speak(self, sentence: _Sentence) -> None:
         config, place, sent, ending = self._config, sentence.place, 0, dict[str, Any](error=False)
         assert config
-        request = Request(say=sentence.text, request_id=self._socket.state.request_id, **self._fields)
+        markdown = escape(sentence.text) if sentence.is_visible else sentence.text
+        request = Request(say=markdown, request_id=self._socket.state.request_id, **self._fields)
         encoder = config.encoder(self._service.info.sample_rate, whole=not config.stream_audio)
         reading = ReadAloud(self._service, request, encoder, _each(sentence.pieces) if sentence.pieces else None)
         form = {"format": config.response_format, "sample_rate": encoder.rate}
@@ -191,7 +224,7 @@ class _SpeechSession:
                 async for data in pieces:
                     await self._send(data)
                     sent += len(data)
-            ending["finish_reason"] = reading.done.finish_reason
+            ending |= {"finish_reason": reading.done.finish_reason} | left_out_field(reading.left_out)
         except Exception as error:
             ending["error"] = True
             await self._send_error(error, **{"partial_audio": True, "action": "discard"} if sent else {})

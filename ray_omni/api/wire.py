@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -17,6 +17,9 @@ from ray_omni.pipeline.errors import BadRequest, quoted
 
 # Millions of tiny values fit in a body, and checking them would hold up the event loop for minutes.
 _MAX_COMMAS = 250_000
+#: How many runs of words `X-Left-Out` lists, and how much of each.
+_HEADER_ITEMS = 10
+_HEADER_CHARACTERS = 24
 #: Each is served by a model that has one of these abilities.
 _ROUTES = {
     "/v1/chat/completions": {"chat"},
@@ -90,7 +93,8 @@ def check_route(ability: Ability, info: ModelInfo) -> None:
 
 
 def served_routes(info: ModelInfo) -> list[str]:
-    return [route for route, abilities in _ROUTES.items() if abilities & info.abilities]
+    routes = [route for route, abilities in _ROUTES.items() if abilities & info.abilities]
+    return [route for route in routes if info.translates or route != "/v1/audio/translations"]
 
 
 def pick_voice(name: str | None, info: ModelInfo) -> str | None:
@@ -106,6 +110,19 @@ def timings_header(timings: dict[str, Any]) -> dict[str, str]:
     return {"X-Timings": json.dumps(timings, separators=(",", ":"))}
 
 
+def left_out_field(left_out: Sequence[str]) -> dict[str, Any]:
+    """For a reply or an event in JSON: the words that the voice could not read, if there are any."""
+    return {"left_out": list(left_out)} if left_out else {}
+
+
+def left_out_header(left_out: Sequence[str]) -> dict[str, str]:
+    """The same for a reply whose body is sound. Proxies refuse long headers, so a long list is cut short."""
+    shown = [words if len(words) <= _HEADER_CHARACTERS else f"{words[:_HEADER_CHARACTERS]}..." for words in left_out]
+    if len(shown) > _HEADER_ITEMS:
+        shown[_HEADER_ITEMS:] = ["..."]
+    return {"X-Left-Out": json.dumps(shown, separators=(",", ":"))} if shown else {}
+
+
 def sse(event: dict[str, Any]) -> bytes:
     # ASCII only: some clients split lines at characters such as U+2028.
     return f"data: {json.dumps(event, separators=(',', ':'))}\n\n".encode()
@@ -117,14 +134,24 @@ class Streamed(Response):
     The next piece is asked for only once the last was sent, and `pieces` is closed however this ends.
     """
 
-    def __init__(self, pieces: AsyncGenerator[bytes, None], media_type: str = "text/event-stream") -> None:
-        self.pieces, self.media_type, self.background = pieces, media_type, None
+    def __init__(
+        self,
+        pieces: AsyncGenerator[bytes, None],
+        media_type: str = "text/event-stream",
+        late_headers: Callable[[], dict[str, str]] = dict,
+    ) -> None:
+        """`late_headers` gives the headers that are known only once the first piece has been made."""
+        self.pieces = pieces
+        self.media_type = media_type
+        self.background = None
+        self._late_headers = late_headers
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         ending = b""
         async with aclosing(self.pieces):
             piece: bytes | None = await anext(self.pieces, b"")
+            self.headers.update(self._late_headers())
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             while piece is not None:
                 await send({"type": "http.response.body", "body": piece, "more_body": True})

@@ -1,6 +1,5 @@
 """A text-to-speech model as a part of a family, and the family that is nothing else."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Callable
 from typing import Any
@@ -9,8 +8,10 @@ from ray_omni.models.family import Family
 from ray_omni.models.planning import plan_reading
 from ray_omni.pipeline.control.frontend import Frontend
 from ray_omni.pipeline.control.service import ModelInfo
+from ray_omni.pipeline.errors import BadRequest, quoted
 from ray_omni.pipeline.protocol.graph import Plan
 from ray_omni.pipeline.protocol.request import Request
+from ray_omni.text.scripts import Script
 
 #: With no tokenizer, a text goes in pieces of about a token's length, so that `flow.tokens_ahead` means the same.
 _PIECE_CHARACTERS = 4
@@ -55,12 +56,20 @@ class SpeechFamily(Family, Frontend):
         return self.speaker.plan_voice(request, more is None, lambda speaking: speaking + reading)
 
 
-def language_name(language: str | None) -> str | None:
-    """The English name in lower case, given that or a code such as en or en-US. None for "auto" or nothing."""
-    from transformers.models.whisper.tokenization_whisper import LANGUAGES
+def plan_left_out(request: Request, is_whole: bool, script: Script) -> Plan:
+    """The part of a plan that tells the caller which words the voice cannot read.
 
-    given = (language or "").strip().lower()
-    return None if given in ("", "auto") else LANGUAGES.get(re.split("[-_]", given)[0], given)
+    A given text that has only such words is refused. A chat model's answer never is, since the caller did not write it.
+    """
+
+    def find(text: str) -> list[str]:
+        left_out = script.left_out(text)
+        if left_out and request.say is not None and not script.reads_any_of(text):
+            cause = f"the voice {request.voice} cannot read {quoted(left_out[0])}, and the text has no other words"
+            raise BadRequest(f"say: {cause}. Choose a voice for its language.", "say")
+        return left_out
+
+    return Plan(left_out=find(request.say or "")) if is_whole else Plan(find_left_out=find)
 
 
 def _split(text: str) -> list[Any]:

@@ -18,8 +18,8 @@ from ray_omni.pipeline.protocol.events import CodesDelta
 from ray_omni.pipeline.protocol.request import Sampling
 from ray_omni.pipeline.worker.stage import Task
 from ray_omni.stages.frames import FrameModel, FrameStage, Speech
-from ray_omni.stages.passages import Passages
 from ray_omni.stages.streams import AUDIO, CODES, SPEECH_TEXT, codes_delta
+from ray_omni.text.passages import Passages
 
 #: The journal of a reading: each frame, and after a passage's last one the reason that it ended.
 READING = "reading"
@@ -44,7 +44,6 @@ class ReaderParams:
     continues_first: bool = False
     #: The first passage, if the text is whole. A prefill pool gets no other text.
     first_passage: list[int] = field(default_factory=list)
-    is_markdown: bool = False
 
 
 class ReaderModel(FrameModel, Protocol):

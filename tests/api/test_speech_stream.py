@@ -10,6 +10,7 @@ import websockets
 from ray_omni.local import open_pipeline
 from ray_omni.media.encode import encode
 from ray_omni.pipeline.errors import StageLost
+from ray_omni.text.markdown import visible_text
 from tests.api.harness import RATE, SPEECH, eventually, serving
 
 
@@ -84,6 +85,16 @@ async def test_sentences_are_the_same_however_the_text_is_cut(api, granularity, 
             await socket.type('Dr. Li paid 3.50, "too much." Why?\n好。Yes', size)
             early, _ = await socket.until("audio.done")
             assert texts(early + (await socket.finish())[0]) == expected
+
+
+async def test_sentences_are_cut_from_the_visible_text_and_are_not_read_as_markup_again(api, service):
+    text = "Meet Gen. Lee on Jan. 5 at 9 a.m. sharp. <!-- Ask first. Really. --> It is ~~easy. Or~~ `<!-- hard -->`."
+    expected = ["Meet Gen. Lee on Jan. 5 at 9 a.m. sharp.", "It is <!-- hard -->."]
+    async with connected(api, split_granularity="sentence") as socket:
+        for size in 1, 200:
+            await socket.type(text, size)
+            assert texts((await socket.finish())[0]) == expected
+    assert [visible_text(request.say) for request in service.requests] == expected * 2
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ from ray_omni.engines.settings import ThinkerSettings
 from ray_omni.engines.torch.text_engine import TorchEngine
 from ray_omni.models.cascade.chat_model import load_chat_model
 from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.pauses import split_at_pauses
 from ray_omni.models.piper.voice import Voice, load_onnxruntime
 from ray_omni.models.replica import Replica
 from ray_omni.models.whisper.listener import WINDOW_S
@@ -23,6 +22,7 @@ from ray_omni.models.whisper.recogniser import SAMPLE_RATE
 from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.protocol.graph import PoolId
 from ray_omni.pipeline.protocol.messages import Chunk
+from ray_omni.stages.pauses import split_at_pauses
 from ray_omni.stages.streams import CODES
 from tests.support.hearing import CPU_DEFAULT, word_error_rate
 from tests.support.rig import CPU, Rig

@@ -2,10 +2,14 @@
 
 from functools import cache
 
-from ray_omni.models.piper.clauses import Clauses
-from ray_omni.models.piper.language import VoiceLanguage
+from ray_omni.text.clauses import Clauses
+from ray_omni.text.scripts import Script
+from ray_omni.text.spoken import SpokenForm
 
-language = cache(VoiceLanguage)
+
+@cache
+def language(code):
+    return SpokenForm(code, Script(code))
 
 
 def pieces(chunks, code="en_US", *, ends=True):
@@ -15,7 +19,7 @@ def pieces(chunks, code="en_US", *, ends=True):
     for chunk in [*chunks, *[None] * ends]:
         clauses.end() if chunk is None else clauses.add(chunk)
         while clause := clauses.cut(len(spoken)):
-            spoken += filter(None, [voice.speakable(clause)])
+            spoken += filter(None, [voice.of(clause)])
     return spoken
 
 

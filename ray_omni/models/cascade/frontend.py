@@ -25,6 +25,7 @@ class CascadeFrontend(Frontend):
             frozenset({"audio"}),
             context=family.chat.context,
             reads_transcripts=True,
+            translates=not whisper.why_no_translation,
         )
         self.info = speaker.describe(info)
 

@@ -6,6 +6,7 @@ from functools import cache
 
 from piper.phoneme_ids import phonemes_to_ids
 from piper.phonemize_espeak import EspeakPhonemizer
+from piper.tashkeel import TashkeelDiacritizer
 
 from ray_omni.models.piper.voice import Voice
 from ray_omni.pipeline.errors import ConfigError
@@ -21,12 +22,16 @@ def _espeak() -> EspeakPhonemizer:
     return EspeakPhonemizer()
 
 
+@cache
+def _arabic_diacritiser() -> TashkeelDiacritizer:
+    return TashkeelDiacritizer()
+
+
 class Phonemiser:
     def __init__(self, voice: Voice) -> None:
-        self._voice, self._table = voice, voice.config["phoneme_id_map"]
-        clusters = {tuple(cluster) for cluster in voice.config.get("vowel_clusters") or ()}
-        # Older releases of piper-tts do not take the argument.
-        self._options = {"vowel_clusters": clusters} if clusters else {}
+        self._voice = voice
+        self._table = voice.config["phoneme_id_map"]
+        self._vowel_clusters = {tuple(cluster) for cluster in voice.config.get("vowel_clusters") or ()}
         try:
             self.utterances("a")
         except RuntimeError as error:
@@ -42,6 +47,10 @@ class Phonemiser:
             return [
                 letter if letter in self._table else letter.lower() for letter in unicodedata.normalize("NFD", text)
             ]
+        language = self._voice.config["espeak"]["voice"]
+        if language == "ar":
+            # Arabic is written without its short vowels, and the voices were trained on text that has them.
+            text = _arabic_diacritiser()(text)
         with _ESPEAK:
-            sentences = _espeak().phonemize(self._voice.config["espeak"]["voice"], text, **self._options)
+            sentences = _espeak().phonemize(language, text, vowel_clusters=self._vowel_clusters or None)
         return [phoneme for sentence in sentences for phoneme in (" ", *sentence)][1:]

@@ -1,20 +1,19 @@
 """The first half of Piper, which turns each clause into latent frames."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from ray_omni.models.piper.voice import FRAME_SAMPLES, Voice, load_onnxruntime
+from ray_omni.models.piper.voice import FRAME_SAMPLES, Voice, choices, load_onnxruntime
 from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.protocol.graph import PoolId
 from ray_omni.pipeline.worker.stage import Stage, Task, most_urgent
 from ray_omni.stages.noise import noise_by_position
 from ray_omni.stages.streams import AUDIO, CODES, SPEECH_TEXT
-
-if TYPE_CHECKING:
-    from ray_omni.models.piper.clauses import Clauses
+from ray_omni.text.clauses import Clauses
+from ray_omni.text.spoken import SpokenForm
 
 #: A stream with [frames, utterances] so far after each clause, by which a replay skips the speech that was heard.
 CLAUSES = "clauses"
@@ -30,7 +29,7 @@ class PiperParams:
 @dataclass
 class _Reading:
     #: What has come and is not yet spoken, and its first clause, once that is known.
-    text: "Clauses"
+    text: Clauses
     clause: str | None = None
     clauses: int = 0
     utterances: int = 0
@@ -44,27 +43,25 @@ class PiperTalker(Stage[PiperParams, _Reading]):
 
     params_type = PiperParams
 
-    def __init__(self, pool: PoolId, voices: dict[str, Voice], sample_rate: int, threads: int) -> None:
+    def __init__(self, pool: PoolId, voices: Sequence[Voice], sample_rate: int, threads: int) -> None:
         super().__init__(pool)
         load_onnxruntime()
         try:
-            # Only the talker needs the libraries behind these.
-            from ray_omni.models.piper.clauses import Clauses
-            from ray_omni.models.piper.language import VoiceLanguage
+            # Only the talker needs the library behind this.
             from ray_omni.models.piper.phonemes import Phonemiser
         except ImportError as error:
             raise ConfigError(
                 'stages.talker: Piper needs its phonemiser, which is GPL-3.0. Install the "voice" extra of ray-omni.'
             ) from error
-        self._new_text = Clauses
-        self._languages = {name: VoiceLanguage(voice.language) for name, voice in voices.items()}
-        self._phonemisers = {name: Phonemiser(voice) for name, voice in voices.items()}
-        self._voices = voices
-        self._halves = {name: voice.talker_half(threads) for name, voice in voices.items()}
+        self._choices = choices(voices)
+        self._spoken_forms = {voice: SpokenForm(voice.language, voice.script) for voice in voices}
+        self._phonemisers = {voice: Phonemiser(voice) for voice in voices}
+        self._halves = {voice: voice.talker_half(threads) for voice in voices}
         self._frame_seconds = FRAME_SAMPLES / sample_rate
 
     def _open(self, task: _PiperTask) -> None:
-        task.state = _Reading(self._new_text(self._languages[task.params.voice].is_english))
+        voice = self._choices[task.params.voice].voice
+        task.state = _Reading(Clauses(self._spoken_forms[voice].is_english))
         self.emit(task, CLAUSES, task.job.replay(CLAUSES).items)
 
     def _ready(self, task: _PiperTask) -> bool:
@@ -85,10 +82,12 @@ class PiperTalker(Stage[PiperParams, _Reading]):
         return batch
 
     def _speak_next(self, task: _PiperTask) -> None:
-        state, voice, limit = task.state, task.params.voice, task.params.max_frames
+        state = task.state
+        voice = self._choices[task.params.voice].voice
+        limit = task.params.max_frames
         clause, state.clause = state.clause or "", None
         finish = None if clause else "stop"
-        if (text := self._languages[voice].speakable(clause)) and not self._skip_if_heard(task):
+        if (text := self._spoken_forms[voice].of(clause)) and not self._skip_if_heard(task):
             utterances = [self._utter(task, ids) for ids in self._phonemisers[voice].utterances(text)]
             frames = torch.cat(utterances or [torch.empty(0)])
             state.clauses += 1
@@ -116,7 +115,9 @@ class PiperTalker(Stage[PiperParams, _Reading]):
         return True
 
     def _utter(self, task: _PiperTask, ids: list[int]) -> torch.Tensor:
-        half, tuning = self._halves[task.params.voice], self._voices[task.params.voice].config["inference"]
+        voice, speaker = self._choices[task.params.voice]
+        half = self._halves[voice]
+        tuning = voice.config["inference"]
         seed, number = task.params.seed, task.state.utterances
         task.state.utterances += 1
         latents = half(
@@ -125,6 +126,7 @@ class PiperTalker(Stage[PiperParams, _Reading]):
             np.array([tuning["noise_scale"], tuning["length_scale"], tuning["noise_w"]], np.float32),
             noise_by_position(seed, 0, len(ids), 2, number, 0).T[None].numpy(),
             noise_by_position(seed, 0, 4 * len(ids), half.output_shape[1], number, 1).T[None].numpy(),
+            speaker=speaker,
         )
         frames = torch.from_numpy(latents[0].T)
         before = torch.arange(len(frames))[:, None]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ray_omni.models.piper.voice import FRAME_SAMPLES, Voice
+from ray_omni.models.piper.voice import FRAME_SAMPLES, Voice, choices
 from ray_omni.pipeline.protocol.stream import Stream
 from ray_omni.stages.vocoder import Segment, Vocoder
 
@@ -27,9 +27,10 @@ def _window(codes: Stream, start: int) -> tuple[int, int, int]:
 class PiperVocoder(Vocoder):
     batch_frames, frame_samples, lookback = _LARGEST_CHUNK, FRAME_SAMPLES, _CONTEXT
 
-    def __init__(self, voices: dict[str, Voice], sample_rate: int, threads: int) -> None:
+    def __init__(self, voices: Sequence[Voice], sample_rate: int, threads: int) -> None:
         self.sample_rate = sample_rate
-        self._halves = {name: voice.vocoder_half(threads) for name, voice in voices.items()}
+        self._choices = choices(voices)
+        self._halves = {voice: voice.vocoder_half(threads) for voice in voices}
 
     def next_segment(self, codes: Stream, start: int, hurry: bool) -> tuple[int, Hashable] | None:
         _, size, after = window = _window(codes, start)
@@ -39,11 +40,12 @@ class PiperVocoder(Vocoder):
         before, size, after = _window(segments[0].codes, segments[0].start)
         sounds = {segment: torch.zeros(size * FRAME_SAMPLES) for segment in segments}
         unheard = [segment for segment in segments if not segment.is_delivered(FRAME_SAMPLES)]
-        for voice in {segment.job.params.voice for segment in unheard}:
-            same = [segment for segment in unheard if segment.job.params.voice == voice]
+        for name in {segment.job.params.voice for segment in unheard}:
+            voice, speaker = self._choices[name]
+            same = [segment for segment in unheard if segment.job.params.voice == name]
             latents = torch.stack(
                 [segment.codes.read(segment.start - before, segment.end + after)[:, :-2].T for segment in same]
             )
-            samples = torch.from_numpy(self._halves[voice](latents.numpy())).flatten(1)
+            samples = torch.from_numpy(self._halves[voice](latents.numpy(), speaker=speaker)).flatten(1)
             sounds.update(zip(same, samples[:, before * FRAME_SAMPLES :][:, : size * FRAME_SAMPLES], strict=True))
         return [(sounds[segment], None) for segment in segments]

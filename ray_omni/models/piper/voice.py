@@ -3,15 +3,17 @@
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.piper.optimised import optimised
 from ray_omni.pipeline.errors import ConfigError
+from ray_omni.text.scripts import Script
 
 FRAME_SAMPLES = 256
 HUB = "rhasspy/piper-voices"
@@ -46,6 +48,22 @@ class Voice:
             raise ConfigError(
                 f'{key}: {self.name} has phoneme_type "{self.phoneme_type}". Only "espeak" and "text" are supported.'
             )
+
+    @property
+    def speakers(self) -> dict[str, int]:
+        """The id of each speaker, by name. It is empty for a voice that has only one."""
+        count = self.config.get("num_speakers", 1)
+        if count <= 1:
+            return {}
+        return self.config.get("speaker_id_map") or {str(number): number for number in range(count)}
+
+    @property
+    def default_speaker(self) -> int:
+        return self.config.get("default_speaker_id", 0)
+
+    @cached_property
+    def script(self) -> Script:
+        return Script(self.language, self.config["phoneme_id_map"] if self.phoneme_type == "text" else None)
 
     def talker_half(self, threads: int) -> "Half":
         """Takes `input`, `input_lengths`, `scales`, `duration_noise` and `latent_noise`. Gives (1, channels, time)."""
@@ -94,6 +112,22 @@ class Voice:
         return f"{locale.partition('_')[0]}/{locale}/{speaker}/{quality}/{self.name}{suffix}"
 
 
+class VoiceChoice(NamedTuple):
+    """What a caller chooses by name: a voice, and one of its speakers."""
+
+    voice: Voice
+    speaker: int
+
+
+def choices(voices: Sequence[Voice]) -> dict[str, VoiceChoice]:
+    """Each voice under its own name, with its default speaker, and each of several speakers as VOICE/SPEAKER."""
+    named = {voice.name: VoiceChoice(voice, voice.default_speaker) for voice in voices}
+    for voice in voices:
+        for speaker, number in voice.speakers.items():
+            named[f"{voice.name}/{speaker}"] = VoiceChoice(voice, number)
+    return named
+
+
 class Half:
     def __init__(self, source: Path, part: str, cut: Callable[[], bytes], threads: int) -> None:
         runtime = load_onnxruntime()
@@ -105,11 +139,14 @@ class Half:
             self._session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         names = [given.name for given in self._session.get_inputs()]
         self._inputs = [name for name in names if name != "sid"]
-        self._speaker = {"sid": np.zeros(1, np.int64)} if "sid" in names else {}
+        self._takes_speaker = "sid" in names
         self.output_shape = self._session.get_outputs()[0].shape
 
-    def __call__(self, *inputs: np.ndarray) -> np.ndarray:
-        return self._session.run(None, dict(zip(self._inputs, inputs, strict=True)) | self._speaker)[0]
+    def __call__(self, *inputs: np.ndarray, speaker: int) -> np.ndarray:
+        named = dict(zip(self._inputs, inputs, strict=True))
+        if self._takes_speaker:
+            named["sid"] = np.full(len(inputs[0]), speaker, np.int64)
+        return self._session.run(None, named)[0]
 
 
 def _extract(model: Any, inputs: list[str], output: str) -> bytes:

@@ -9,7 +9,6 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from ray_omni.engines.prompt import Prompt
-from ray_omni.models.pauses import split_at_pauses
 from ray_omni.models.planning import at_rate, plan_reading, plan_thinking, stage_sampling, stage_seed
 from ray_omni.models.qwen.prompts import PromptWriter
 from ray_omni.models.qwen.scaling import Scaling
@@ -20,6 +19,7 @@ from ray_omni.pipeline.errors import BadRequest
 from ray_omni.pipeline.protocol.graph import Plan, Work
 from ray_omni.pipeline.protocol.request import Audio, Message, Request, Sampling
 from ray_omni.pipeline.protocol.transcription import TranscriptDelta, Transcription, TranscriptSegment
+from ray_omni.stages.pauses import split_at_pauses
 from ray_omni.stages.streams import codes_delta, speech_streams, text_delta
 from ray_omni.stages.talker import TalkerParams
 from ray_omni.stages.vocoder import VocoderParams

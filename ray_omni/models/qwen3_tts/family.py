@@ -18,7 +18,7 @@ from ray_omni.models.qwen3_tts.encoder import VOICE, ClipEncoder, EncoderParams
 from ray_omni.models.qwen3_tts.prompts import TextReader, opening
 from ray_omni.models.qwen3_tts.sampling import TalkerSampling
 from ray_omni.models.qwen3_tts.talker import build_talker
-from ray_omni.models.speaker import Speaker, SpeechFamily, language_name
+from ray_omni.models.speaker import Speaker, SpeechFamily
 from ray_omni.pipeline.control.service import ModelInfo, TaskType
 from ray_omni.pipeline.errors import BadRequest, ConfigError, quoted
 from ray_omni.pipeline.protocol.checks import require
@@ -29,6 +29,7 @@ from ray_omni.pipeline.settings import Pool, Settings
 from ray_omni.stages.reader import READING, ReaderParams, frames_delta
 from ray_omni.stages.streams import speech_streams
 from ray_omni.stages.vocoder import VocoderParams
+from ray_omni.text.languages import language_name
 
 _TASK_TYPES: dict[str, TaskType] = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": "Base"}
 _LONGEST_PROMPT_TEXT = 4096
@@ -190,7 +191,6 @@ class Qwen3Tts(Speaker):
             is_whole and not clones if request.non_streaming_mode is None else request.non_streaming_mode,
             continues_first=designs,
             first_passage=self._reader.passages(self._own.passage_tokens).first(request.say or "") if is_whole else [],
-            is_markdown=request.say is None,
         )
 
     def _plan_speaking(self, request: Request, params: ReaderParams) -> Plan:

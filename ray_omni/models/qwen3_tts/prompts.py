@@ -1,16 +1,12 @@
 """What the talker is told: its text, and the prompt that opens each passage."""
 
-import re
 from typing import Any
 
 from tokenizers import Tokenizer
 from transformers import Qwen2Tokenizer
 
 from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.stages.passages import Passages
-
-#: What a chat model writes for the eye: emphasis, headings, bullets, fences, and where a link leads.
-_MARKUP = re.compile(r"(?<=\S)\*+|\*+(?=\S)|(?:^|(?<=\n))(?:[-*+•>]|#+)$|`{3}\w*|~~|[`|\[]|\](?:\(\S*\))?")
+from ray_omni.text.passages import Passages
 
 
 class TextReader:
@@ -23,8 +19,8 @@ class TextReader:
     def tokenize(self, text: str) -> list[int]:
         return self._tokenizer.encode(text).ids
 
-    def passages(self, size: int, is_markdown: bool = False) -> Passages:
-        return Passages(self.tokenize, size, (lambda word: _MARKUP.sub("", word)) if is_markdown else str)
+    def passages(self, size: int) -> Passages:
+        return Passages(self.tokenize, size)
 
 
 def opening(

@@ -22,8 +22,8 @@ from ray_omni.models.qwen3_tts.prompts import TextReader
 from ray_omni.models.qwen3_tts.sampling import predictor_defaults
 from ray_omni.models.replica import Replica
 from ray_omni.pipeline.protocol.request import Sampling
-from ray_omni.stages.passages import Passages
 from ray_omni.stages.reader import ReaderParams, ReaderStage
+from ray_omni.text.passages import Passages
 
 _SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim"
 _LAYER_KEYS = [*_SIZES.split(), "rms_norm_eps", "rope_theta", "attention_bias"]
@@ -81,7 +81,7 @@ class Qwen3TtsTalker:
         self.head = masked_head(kernels, model.codec_head, allowed)
 
     def passages(self, params: ReaderParams) -> Passages:
-        return self._reader.passages(params.passage_tokens, params.is_markdown)
+        return self._reader.passages(params.passage_tokens)
 
     def prompt_inputs(self, params: ReaderParams) -> torch.Tensor:
         device, (tokens, codes) = self._kernels.device, zip(*params.prompt, strict=True)

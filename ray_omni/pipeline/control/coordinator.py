@@ -185,9 +185,19 @@ class Coordinator:
                 while plan.then:
                     plan = await self._loop.run_in_executor(_PLANNERS, plan.then, journal.streams)
                     await self._run(request, plan)
+                left_out = plan.left_out
+                if plan.find_left_out:
+                    left_out = await self._loop.run_in_executor(_PLANNERS, plan.find_left_out, "".join(journal.texts))
             journal.timings["total_s"] = journal.age()
-            counts = (plan.prompt_tokens, journal.completion_tokens)
-            journal.tell(Done(journal.finish_reason, *counts, journal.timings, cached_tokens=journal.cached_tokens))
+            done = Done(
+                journal.finish_reason,
+                plan.prompt_tokens,
+                journal.completion_tokens,
+                journal.timings,
+                cached_tokens=journal.cached_tokens,
+                left_out=left_out,
+            )
+            journal.tell(done)
         except Exception as error:
             late = TimedOut("The request passed its deadline.", "timeout_s")
             journal.tell(late if deadline.expired() else public_error(error, INGRESS, request.label))
@@ -242,7 +252,8 @@ class Coordinator:
         if not (request.has_started or plan.then):
             request.has_started = True
             room = min(filter(None, rooms), default=None)
-            request.journal.tell(Started(request.label, plan.prompt_tokens, list(plan.transcripts), room))
+            started = Started(request.label, plan.prompt_tokens, list(plan.transcripts), room, left_out=plan.left_out)
+            request.journal.tell(started)
         for name, pool in pools:
             work, address = plan.work[pool.stage], attempt.leases[name].address
             job = attempt.job(name, request.label, work.params)

@@ -28,6 +28,8 @@ class Journal:
         self.taken: Counter[str] = Counter()
         self.completion_tokens = 0
         self.cached_tokens = 0
+        #: The pieces of text that were given to the caller.
+        self.texts: list[str] = []
         self.timings: dict[str, Any] = {"attempts": 1, "stages": {}}
         self._specs: dict[str, StreamSpec] = {}
         self._entries: asyncio.Queue[_Entry] = asyncio.Queue()
@@ -86,6 +88,8 @@ class Journal:
         return all(stream.length + stream.complete >= count for stream, count in others)
 
     def _measured(self, event: Event) -> Event:
+        if isinstance(event, TextDelta):
+            self.texts.append(event.text)
         if isinstance(event, TextDelta) and event.token_ids:
             self.timings.setdefault("first_text_s", self.age())
             self.completion_tokens += len(event.token_ids)

@@ -27,6 +27,8 @@ _OPENAI_MODELS = re.compile(
     r"(gpt-([3-9]|realtime|audio|live|transcribe)[a-z0-9.-]*|(o[1-9]|chatgpt|tts-1|whisper-1)(-[a-z0-9.-]+)?)"
 )
 _OPENAI_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
+#: A voice can have hundreds of speakers.
+_MOST_LISTED_VOICES = 20
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class ModelInfo:
     video_fps: float = 2.0
     #: Whether giving it a clip's transcript is the same as giving it the clip.
     reads_transcripts: bool = False
+    #: Whether a model that transcribes can also write the speech in English.
+    translates: bool = field(default=True, kw_only=True)
     #: The names that it is served under, besides `name`.
     other_names: tuple[str, ...] = field(default=(), kw_only=True)
     #: More names for its voices, case-folded. None of them is a voice's own.
@@ -93,7 +97,10 @@ class ModelInfo:
         for voice in self.voices:
             if wanted is None or voice.casefold() == wanted.casefold():
                 return voice
-        raise BadRequest(f"Unknown voice {quoted(wanted or '')}. The voices are {', '.join(self.voices)}.", "voice")
+        listed = ", ".join(self.voices[:_MOST_LISTED_VOICES])
+        if len(self.voices) > _MOST_LISTED_VOICES:
+            listed += ", and more that /v1/audio/voices lists"
+        raise BadRequest(f"Unknown voice {quoted(wanted or '')}. The voices are {listed}.", "voice")
 
 
 class Service(Protocol):

@@ -23,6 +23,8 @@ class Started:
     transcripts: list[str]
     #: The fewest positions that any of its replicas has left after the prompt. None if none has a limit.
     room: int | None = None
+    #: `Done.left_out`, if the whole text is known at the start.
+    left_out: Sequence[str] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,8 @@ class Done:
     timings: dict[str, Any]
     #: How many of the prompt's tokens the thinker took from its prefix cache.
     cached_tokens: int = field(default=0, kw_only=True)
+    #: The words that were not spoken, because they are in a script that the voice cannot read.
+    left_out: Sequence[str] = field(default=(), kw_only=True)
 
 
 Event = Started | TextDelta | AudioDelta | CodesDelta | Done
@@ -110,6 +114,8 @@ class Reply:
     logprobs: Sequence[Logprob] = ()
     #: How many of the prompt's tokens the thinker took from its prefix cache.
     cached_tokens: int = 0
+    #: The words that were not spoken, because they are in a script that the voice cannot read.
+    left_out: Sequence[str] = ()
 
     @property
     def message(self) -> Message:
@@ -147,4 +153,5 @@ async def collect(stream: AsyncGenerator[Event, None]) -> Reply:
         tool_calls=joined_calls(call for delta in texts for call in delta.tool_calls),
         logprobs=[logprob for delta in texts for logprob in delta.logprobs],
         cached_tokens=done.cached_tokens,
+        left_out=done.left_out,
     )

@@ -103,6 +103,9 @@ class Plan:
     #: What `Started` tells the caller.
     prompt_tokens: int = 0
     transcripts: Sequence[str] = ()
+    left_out: Sequence[str] = ()
+    #: For a text that is not known in advance: given all of it at the end, this finds `Done.left_out`.
+    find_left_out: Callable[[str], list[str]] | None = None
     #: Makes a plan to run after this one, from the journaled streams. `Started` and `Done` tell only of the last.
     then: Callable[[Mapping[str, "Stream"]], "Plan"] | None = None
     #: Awaited before any lease is taken, for a check so slow that it would hold up the threads that plan.
@@ -110,5 +113,11 @@ class Plan:
 
     def __add__(self, part: "Plan") -> "Plan":
         """This plan, with the work, streams and inputs of another that runs beside it."""
-        work, inputs = {**self.work, **part.work}, {**self.inputs, **part.inputs}
-        return replace(self, work=work, streams=[*self.streams, *part.streams], inputs=inputs)
+        return replace(
+            self,
+            work={**self.work, **part.work},
+            streams=[*self.streams, *part.streams],
+            inputs={**self.inputs, **part.inputs},
+            left_out=[*self.left_out, *part.left_out],
+            find_left_out=self.find_left_out or part.find_left_out,
+        )

@@ -27,9 +27,10 @@ from tests.support.reading import language, pieces, said
         ('<a href="x">Tom</a> &amp; $x^2$', ["Tom & x squared"]),
         ("```python\nx = 2 * 3\n```\n| a | b |\n|---|---|", ["x = two times three", "a, b"]),
         ("... ** !", []),
-        ("<think>Is it so?\n\nIt is, yes.</think>Hello.", ["Hello."]),
-        ("Hi <thinking>so <b></thinking> there. <think>Cut short", ["Hi", "there."]),
-        ("Use `<think>` tags. Yes <thin", ["Use tags.", "Yes <thin"]),
+        ("Use the <think> tag. The dose is 5 mg.", ["Use the think tag.", "The dose is five milligrams."]),
+        ("Use `<think>` tags. Yes <thin", ["Use <think> tags.", "Yes <thin"]),
+        ("2*3 = 6, a * b, 2**3", ["two times three = six,", "a times b,", "two cubed"]),
+        ("**Step 1: Mix the flour**\nPut it in a bowl.", ["Step one:", "Mix the flour", "Put it in a bowl."]),
     ],
 )  # fmt: skip
 def test_what_is_spoken(text, expected):
@@ -77,7 +78,7 @@ def test_a_list_with_no_marks_pauses_too(lines):
 )  # fmt: skip
 def test_no_cut_falls_inside_what_is_read_as_one(whole):
     for before in range(12):
-        assert any(language("en_US").speakable(whole) in piece for piece in pieces(f"{'la ' * before}{whole} la la"))
+        assert any(language("en_US").of(whole) in piece for piece in pieces(f"{'la ' * before}{whole} la la"))
 
 
 @pytest.mark.parametrize(
@@ -85,6 +86,14 @@ def test_no_cut_falls_inside_what_is_read_as_one(whole):
     [
         ("Well, i", "Well,"),
         ("Hello.\n", "Hello."),
+        ("Hello there. ", "Hello there."),
+        ("**Well, t", "Well,"),
+        ("# Tides\n", "Tides"),
+        ("- First, t", "First,"),
+        ("<p>Well, t", "Well,"),
+        ("Press <Enter> now, t", "Press Enter now,"),
+        ("See [it](http://a.example), t", "See it,"),
+        ("---\ntitle: Tides\n---\nWell, t", "Well,"),
         ("Shopping list\n", "Shopping list"),
         ("The Little Robot Who Loved Music\nOnce ", "The Little Robot Who Loved Music"),
         ("The sea is wide and ", "The sea is wide"),

@@ -5,7 +5,7 @@ from functools import partial
 from babel.dates import get_day_names, get_month_names
 from regex import Match
 
-from ray_omni.models.piper.english.numbers import END, START, ReadingRule, cardinal, ordinal, two_digits, year
+from ray_omni.text.english.numbers import END, START, ReadingRule, cardinal, ordinal, two_digits, year
 
 _MONTHS = list(get_month_names(locale="en").values())
 _WEEKDAYS = list(get_day_names(locale="en").values())

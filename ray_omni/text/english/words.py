@@ -5,7 +5,7 @@ import unicodedata
 import regex
 from regex import Match
 
-from ray_omni.models.piper.english.numbers import ReadingRule, cardinal, digits, ordinal
+from ray_omni.text.english.numbers import ReadingRule, cardinal, digits, ordinal
 
 _MARKS = {".": "dot", "/": "slash", "@": "at", "-": "dash", "_": "underscore", "+": "plus", ":": "colon"}
 #: The phonemiser knows "Mr" and "Dr", and spells these out.

@@ -4,10 +4,10 @@ import unicodedata
 
 import regex
 
-from ray_omni.models.piper.english.amounts import AMOUNTS, DASHES
-from ray_omni.models.piper.english.dates import TIMES, dates
-from ray_omni.models.piper.english.numbers import CODES, NUMBERS, ReadingRule
-from ray_omni.models.piper.english.words import ABBREVIATIONS, ADDRESSES, SIGNS
+from ray_omni.text.english.amounts import AMOUNTS, DASHES
+from ray_omni.text.english.dates import TIMES, dates
+from ray_omni.text.english.numbers import CODES, NUMBERS, ReadingRule
+from ray_omni.text.english.words import ABBREVIATIONS, ADDRESSES, SIGNS
 
 #: The phonemiser spells out a word that has a rare Latin letter, such as "Nguyễn".
 _PLAIN_LETTERS: ReadingRule = (

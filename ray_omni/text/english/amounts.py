@@ -6,8 +6,8 @@ from babel.numbers import get_currency_name
 from babel.units import format_unit
 from regex import Match
 
-from ray_omni.models.piper.english.dates import MERIDIEM
-from ray_omni.models.piper.english.numbers import END, FRACTION, NUMBER, START, ReadingRule, cardinal, fraction
+from ray_omni.text.english.dates import MERIDIEM
+from ray_omni.text.english.numbers import END, FRACTION, NUMBER, START, ReadingRule, cardinal, fraction
 
 _ENGLISH = Locale("en")
 _SIGNS = {sign: code for code, sign in _ENGLISH.currency_symbols.items() if not sign.isalpha() and " " not in sign}

@@ -1,0 +1,45 @@
+"""Turns Markdown into the text that its page would show, while the Markdown is still being written.
+
+The work has the same two steps as on the web. `blocks` and `inline` render the Markdown as HTML, with markdown-it-py.
+`page` then reads that HTML as a browser would. Each step gives out text as soon as nothing later can change it, and the
+result does not depend on how the Markdown was cut into pieces.
+
+In the visible text, a blank line ends a paragraph, a heading, an item, a table's row or a line of code.
+"""
+
+import io
+
+import regex
+
+from ray_omni.text.markdown.blocks import BlockRenderer
+from ray_omni.text.markdown.page import PageReader
+
+_MARKUP = regex.compile(r"(?m)[\\`*_~\[<&]|^[#>+=|:-]|(?<=^\d+)[.)]")
+
+
+class VisibleText:
+    """Follows one growing text."""
+
+    def __init__(self) -> None:
+        self._newlines = io.IncrementalNewlineDecoder(None, translate=True)
+        self._renderer = BlockRenderer()
+        self._page = PageReader()
+
+    def add(self, markdown: str) -> str:
+        """Take more of the Markdown, and return the visible text that is newly settled."""
+        return self._page.add(self._renderer.add(self._newlines.decode(markdown)))
+
+    def end(self) -> str:
+        """Return the rest of the visible text. Later calls return nothing."""
+        return self._page.add(self._renderer.end()) + self._page.end()
+
+
+def visible_text(markdown: str) -> str:
+    """The visible text of a whole document."""
+    text = VisibleText()
+    return (text.add(markdown) + text.end()).strip()
+
+
+def escape(text: str) -> str:
+    """Markdown whose page shows exactly this text."""
+    return _MARKUP.sub(r"\\\g<0>", text)
