@@ -7,7 +7,6 @@ minds, since every chunk says where it belongs.
 from __future__ import annotations
 
 import asyncio
-import logging
 import pkgutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +16,8 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.exceptions import ActorDiedError, RayError
+
+from ray_omni.cluster.logs import configure_logging
 
 if TYPE_CHECKING:  # They import torch, which a `Client` that only asks can do without.
     from ray_omni.pipeline.channel import Channel
@@ -35,13 +36,7 @@ def open_channel(connector: str) -> Channel:
     from ray_omni.pipeline.channel import Channel
 
     global _channel
-    logger = logging.getLogger("ray_omni")
-    if not logger.handlers:
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
+    configure_logging()
     context = ray.get_runtime_context()
     _channel = Channel(context.get_actor_name() or "", pkgutil.resolve_name(connector)(), _send)
     return _channel
