@@ -70,6 +70,8 @@ containers:
       - {name: RAY_worker_niceness, value: "0"}
       # By default, three failed starts end a deployment that has not yet run, whatever their cause.
       - {name: RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT, value: "1000000"}
+      # Without it, Serve's proxy answers 500 to a request id that is not UTF-8.
+      - {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: ray_omni.proxy.middleware}
       {{- if $values.podMonitor.enabled }}
       # Otherwise Prometheus would need Ray's token, which also runs code.
       - {name: RAY_AUTH_SKIP_METRICS, value: "1"}

@@ -5,6 +5,7 @@ import gc
 import os
 
 from ray_omni.cli.options import add_model, local_args
+from ray_omni.proxy import PROXY_ENVIRONMENT
 
 #: Defaults for the private cluster.
 _RAY_VARIABLES = {
@@ -22,12 +23,15 @@ _RAY_VARIABLES = {
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
     # Serve's controller calls a deprecated function of Ray's.
     "PYTHONWARNINGS": "ignore:This API is deprecated",
+    **PROXY_ENVIRONMENT,
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument(
+        "--host", default="127.0.0.1", help="other machines also need RAY_OMNI_API_KEY or allow_anonymous=true"
+    )
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--metrics-port", type=int, help="where Prometheus can scrape")
 

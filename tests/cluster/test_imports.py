@@ -24,5 +24,7 @@ def test_the_default_family_opens_without_what_only_some_replicas_need():
     assert subprocess.check_output([sys.executable, "-c", PROGRAM], text=True).split() == []
 
 
-def test_a_client_needs_no_torch():
-    subprocess.check_call([sys.executable, "-c", "import sys, ray_omni.client; sys.exit('torch' in sys.modules)"])
+def test_a_client_and_serves_proxy_need_no_torch():
+    subprocess.check_call(
+        [sys.executable, "-c", "import sys, ray_omni.client, ray_omni.proxy; sys.exit('torch' in sys.modules)"]
+    )
