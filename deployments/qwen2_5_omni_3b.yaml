@@ -1,7 +1,7 @@
 # For one GPU of 24 GB. It has not run on a GPU or with the published weights.
 # To see how it fits: ray-omni plan deployments/qwen2_5_omni_3b.yaml --gpu-memory 22.5
 http_options:
-  host: 127.0.0.1 # Use 0.0.0.0 to serve other machines, and set RAY_OMNI_API_KEY.
+  host: 127.0.0.1 # To serve other machines, use 0.0.0.0 and set RAY_OMNI_API_KEY, without which they are refused.
 applications:
   - name: omni
     import_path: ray_omni.app:build

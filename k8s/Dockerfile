@@ -26,5 +26,5 @@ ENV HF_HOME=/models \
     RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL="" VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 \
     HF_HUB_DISABLE_TELEMETRY=1 ORT_DISABLE_TELEMETRY=1 VLLM_HOST_IP=127.0.0.1
 EXPOSE 8000
-# KubeRay replaces this with `ray start`.
+# KubeRay replaces this with `ray start`. With `docker run`, pass RAY_OMNI_API_KEY: the host is another machine.
 CMD ["ray-omni", "serve", "--host", "0.0.0.0"]

@@ -54,7 +54,8 @@ secrets:
   apiKey: {name: "", key: key}
   rayToken: {name: ""} # Under the key auth_token. If empty, KubeRay makes one.
 
-# Without an API key the chart refuses to expose the service outside the cluster, unless this is set.
+# Without an API key the chart sets args.allow_anonymous, so that other pods are served.
+# It then refuses to expose the service outside the cluster, unless this is set.
 allowAnonymous: false
 
 env: [] # For every Ray container.

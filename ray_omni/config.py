@@ -1,10 +1,11 @@
 """The `args` of the Serve application. docs/configuration.md explains each key."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, StringConstraints
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
 from ray_omni.media.limits import Limits
 from ray_omni.models.smart_turn import TurnModel
@@ -13,6 +14,7 @@ from ray_omni.pipeline.errors import BadRequest, ConfigError
 from ray_omni.pipeline.settings import Placement, Settings, parse_section
 
 _Label = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://(\[[0-9a-f:]+\]|[a-z0-9_.-]+)(:[0-9]+)?")
 
 
 def _as_list(value: Any) -> Any:
@@ -23,11 +25,30 @@ def _as_map(value: Any) -> Any:
     return {} if value is None else value
 
 
+def _as_origin(text: str) -> str:
+    """The origin as a browser writes it: in lower case, with no default port and no final slash."""
+    origin = text.lower().removesuffix("/")
+    if origin != "*" and not _ORIGIN.fullmatch(origin):
+        raise ValueError(f'expected "*", or a scheme and a host such as https://app.example.com:8443, but got {text!r}')
+    if origin.startswith("https://"):
+        return origin.removesuffix(":443")
+    if origin.startswith("http://"):
+        return origin.removesuffix(":80")
+    return origin
+
+
+_Origin = Annotated[_Label, AfterValidator(_as_origin)]
+
+
 class Config(Settings):
     #: What clients call the model, in place of `model`. Replies have the first.
     served_model_name: Annotated[tuple[_Label, ...], BeforeValidator(_as_list)] = ()
     #: More names for the model's voices, such as OpenAI's.
     voice_aliases: Annotated[dict[_Label, _Label], BeforeValidator(_as_map)] = Field(default_factory=dict)
+    #: Whether a deployment with no API key serves other machines too.
+    allow_anonymous: bool = False
+    #: The sites whose pages may call the API from a browser, besides those on loopback.
+    allowed_origins: Annotated[tuple[_Origin, ...], BeforeValidator(_as_list)] = ()
     ingress: Placement = Placement()
     #: What a chat request gets if it does not say.
     default_modalities: tuple[Literal["text", "audio"], ...] = ("text",)

@@ -20,12 +20,13 @@ from ray import serve
 from rich.console import Console
 
 from ray_omni import Audio, Message, Request, Sampling
+from ray_omni.api.access import HOW_TO_SERVE_OTHERS, configured_key, is_loopback
 from ray_omni.app import build
 from ray_omni.cluster.plan_table import plan_table
 from ray_omni.cluster.planner import plan_on
 from ray_omni.cluster.private import advertised
 from ray_omni.cluster.survey import this_machine
-from ray_omni.config import parse_config
+from ray_omni.config import Config, parse_config
 from ray_omni.models import open_family, pin_revisions
 from ray_omni.pipeline.control.service import ModelInfo
 from ray_omni.pipeline.errors import ConfigError
@@ -57,6 +58,7 @@ def start_cluster(host: str, port: int, **ray_options: Any) -> None:
 
 def serve_until_stopped(args: Mapping[str, Any], host: str, port: int, metrics_port: int | None) -> None:
     config = parse_config(args)
+    warn_of_refusals(host, config)
     _check_port(host, port)
     _say(f"Reading {config.model}...")
     config = pin_revisions(config)
@@ -86,7 +88,7 @@ def serve_until_stopped(args: Mapping[str, Any], host: str, port: int, metrics_p
         _say(f"Loading the stages: {', '.join(family.pools)}...")
         handle = serve.run(build({**args, "revisions": config.revisions}), name=APP_NAME)
         _warm_up(handle, info)
-        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        url = own_url(host, port)
         with advertised(port):
             _say(
                 f"\nReady at {url}. Open it in a browser, point an OpenAI client at {url}/v1, or try:\n\n"
@@ -103,6 +105,18 @@ def serve_until_stopped(args: Mapping[str, Any], host: str, port: int, metrics_p
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         ray.shutdown()
+
+
+def warn_of_refusals(host: str, config: Config) -> None:
+    """Whoever listens beyond loopback expects other machines to be served, and should learn at once if they are not."""
+    if not (is_loopback(host) or configured_key() or config.allow_anonymous):
+        _say(f"This server has no API key, so it answers only on localhost, despite --host. {HOW_TO_SERVE_OTHERS}")
+
+
+def own_url(host: str, port: int) -> str:
+    """Where this machine reaches a server that listens on `host`. A server with no key refuses the name 0.0.0.0."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _warm_up(handle: Any, info: ModelInfo) -> None:

@@ -5,6 +5,10 @@ A pod offers one unit of "pool:NAME" for each pool that it holds, and each repli
 {{- define "omni.plan" -}}
 {{- $args := deepCopy .Values.args }}
 {{- $_ := required "args.model is required: pass a file from values/, or --set args.model=ID" $args.model }}
+{{- /* Every client of a pod is on another machine. rayservice.yaml checks that the service stays in the cluster. */}}
+{{- if not (or .Values.secrets.apiKey.name (hasKey $args "allow_anonymous")) }}
+  {{- $_ := set $args "allow_anonymous" true }}
+{{- end }}
 {{- $stages := $args.stages | default dict }}
 {{- $pools := dict "ingress" ($args.ingress | default dict) }}
 {{- $_ := set (set $args "stages" $stages) "ingress" $pools.ingress }}

@@ -1,6 +1,5 @@
 """The application, and the routes that describe it."""
 
-import os
 import time
 
 from fastapi import FastAPI, Request
@@ -8,6 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
 from ray_omni.api import chat, open_webui, playground, realtime, responses, speech, speech_stream, transcription
+from ray_omni.api.access import Access, CrossOrigin, configured_key
 from ray_omni.api.errors import describe
 from ray_omni.api.gate import Gate
 from ray_omni.api.wire import check_model, served_routes
@@ -22,13 +22,16 @@ def create_app(
 ) -> FastAPI:
     """Turn `echo_request_id` off behind Ray Serve's proxy, which adds that header itself."""
     app = FastAPI(openapi_url=None)  # Its documentation pages load scripts from a CDN.
+    access = Access(configured_key(), config.allow_anonymous, config.allowed_origins)
     app.add_middleware(
         Gate,
         admission=service.admission,
-        api_key=os.environ.get("RAY_OMNI_API_KEY", "").strip(),
+        access=access,
         max_body_bytes=config.limits.max_body_bytes,
         echo_request_id=echo_request_id,
     )
+    # This goes outside the gate, since a preflight carries no key and a page must be able to read a refusal.
+    app.add_middleware(CrossOrigin, access=access)
     for module in (chat, responses, speech, speech_stream, transcription, open_webui):
         app.include_router(module.routes(service, config))
     turn_model = turn_model or config.open_turn_model()

@@ -20,6 +20,11 @@ class Unauthorized(OmniError):
     status = 401
 
 
+class Forbidden(OmniError):
+    code = "access_denied"
+    status = 403
+
+
 class UnknownModel(OmniError):
     code = "model_not_found"
     status = 404
@@ -40,7 +45,7 @@ def describe(error: Exception, request_id: str) -> dict[str, Any]:
         error = OmniError("The server failed to answer this request.")
     elif error.status >= 500:
         logger.warning("request %s: %s", request_id, error.code)
-    kinds = {401: "authentication_error", 429: "rate_limit_error"}
+    kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
     kind = kinds.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
     return {"message": error.message, "type": kind, "param": error.param, "code": error.code}
 

@@ -1,31 +1,28 @@
-"""What surrounds every route: the request id, the API key, admission, the body limit, disconnects and failures."""
+"""What surrounds every route: the request id, access, admission, the body limit, disconnects and failures."""
 
 import asyncio
-import base64
-import hmac
 import uuid
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ray_omni.api.errors import TooLarge, Unauthorized, describe
+from ray_omni.api.access import Access
+from ray_omni.api.errors import TooLarge, describe
 from ray_omni.pipeline.control.admission import Admission, Ticket, current_ticket
 from ray_omni.pipeline.control.tracing import trace_headers
 from ray_omni.pipeline.errors import BadRequest, OmniError
-
-# A browser cannot set headers on a WebSocket, so OpenAI's clients send the key as a subprotocol.
-_KEY_PROTOCOL = "openai-insecure-api-key."
+from ray_omni.proxy import INVALID_ID_HEADER, is_valid_request_id
 
 
 class Gate:
     def __init__(
-        self, app: ASGIApp, admission: Admission, api_key: str, max_body_bytes: int, echo_request_id: bool
+        self, app: ASGIApp, admission: Admission, access: Access, max_body_bytes: int, echo_request_id: bool
     ) -> None:
         self._app = app
         self._admission = admission
-        self._api_key = api_key.encode()
+        self._access = access
         self._max_body_bytes = max_body_bytes
         self._echo_request_id = echo_request_id
 
@@ -34,7 +31,7 @@ class Gate:
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
         given = headers.get("x-request-id", "")
-        valid = len(given) <= 128 and given.isascii() and given.isprintable()
+        valid = is_valid_request_id(given) and INVALID_ID_HEADER not in headers
         request_id = given if given and valid else uuid.uuid4().hex
         scope["state"] = {**scope.get("state", {}), "request_id": request_id}
         trace_headers.set({name: headers[name] for name in ("traceparent", "tracestate") if name in headers})
@@ -50,8 +47,8 @@ class Gate:
             await send(message)
 
         try:
-            if self._api_key and path != "/health" and not self._has_key(headers):
-                raise Unauthorized("The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
+            if path != "/health":
+                self._access.check(scope)
             if not valid:
                 raise BadRequest("X-Request-Id must be 1 to 128 printable ASCII characters.", "X-Request-Id")
             if scope["type"] == "websocket":
@@ -76,17 +73,6 @@ class Gate:
         if (body := await self._read_body(headers, receive)) is not None:
             with self._admission.admit() if is_work else nullcontext() as ticket:
                 await self._run_until_disconnect(scope, body, ticket, receive, send)
-
-    def _has_key(self, headers: Headers) -> bool:
-        scheme, _, secret = headers.get("authorization", "").partition(" ")
-        protocols = [name.strip() for name in headers.get("sec-websocket-protocol", "").split(",")]
-        offers = [name.removeprefix(_KEY_PROTOCOL) for name in protocols if name.startswith(_KEY_PROTOCOL)]
-        if scheme.lower() == "bearer":
-            offers.append(secret.strip())
-        elif scheme.lower() == "basic" and not _from_another_site(headers):
-            with suppress(ValueError):
-                offers.append(base64.b64decode(secret).partition(b":")[2].decode("latin-1"))
-        return any(hmac.compare_digest(offer.encode("latin-1"), self._api_key) for offer in offers)
 
     async def _read_body(self, headers: Headers, receive: Receive) -> bytes | None:
         """None if the client left."""
@@ -123,10 +109,3 @@ class Gate:
             await asyncio.wait([route])
         if not route.cancelled():
             route.result()
-
-
-def _from_another_site(headers: Headers) -> bool:
-    """A browser adds remembered Basic credentials to the requests of other sites' pages too."""
-    origin = headers.get("origin")
-    same = origin is None or origin.partition("://")[2] == headers.get("host")
-    return not same and headers.get("sec-fetch-site") != "same-origin"

@@ -14,7 +14,9 @@ READING = Path("/usr/share/pocketsphinx/test/data/librivox/sense_and_sensibility
 
 _FLAGS = [
     *("--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"),
-    *("--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"),
+    *("--disable-gpu", "--disable-quic"),
+    # Names under .test stand in for other sites. They lead to this machine, and no other name leads anywhere.
+    "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     *("--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"),
 ]
 # Notes the sounds that the page starts and stops, the microphones that it opens, and its WebSocket events.

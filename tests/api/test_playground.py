@@ -563,3 +563,34 @@ async def test_a_turns_timeline_takes_early_and_missing_marks(page):
     await expect(page.locator("#log span")).to_have_text([text for row in rows.items() for text in row])
     starts = await page.locator(".track i:first-child").evaluate_all("bars => bars.map(b => parseFloat(b.style.left))")
     assert starts == pytest.approx([100 * (at + 0.5) / 1.35 for at in (0, -0.5, 0.25, 0.3, 0.75)], abs=0.1)
+
+
+#: Says what a page can do with the API at `url`: read a reply that needs a preflight, and open a WebSocket.
+TRY_THE_API = """async url => {
+  const headers = { "Content-Type": "application/json", Authorization: "Bearer unused", "X-Request-Id": "mine" };
+  const body = JSON.stringify({ messages: [{ role: "user", content: "Hi" }] });
+  const route = `${url}/v1/chat/completions`;
+  await fetch(route, { method: "POST", mode: "no-cors", body });
+  const reply = await fetch(route, { method: "POST", headers, body }).catch(() => null);
+  const socket = new WebSocket(`${url.replace("http", "ws")}/v1/realtime`);
+  const opened = await new Promise(end => (socket.onmessage = socket.onerror = event => end(event.type === "message")));
+  socket.close();
+  return [reply?.ok ? reply.headers.get("X-Request-Id") : null, opened];
+}"""
+
+
+async def test_with_no_key_only_its_own_page_and_allowed_sites_can_use_it(browser, service):
+    page = await browser.new_page()
+    async with serving(Scripted(), allow_anonymous=True) as sites:
+        site = sites.url.replace("127.0.0.1", "{}.test").format
+        async with serving(service, allow_anonymous=True, allowed_origins=site("friend")) as api:
+            await page.goto(f"{site('stranger')}/health")
+            assert await page.evaluate(TRY_THE_API, api.url) == [None, False]
+            assert not service.requests
+            await page.goto(f"{site('friend')}/health")
+            assert await page.evaluate(TRY_THE_API, api.url) == ["mine", True]
+            own = api.url.replace("127.0.0.1", "omni.test")
+            await page.goto(own)
+            await expect(page.locator("#model")).to_have_text("scripted")
+            assert await page.evaluate(TRY_THE_API, own) == ["mine", True]
+            await page.close()

@@ -11,6 +11,7 @@ from ray.serve.schema import ServeDeploySchema
 from ray_omni.cluster.nodes import Demand, Node
 from ray_omni.cluster.placement import place
 from ray_omni.config import parse_config
+from ray_omni.proxy import PROXY_ENVIRONMENT
 from tests.ops.helm import CHART, EVERYTHING, PRESETS, ROOT, Refused, Release, run, tool
 
 QWEN = ["thinker", "talker", "vocoder"]
@@ -135,6 +136,26 @@ def test_a_group_follows_its_pool_and_its_own_values(placements):
 def test_a_mistake_is_refused_by_name(values, named):
     with pytest.raises(Refused, match=re.escape(named)):
         Release("one-gpu", **values)
+
+
+@pytest.mark.parametrize(
+    ("values", "allowed"),
+    [
+        ({}, True),
+        ({"allowAnonymous": True, "service": {"type": "LoadBalancer"}}, True),
+        ({"allowAnonymous": True, "secrets": {"apiKey": {"name": "api"}}}, False),
+        ({"args": {"allow_anonymous": False}}, False),
+    ],
+)
+def test_a_release_with_no_key_serves_other_pods(values, allowed):
+    assert parse_config(Release("cpu", **values).args).allow_anonymous == allowed
+
+
+def test_every_pods_proxy_gets_the_middleware():
+    release = Release("cpu")
+    for name in release.pods:
+        variables = {variable["name"]: variable.get("value") for variable in release.container(name)["env"]}
+        assert PROXY_ENVIRONMENT.items() <= variables.items()
 
 
 def test_the_options_reach_the_objects_that_need_them():
