@@ -35,6 +35,7 @@ def _move_home() -> None:
     os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
     home = cache / "ray-omni" / "home"
     home.mkdir(parents=True, exist_ok=True)
-    if not (bootstrap := home / "ray_bootstrap_config.yaml").exists():
+    bootstrap = home / "ray_bootstrap_config.yaml"
+    if not bootstrap.exists() or bootstrap.read_bytes() != b"{}\n":
         bootstrap.write_text("{}\n")
     os.environ["HOME"] = str(home)

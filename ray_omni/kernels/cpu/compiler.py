@@ -47,8 +47,25 @@ def kernel(body: Callable[..., bool]) -> Kernel:
 
 
 def compile_function(function: Callable[..., Any], signature: Any) -> Any:
-    with _caching() as possible:
-        return numba.cfunc(signature, cache=possible, error_model="numpy")(function)
+    """Load the function from the cache, or compile it. A damaged cache file is rebuilt."""
+
+    def build(cached: bool) -> Any:
+        return numba.cfunc(signature, cache=cached, error_model="numpy")(function)
+
+    folder = cache_folder()
+    if folder is None:
+        return build(cached=False)
+    with _caching_in(folder):
+        # Numba unpickles its files unchecked, so a damaged one may raise anything. A real error is raised again below.
+        with suppress(Exception):
+            return build(cached=True)
+        # Numba names the index and the data files MODULE.FUNCTION-LINE.*
+        for path in list(folder.rglob(f"*.{function.__name__}-*")):
+            path.unlink(missing_ok=True)
+        try:
+            return build(cached=True)
+        except OSError:  # The disk is full.
+            return build(cached=False)
 
 
 def _annotations(body: Callable[..., bool]) -> list[Any]:
@@ -88,14 +105,12 @@ def cache_folder() -> Path | None:
 
 
 @contextmanager
-def _caching() -> Iterator[bool]:
-    if not (folder := cache_folder()):
-        yield False
-        return
+def _caching_in(folder: Path) -> Iterator[None]:
     # Of replicas that start together, one compiles and the others load what it made.
     with FileLock(folder / "lock"):
-        theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        theirs = numba.config.CACHE_DIR
+        numba.config.CACHE_DIR = str(folder)
         try:
-            yield True
+            yield
         finally:
             numba.config.CACHE_DIR = theirs
