@@ -2,6 +2,7 @@
 
 from pydantic import PositiveFloat, PositiveInt
 
+from ray_omni.pipeline.errors import BadRequest
 from ray_omni.pipeline.settings import Section
 
 
@@ -14,7 +15,7 @@ class Limits(Section):
     max_items: PositiveInt = 32
     max_audio_seconds: PositiveFloat = 1800
     max_video_seconds: PositiveFloat = 600
-    #: One image or video frame, as it is stored.
+    #: One image or video frame, before it is scaled down.
     max_pixels: PositiveInt = 64_000_000
     #: The frames stored in one video.
     max_video_frames: PositiveInt = 40_000
@@ -28,3 +29,16 @@ class Limits(Section):
     #: All the URLs of one request together.
     max_fetch_bytes: PositiveInt = 64 * 2**20
     allow_private_urls: bool = False
+
+    @property
+    def longest_seconds(self) -> float:
+        """No track of any file may be longer than this."""
+        return max(self.max_audio_seconds, self.max_video_seconds)
+
+    def check_pixels(self, width: int, height: int) -> None:
+        if width * height > self.max_pixels:
+            raise BadRequest(f"{width} x {height} is over {self.max_pixels:,} pixels (limits.max_pixels).")
+
+    def check_decoded_bytes(self, size: float) -> None:
+        if size > self.max_decoded_bytes:
+            raise BadRequest("The request's media are too large once decoded (limits.max_decoded_bytes).")
