@@ -16,7 +16,7 @@ from ray_omni.api.answer_options import wire_logprob
 from ray_omni.api.chat_messages import audio_id
 from ray_omni.api.chat_request import ChatBody
 from ray_omni.api.errors import renaming
-from ray_omni.api.wire import Streamed, b64, check_model, check_route, load_json, parse, sse
+from ray_omni.api.wire import Streamed, b64, check_model, check_route, left_out_field, load_json, parse, sse
 from ray_omni.config import Config
 from ray_omni.media.encode import Encoder, encode
 from ray_omni.pipeline.control.service import Service
@@ -71,7 +71,7 @@ class _Completion:
             message["audio"] = {**self._audio_label(reply.text), "data": b64(data), "transcript": reply.text}
         choice = self._choice(reply.finish_reason, reply.token_ids, reply.codes, reply.logprobs) | {"message": message}
         timings = {"timings": reply.timings} if self._body.return_timings else {}
-        extras = self._usage() | timings | self._heard(reply.transcripts)
+        extras = self._usage() | timings | self._heard(reply.transcripts) | left_out_field(reply.left_out)
         return {**self._head, "object": "chat.completion", "choices": [choice], **extras}
 
     async def stream(self) -> AsyncGenerator[bytes, None]:
@@ -98,6 +98,7 @@ class _Completion:
         self._prompt_tokens, self._completion_tokens = event.prompt_tokens, event.completion_tokens
         # The SDK joins the strings of all deltas, so the id is sent once.
         chunks = [self._chunk({"audio": self._audio_label(text)} if speak else {}, event.finish_reason)]
+        chunks[0] |= left_out_field(event.left_out)
         if self._body.stream_options.include_usage:
             chunks.append(self._chunk({}) | {"choices": [], **self._usage()})
         if self._body.return_timings:

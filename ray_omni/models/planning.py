@@ -22,6 +22,7 @@ from ray_omni.pipeline.settings import Flow
 from ray_omni.stages.answer_format import AnswerFormat
 from ray_omni.stages.streams import ANSWER, ANSWER_HIDDEN_STATES, PROMPT_HIDDEN_STATES, SPEECH_TEXT, text_delta
 from ray_omni.stages.thinker import ThinkerParams
+from ray_omni.text.markdown import shows_anything
 
 _NEUTRAL = Sampling(
     temperature=1.0, top_p=1.0, top_k=0, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0
@@ -82,6 +83,8 @@ def plan_reading(
     request: Request, more: AsyncIterable[str] | None, split: Callable[[str], list[Any]], flow: Flow
 ) -> Plan:
     """The request's own text is the answer, and goes from the ingress to the talker. `split` makes it into items."""
+    if request.speak and more is None:
+        require_visible_text(request.say or "")
     first = split(request.say or "")
 
     async def text() -> AsyncIterator[list[Any]]:
@@ -95,6 +98,12 @@ def plan_reading(
     targets = ["talker"] if request.speak else []
     stream = StreamSpec(SPEECH_TEXT, INGRESS, targets, window=flow.tokens_ahead, to_event=text_delta)
     return Plan(streams=[stream], inputs={SPEECH_TEXT: text()})
+
+
+def require_visible_text(markdown: str) -> None:
+    if not shows_anything(markdown):
+        message = "say: nothing is left to read. Comments, scripts, front matter and struck-out text are silent."
+        raise BadRequest(message, "say")
 
 
 def at_rate(audio: Audio, rate: int) -> torch.Tensor:

@@ -29,7 +29,7 @@ HEARD = {
     "Due 03/04/2027. Call 555-0142.": "due march fourth twenty twenty seven call five five five zero one four two",
     "Use the <think> tag. The dose is 5 mg.": "use the think tag the dose is five milligrams",
     "Press <Enter> to go on. 2*3 = 6": "press enter to go on two times three equals six",
-    "Meet Gen. Lee on Jan. 5.": "meet general lee on january fifth",
+    "Meet Gen. Brown on Jan. 5 at home.": "meet general brown on january fifth at home",
     "---\ntitle: Legal\n---\n<!-- ask legal first -->\n<script>alert(1)</script>\n\n> [!NOTE]\n> It was ~~easy~~ hard. "
     "Read [the plan][plan].\n\n[plan]: https://example.com/plan": "note it was hard read the plan",
     "Great news 🎉🎉 the sign said 东京 in red.": "great news the sign said in red",
@@ -95,6 +95,13 @@ def with_three_speakers(folder):
     """The default voice with no noise, and a speaker's id that shifts a signal in each half of its graph."""
     voice = Voice(VOICE)
     model = onnx.load(voice.file(".onnx"))
+    # In a voice with one speaker, the exporter has given the name `sid` to a tensor of weights.
+    for node in model.graph.node:
+        for names in node.input, node.output:
+            names[:] = ["not_sid" if name == "sid" else name for name in names]
+    for tensor in [*model.graph.initializer, *model.graph.value_info]:
+        if tensor.name == "sid":
+            tensor.name = "not_sid"
     model.graph.input.append(helper.make_tensor_value_info("sid", onnx.TensorProto.INT64, ["batch_size"]))
     model.graph.initializer.append(helper.make_tensor("shifts", onnx.TensorProto.FLOAT, [3, 1, 1], [0, 0.05, 0.1]))
     nodes = [helper.make_node("Gather", ["shifts", "sid"], ["shift"])]
@@ -153,5 +160,6 @@ async def test_the_caller_is_told_which_words_were_left_out_and_a_text_of_only_t
 
         error = refusal(await speak("**你好**，世界。"))
         assert error["param"] == "input" and "cannot read '你好'" in error["message"]
+        assert "nothing is left to read" in refusal(await speak("<!-- a draft -->\n~~Gone.~~"))["message"]
         with pytest.raises(BadRequest, match="cannot read '东京'"):
             await pipeline.generate(Request(say="东", speak=True), rest())

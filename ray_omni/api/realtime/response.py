@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import aclosing
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from ray_omni.api.realtime.items import Item, new_id
 from ray_omni.api.realtime.output import CallOutput, MessageOutput, ResponseOutput
 from ray_omni.api.realtime.prompt import FittedPrompt
 from ray_omni.api.realtime.schema import ResponseOptions, SessionSettings
+from ray_omni.api.wire import left_out_field
 from ray_omni.media.encode import Encoder
 from ray_omni.pipeline.control.admission import confirmation
 from ray_omni.pipeline.control.timings import shifted, summary
@@ -46,6 +48,7 @@ class Response:
         self._opening: asyncio.Task[None] | None = None
         self._input_tokens = self._output_tokens = 0
         self._cached_tokens = 0
+        self._left_out: Sequence[str] = ()
         self._cancelled_for = "client_cancelled"
         self._is_turn, self._origin = speech_end is not None, speech_end or time.time()
         self._timings: dict[str, Any] = {"stages": {}}
@@ -116,6 +119,7 @@ class Response:
         except Exception as error:
             return {"type": "failed", "error": describe(error, connection.request_id)}
         self._output_tokens = event.completion_tokens
+        self._left_out = event.left_out
         self._timings["stages"] |= shifted(event.timings["stages"], asked - self._origin)
         if event.finish_reason == "length":
             return {"type": "incomplete", "reason": "max_output_tokens"}
@@ -197,6 +201,7 @@ class Response:
             await output.close(is_whole=status == "completed")
         ending = {"output": [item.wire() for item in self.items], "usage": self._usage(), "status_details": details}
         ending |= {"timings": self._timings} if self._settings.return_timings else {}
+        ending |= left_out_field(self._left_out)
         # A failure is told here alone. After an `error` event, Pipecat would hear nothing more.
         await connection.send("response.done", response=self._wire(status) | ending)
 

@@ -9,7 +9,14 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from ray_omni.engines.prompt import Prompt
-from ray_omni.models.planning import at_rate, plan_reading, plan_thinking, stage_sampling, stage_seed
+from ray_omni.models.planning import (
+    at_rate,
+    plan_reading,
+    plan_thinking,
+    require_visible_text,
+    stage_sampling,
+    stage_seed,
+)
 from ray_omni.models.qwen.prompts import PromptWriter
 from ray_omni.models.qwen.scaling import Scaling
 from ray_omni.models.qwen.speech import SAMPLE_RATE
@@ -23,6 +30,7 @@ from ray_omni.stages.pauses import split_at_pauses
 from ray_omni.stages.streams import codes_delta, speech_streams, text_delta
 from ray_omni.stages.talker import TalkerParams
 from ray_omni.stages.vocoder import VocoderParams
+from ray_omni.text.markdown import visible_text
 
 if TYPE_CHECKING:
     from ray_omni.models.qwen.family import QwenFamily
@@ -57,12 +65,17 @@ class QwenFrontend(Frontend):
     def plan_speech(self, request: Request, more: AsyncIterable[str] | None) -> Plan:
         if more is not None:
             raise BadRequest("This model needs the whole of a text before it can read it aloud.", "more")
-        text, chat = request.say or "", self._family.chat
+        text = request.say or ""
+        if request.speak:
+            # This talker takes the thinker's tokens, so the Markdown must be gone before they are made.
+            require_visible_text(text)
+            text = visible_text(text)
+        chat = self._family.chat
         prompt, speaking = self._prepare(request, request.messages or self._family.reading_messages(text))
         if prompt.captured_positions:
             given = chat.tokenize(text)
             return plan_thinking(request, prompt, self._defaults, self._family.chat, self._flow, given) + speaking
-        reading = plan_reading(request, None, chat.split, self._flow)
+        reading = plan_reading(request, None, lambda _: chat.split(text), self._flow)
         return replace(reading + speaking, prompt_tokens=len(prompt.token_ids))
 
     def plan_transcription(self, request: Transcription) -> Plan:

@@ -15,6 +15,7 @@ from ray_omni.text.markdown.blocks import BlockRenderer
 from ray_omni.text.markdown.page import PageReader
 
 _MARKUP = regex.compile(r"(?m)[\\`*_~\[<&]|^[#>+=|:-]|(?<=^\d+)[.)]")
+_PIECE_CHARACTERS = 256
 
 
 class VisibleText:
@@ -38,6 +39,13 @@ def visible_text(markdown: str) -> str:
     """The visible text of a whole document."""
     text = VisibleText()
     return (text.add(markdown) + text.end()).strip()
+
+
+def shows_anything(markdown: str) -> bool:
+    """Whether the page has any text. A long document is read only as far as its first words."""
+    text = VisibleText()
+    pieces = (markdown[start : start + _PIECE_CHARACTERS] for start in range(0, len(markdown), _PIECE_CHARACTERS))
+    return any(text.add(piece).strip() for piece in pieces) or bool(text.end().strip())
 
 
 def escape(text: str) -> str:
