@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -9,14 +10,17 @@ import pytest
 import torch
 import transformers
 
-from ray_omni import Audio, BadRequest
+from ray_omni import Audio, BadRequest, Request
 from ray_omni.api.transcript import Transcript
 from ray_omni.media.decode import decode_audio
+from ray_omni.media.encode import encode
 from ray_omni.media.limits import Limits
 from ray_omni.models.whisper import alignment, listener
 from ray_omni.models.whisper.recogniser import _before_repeats
 from ray_omni.pipeline.control.admission import confirmation
 from ray_omni.pipeline.protocol.transcription import Transcription, Word
+from ray_omni.stages import coverage
+from tests.api.harness import serving
 from tests.media.files import audio_file
 from tests.support import speech
 from tests.support.hearing import word_error_rate
@@ -103,11 +107,86 @@ async def test_language_translation_and_prompt(rig):
     assert (heard.language, heard.text) == ("es", spanish.text) and "only person" in translated.text
     (plain,), (told,) = (
         await hear(rig(), english.audio),
-        await hear(rig(), english.audio, prompt="ILL-DISPOSED, <|de|>"),
+        await hear(rig(), english.audio, prompt="SHE WAS NOT AN ILL-DISPOSED GIRL. <|de|>"),
     )
     assert "disposed" in told.text.lower() and told.text != plain.text
     with pytest.raises(BadRequest, match="does not know the language"):
         await hear(rig(), english.audio, language="Klingon")
+
+
+@trained
+@pytest.mark.parametrize(("asked", "code"), [("nb", "no"), ("jv", "jw"), ("fil-PH", "tl"), ("auto", "en")])
+async def test_the_language_codes_that_browsers_send_are_known(rig, asked, code):
+    (heard,) = await hear(rig(), speech.prompt("call-waiting").audio, language=asked)
+    assert heard.language == code
+
+
+@pytest.mark.slow
+async def test_a_checkpoint_that_cannot_translate_refuses_to(published):
+    request = Transcription(Audio(np.ones(RATE, np.float32), RATE), translate=True)
+    reasons = {"openai/whisper-large-v3-turbo": "trained only to transcribe", "openai/whisper-tiny.en": "only English"}
+    for model, reason in reasons.items():
+        family = published({"model": model})
+        with pytest.raises(BadRequest, match=reason):
+            family.frontend().plan_transcription(request)
+        assert not family.info.translates
+
+
+@trained
+async def test_the_speech_after_an_early_stop_is_transcribed(rig):
+    audio = decode_audio((Path(__file__).parents[1] / "data/whisper_stops_early.flac").read_bytes(), Limits())
+    (heard,) = await hear(rig(), audio, times="word")
+    for phrase in "copy each", "drop old tables", "track page view", "that is all", "not counting salaries":
+        assert heard.text.lower().count(phrase) == 1
+    words = [word for segment in heard.segments for word in segment.words]
+    assert [word.start for word in words] == sorted(word.start for word in words)
+    assert words[-1].end == pytest.approx(audio.seconds, abs=0.6)
+
+
+@trained
+@pytest.mark.parametrize("first", ["en", "es"])
+async def test_each_language_of_a_recording_is_written_in_that_language(rig, first):
+    english = [speech.prompt("conf-onlyperson"), speech.prompt("agent-pass")]
+    spanish = [speech.spanish("vm-nobodyavail"), speech.spanish("vm-toforward")]
+    clip = speech.one_after_another(english + spanish if first == "en" else spanish + english, pause_s=1)
+    (heard,) = await hear(rig(), clip.audio)
+    for phrase in "only person in this conference", "enter your password", "para responder", "a otro usuario":
+        assert heard.text.count(phrase) == 1
+    assert word_error_rate(clip.text, heard.text) < 0.1
+
+
+@trained
+async def test_a_short_remark_in_another_language_is_not_translated(rig):
+    clips = [speech.prompt("vm-sorry"), speech.spanish(), speech.prompt("agent-pass")]
+    clip = speech.one_after_another(clips, pause_s=0.5)
+    (heard,) = await hear(rig(), clip.audio)
+    assert word_error_rate(clip.text, heard.text) == 0
+
+
+@trained
+async def test_a_sentence_that_a_caller_repeats_is_written_twice(rig):
+    names = "conf-onlyperson", "vm-sorry", "vm-sorry", "agent-pass"
+    clip = speech.one_after_another([speech.prompt(name) for name in names], pause_s=0.3)
+    turn = encode(np.pad(clip.audio.samples, (0, 2 * RATE)), RATE, "pcm")
+    settings = {"input": {"turn_detection": {"type": "server_vad", "silence_duration_ms": 1200}}}
+
+    async def call_in():
+        async with serving(rig()) as api, api.realtime(type="transcription", audio=settings) as call:
+            await call.say(turn)
+            return await call.until("conversation.item.input_audio_transcription.completed")
+
+    calling = asyncio.create_task(call_in())
+    await rig().until(calling.done)
+    assert word_error_rate(clip.text, calling.result().transcript) == 0
+
+
+@trained
+async def test_a_greeting_of_two_words_is_heard_as_often_as_with_the_full_window(rig):
+    requests = [Request(say="Hello there.", speak=True, seed=seed) for seed in range(20)]
+    replies = await Rig("en_US-ljspeech-medium").run(*requests)
+    heard = await hear(rig(), *(reply.audio for reply in replies))
+    # With the 30 s window, 16 of the 20 are right.
+    assert sum(word_error_rate("Hello there.", one.text) == 0 for one in heard) >= 16
 
 
 @trained
@@ -153,11 +232,19 @@ async def test_a_script_of_many_tokens_is_not_cut_off_and_a_loop_is(rig, monkeyp
     def decode(rows, new):
         (row,), logits = rows, torch.zeros(len(vocabulary.mask))
         row.tokens += len(new[0])
-        script = tokens[: len(tokens) * row.positions // 304] if repeats else tokens[:7] * 99
+        script = tokens[: len(tokens) * row.window.dense // 304] if repeats else tokens[:7] * 99
         logits[[*script, vocabulary.end][max(row.tokens - 4, 0)]] = 99
         return [(logits, None)]
 
+    def attention(row, queries, positions):
+        """The tokens are spread evenly over the sound."""
+        distances = torch.linspace(0, positions, len(queries))[:, None] - torch.arange(positions)
+        return (-distances.abs()).softmax(1)[None]
+
+    # The scripted words are not the clip's, so they do not cover its speech.
+    monkeypatch.setattr(coverage, "uncovered_utterances", lambda clip, words: [])
     monkeypatch.setattr(network, "decode", decode)
+    monkeypatch.setattr(network, "attention", attention)
     monkeypatch.setattr(network, "max_tokens", most if most == 448 else len(tokens) - 1)
     rig().stage("listener")._remembered.clear()
     (heard,) = await hear(rig(), audio, language="hi")

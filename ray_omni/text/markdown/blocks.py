@@ -158,7 +158,7 @@ class BlockRenderer(Scanner):
             self._take(len(label))
             self._end_block()
             return False
-        lines = []
+        lines: list[str] = []
         while len(lines) < 3 and (line := (yield from self._peek_line(sum(map(len, lines))))).strip():
             lines.append(line)
         found: dict = {}
