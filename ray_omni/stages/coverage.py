@@ -32,8 +32,8 @@ _SHORTEST_TO_HALVE_S = 3
 _RETRIES = 4
 
 
-class Span(NamedTuple):
-    """Seconds from the start of a clip."""
+class Utterance(NamedTuple):
+    """A run of speech between pauses, in seconds from the start of a clip."""
 
     start: float
     end: float
@@ -59,14 +59,14 @@ class Clip:
     def seconds(self) -> float:
         return len(self.samples) / self.sample_rate
 
-    def utterances(self) -> list[Span]:
+    def utterances(self) -> list[Utterance]:
         """The runs of speech between pauses."""
-        spans: list[Span] = []
+        spans: list[Utterance] = []
         for first, end in runs(self.voice_scores >= _SPEECH):
             start_s = first * self.frame_s
             if spans and start_s - spans[-1].end < _PAUSE_S:
                 start_s = spans.pop().start
-            spans.append(Span(start_s, end * self.frame_s))
+            spans.append(Utterance(start_s, end * self.frame_s))
         return spans
 
     def cut(self, times: Sequence[float]) -> list["Clip"]:
@@ -91,7 +91,7 @@ class Draft:
 
     transcript: TranscriptDelta
     #: The utterances that the listener itself doubts, such as those that seem to be in another language.
-    doubted: Sequence[Span] = ()
+    doubted: Sequence[Utterance] = ()
 
 
 #: A listener. It is a generator, so that its stage can batch its steps. What it yields and is sent passes through.
@@ -118,7 +118,7 @@ def transcribe_all_speech(
     return parts if has_more or has_another_language else [first]
 
 
-def uncovered_utterances(clip: Clip, words: Sequence[Word]) -> list[Span]:
+def uncovered_utterances(clip: Clip, words: Sequence[Word]) -> list[Utterance]:
     """The utterances that hold a stretch of speech with no word on it."""
     times = (np.arange(len(clip.voice_scores)) + 0.5) * clip.frame_s
     is_covered = np.zeros(len(times), bool)
@@ -141,7 +141,7 @@ def runs(flags: np.ndarray) -> list[list[int]]:
     return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()
 
 
-def _pieces_to_retry(clip: Clip, suspects: set[Span]) -> list[Clip]:
+def _pieces_to_retry(clip: Clip, suspects: set[Utterance]) -> list[Clip]:
     """The gentlest change that gives the listener a different problem. It is empty if there is none left."""
     pauses = list(pairwise(clip.utterances()))
     beside_suspects = [(before, after) for before, after in pauses if (before in suspects) != (after in suspects)]

@@ -16,7 +16,7 @@ from ray_omni.models.qwen3_tts.codec import build_vocoder, decoder_config
 from ray_omni.models.qwen3_tts.config import CLIP_SAMPLE_RATE, check_config, codec_config, codec_of, model_config
 from ray_omni.models.qwen3_tts.encoder import VOICE, ClipEncoder, EncoderParams
 from ray_omni.models.qwen3_tts.prompts import TextReader, opening
-from ray_omni.models.qwen3_tts.sampling import TalkerSampling
+from ray_omni.models.qwen3_tts.sampling import CheckpointSampling
 from ray_omni.models.qwen3_tts.talker import build_talker
 from ray_omni.models.speaker import Speaker, SpeechFamily
 from ray_omni.pipeline.control.service import ModelInfo, TaskType
@@ -99,7 +99,7 @@ class Qwen3Tts(Speaker):
 
     def describe(self, info: ModelInfo) -> ModelInfo:
         self._reader = TextReader(self.checkpoint)
-        self._sampling = TalkerSampling(self.checkpoint)
+        self._sampling = CheckpointSampling(self.checkpoint)
         self._frame_samples = frame_samples(decoder_config(self.checkpoint))
         options = {"sampling", "language", "more", "non_streaming_mode"}
         if self.task_type == "Base":

@@ -31,7 +31,7 @@ def predictor_defaults(checkpoint: Checkpoint) -> Sampling:
     return Sampling(temperature=temperature, top_k=config["subtalker_top_k"], top_p=config["subtalker_top_p"])
 
 
-class TalkerSampling:
+class CheckpointSampling:
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = _generation_config(checkpoint)
         names = ("temperature", "top_k", "top_p", "repetition_penalty")

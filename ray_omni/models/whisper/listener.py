@@ -46,7 +46,7 @@ def clip_texts(items: Sequence[Any], clips: int) -> list[str]:
 
 
 @dataclass(eq=False)
-class _Window:
+class _Excerpt:
     clip: int
     start_s: float
     samples: np.ndarray
@@ -58,8 +58,8 @@ class _Window:
 class _Listening:
     hints: Hints
     #: Those that are not yet begun, and those that are not yet sent.
-    waiting: deque[_Window]
-    begun: deque[_Window] = field(default_factory=deque)
+    waiting: deque[_Excerpt]
+    begun: deque[_Excerpt] = field(default_factory=deque)
 
 
 _ListenerTask = Task[ListenerParams, _Listening]
@@ -70,7 +70,7 @@ class _Underway:
     """A window that is being heard."""
 
     task: _ListenerTask
-    window: _Window
+    window: _Excerpt
     row: Row
     steps: Steps
     #: What it wants decoded, or None while it encodes.
@@ -96,7 +96,7 @@ class WhisperListener(Stage[ListenerParams, _Listening]):
             start = 0
             for samples in split_at_pauses(clip.clone(), SAMPLE_RATE, WINDOW_S):
                 if len(samples) and not Audio(samples.numpy(), SAMPLE_RATE).is_wordless:
-                    windows.append(_Window(number, start / SAMPLE_RATE, samples.numpy()))
+                    windows.append(_Excerpt(number, start / SAMPLE_RATE, samples.numpy()))
                 start += len(samples)
         self.emit(task, TRANSCRIPTS, heard := task.job.replay(TRANSCRIPTS).items)
         language = self.recogniser.vocabulary.language(hints.language)

@@ -19,7 +19,7 @@ from ray_omni.models.whisper.vocabulary import Vocabulary
 from ray_omni.models.whisper.window import POSITION_S, Window
 from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.protocol.transcription import TranscriptDelta, TranscriptSegment, Word, join
-from ray_omni.stages.coverage import Clip, Draft, Span, transcribe_all_speech
+from ray_omni.stages.coverage import Clip, Draft, Utterance, transcribe_all_speech
 
 SAMPLE_RATE = 16_000
 _POSITION_SAMPLES = round(POSITION_S * SAMPLE_RATE)
@@ -166,7 +166,7 @@ class Recogniser:
             scores[clip.likely_language] += math.log(_ODDS_TO_CHANGE_LANGUAGE)
         return max(scores, key=scores.__getitem__)
 
-    def _foreign_utterances(self, clip: Clip, language: str, row: Row) -> Generator[list[int], Any, list[Span]]:
+    def _foreign_utterances(self, clip: Clip, language: str, row: Row) -> Generator[list[int], Any, list[Utterance]]:
         """The utterances that may not be in the window's language.
 
         Whisper sometimes translates such an utterance, so that words cover it and yet are not what was said. To detect

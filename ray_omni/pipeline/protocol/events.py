@@ -88,7 +88,7 @@ class Done:
     completion_tokens: int
     #: Seconds since the request arrived, and bytes. See "Timings" in docs/operating.md.
     timings: dict[str, Any]
-    #: How many of the prompt's tokens the thinker took from its prefix cache.
+    #: How many of the prompt's tokens were found in the prefix cache.
     cached_tokens: int = field(default=0, kw_only=True)
     #: The words that were not spoken, because they are in a script that the voice cannot read.
     left_out: Sequence[str] = field(default=(), kw_only=True)
@@ -112,7 +112,7 @@ class Reply:
     reasoning: str = ""
     tool_calls: Sequence[ToolCall] = ()
     logprobs: Sequence[Logprob] = ()
-    #: How many of the prompt's tokens the thinker took from its prefix cache.
+    #: How many of the prompt's tokens were found in the prefix cache.
     cached_tokens: int = 0
     #: The words that were not spoken, because they are in a script that the voice cannot read.
     left_out: Sequence[str] = ()

@@ -15,7 +15,7 @@ from markdown_it.rules_block.table import escapedSplit
 from markdown_it.token import Token
 
 from ray_omni.text.markdown.inline import InlineRenderer, render_inline
-from ray_omni.text.markdown.scanner import Scanner, Step
+from ray_omni.text.markdown.scanner import Scan, Scanner
 
 _BLOCK_END = "\n\n"
 
@@ -58,14 +58,14 @@ class BlockRenderer(Scanner):
         #: For each indentation of a numbered list: the last item's number as it was written, and as it is shown.
         self._item_numbers: dict[int, tuple[int, int]] = {}
 
-    def _read(self) -> Step[None]:
+    def _read(self) -> Scan[None]:
         yield from self._take_match(_BYTE_ORDER_MARK)
         yield from self._skip_front_matter()
         while (yield from self._has_more()):
             yield from self._read_line()
         self._end_block()
 
-    def _skip_front_matter(self) -> Step[None]:
+    def _skip_front_matter(self) -> Scan[None]:
         """Skip the settings between two rules at the start of a document. Prose between two rules stays."""
         offset = len((yield from self._peek(_FRONT_MATTER_START)))
         has_settings = False
@@ -79,7 +79,7 @@ class BlockRenderer(Scanner):
             elif not _BETWEEN_SETTINGS.match(line):
                 return
 
-    def _read_line(self) -> Step[None]:
+    def _read_line(self) -> Scan[None]:
         start = yield from self._peek_line_start()
         if _RULE_OR_UNDERLINE.fullmatch(start):
             self._take(len(start))
@@ -106,7 +106,7 @@ class BlockRenderer(Scanner):
             self._take(max(start.rfind(leaf.content.strip()), 0))
             yield from self._read_content(is_heading=any(token.type == "heading_open" for token in tokens))
 
-    def _peek_line_start(self) -> Step[str]:
+    def _peek_line_start(self) -> Scan[str]:
         """As much of the line as the parser needs to tell what block it belongs to."""
         start = yield from self._peek(_LINE_START)
         if "```" in start or "~~~" in start:
@@ -136,7 +136,7 @@ class BlockRenderer(Scanner):
         self._item_numbers[indentation] = (written, shown)
         return shown
 
-    def _read_content(self, is_heading: bool) -> Step[None]:
+    def _read_content(self, is_heading: bool) -> Scan[None]:
         """Read what is left of a line after the marks of its blocks."""
         if is_heading:
             line = self._take(len((yield from self._peek_line())))
@@ -148,7 +148,7 @@ class BlockRenderer(Scanner):
         else:
             yield from self._read_prose()
 
-    def _skip_definition(self) -> Step[bool]:
+    def _skip_definition(self) -> Scan[bool]:
         """Skip a link's definition, whose address and title may each be on a line of their own."""
         label = yield from self._peek(_LABEL)
         if not label:
@@ -171,7 +171,7 @@ class BlockRenderer(Scanner):
                 return True
         return False
 
-    def _read_html_block(self) -> Step[bool]:
+    def _read_html_block(self) -> Scan[bool]:
         """Pass on a block of HTML as it is. A comment or a script may hold blank lines, and anything else."""
         if not (yield from self._peek(_SOME_OF_A_LINE)).startswith("<"):
             return False
@@ -191,7 +191,7 @@ class BlockRenderer(Scanner):
                 break
         return True
 
-    def _read_code(self, fence: str) -> Step[None]:
+    def _read_code(self, fence: str) -> Scan[None]:
         self._end_block()
         quote_marks = regex.compile(rf"(?:[ \t]*+>){{0,{self._quote_depth}}}")
         while line := self._take(len((yield from self._peek_line()))):
@@ -200,14 +200,14 @@ class BlockRenderer(Scanner):
                 return
             self._write_block(html.escape(code))
 
-    def _read_row(self) -> Step[None]:
+    def _read_row(self) -> Scan[None]:
         line = self._take(len((yield from self._peek_line())))
         cells = [render_inline(cell.strip()) for cell in escapedSplit(line) if cell.strip()]
         # A comma makes the voice pause between two cells.
         leading = [cell if cell.endswith(tuple(",.:;!?")) else f"{cell}," for cell in cells[:-1]]
         self._write_block(" ".join([*leading, *cells[-1:]]))
 
-    def _read_prose(self) -> Step[None]:
+    def _read_prose(self) -> Scan[None]:
         if alert := (yield from self._take_match(_ALERT)):
             self._write_block(alert[2:-1].title())
         yield from self._take_match(_CHECKBOX)

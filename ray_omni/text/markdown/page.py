@@ -12,7 +12,7 @@ import regex
 from markdown_it.common import html_re
 from markdown_it.common.html_blocks import block_names
 
-from ray_omni.text.markdown.scanner import Scanner, Step
+from ray_omni.text.markdown.scanner import Scan, Scanner
 
 #: A page shows nothing of these, or shows them struck through.
 _HIDDEN = {"script", "style", "template", "head", "title", "noscript", "iframe", "svg", "video", "audio", "rp"}
@@ -73,7 +73,7 @@ class PageReader(Scanner):
         #: The elements that no closing tag was found for in the rest of the page.
         self._never_closed: set[str] = set()
 
-    def _read(self) -> Step[None]:
+    def _read(self) -> Scan[None]:
         while (yield from self._has_more()):
             if text := (yield from self._take_match(_TEXT)):
                 self._write(text)
@@ -86,13 +86,13 @@ class PageReader(Scanner):
             elif not (yield from self._take_match(_DECLARATION)):
                 self._write(self._take(1))
 
-    def _skip_comment(self) -> Step[None]:
+    def _skip_comment(self) -> Scan[None]:
         found, end = yield from self._find(_COMMENT_END)
         self._take(end if found else len(self._text) - self._position)
         if self._written[-1].isspace():
             self._separator = " "
 
-    def _read_tag(self, source: str) -> Step[None]:
+    def _read_tag(self, source: str) -> Scan[None]:
         if source.startswith("</"):
             self._mark_edge(source.strip("</> \t\n").lower())
             return
@@ -114,7 +114,7 @@ class PageReader(Scanner):
             self._write(source[1:-1])
             self._separator = " "
 
-    def _is_markup(self, tag: _Tag, source: str) -> Step[bool]:
+    def _is_markup(self, tag: _Tag, source: str) -> Scan[bool]:
         """Whether an opening tag is markup, rather than words in angle brackets."""
         if tag.has_values:
             return True
@@ -130,7 +130,7 @@ class PageReader(Scanner):
             return False
         return bool((yield from self._find_closing_tag(tag)))
 
-    def _find_closing_tag(self, tag: _Tag) -> Step[int]:
+    def _find_closing_tag(self, tag: _Tag) -> Scan[int]:
         """The offset just after the element's closing tag, or zero if it has none.
 
         An element that starts within a line, with no attributes, must close in the same paragraph.

@@ -8,7 +8,7 @@ import regex
 
 T = TypeVar("T")
 #: A step that may pause until more text has come. Call it with `yield from`.
-Step = Generator[None, None, T]
+Scan = Generator[None, None, T]
 
 _ANY = regex.compile(r"(?s).")
 _LINE_END = regex.compile(r"\n")
@@ -43,13 +43,13 @@ class Scanner(ABC):
         return self.add("\n")
 
     @abstractmethod
-    def _read(self) -> Step[None]:
+    def _read(self) -> Scan[None]:
         """Read the whole text, and append to `_output`."""
 
-    def _has_more(self) -> Step[bool]:
+    def _has_more(self) -> Scan[bool]:
         return bool((yield from self._peek(_ANY)))
 
-    def _peek(self, pattern: regex.Pattern, offset: int = 0) -> Step[str]:
+    def _peek(self, pattern: regex.Pattern, offset: int = 0) -> Scan[str]:
         """The text that the pattern matches at the offset, or an empty string.
 
         A pattern that ends with a repeat must look at the character after it, or it would match too little too soon.
@@ -60,7 +60,7 @@ class Scanner(ABC):
                 return match[0] if match else ""
             yield
 
-    def _find(self, pattern: regex.Pattern, offset: int = 0) -> Step[tuple[str, int]]:
+    def _find(self, pattern: regex.Pattern, offset: int = 0) -> Scan[tuple[str, int]]:
         """The pattern's first match from the offset on, or an empty string, and the offset of its end."""
         while True:
             match = pattern.search(self._text, self._position + offset, partial=not self._has_ended)
@@ -71,7 +71,7 @@ class Scanner(ABC):
             offset = match.start() - self._position
             yield
 
-    def _peek_line(self, offset: int = 0) -> Step[str]:
+    def _peek_line(self, offset: int = 0) -> Scan[str]:
         """The text from the offset to the end of its line, with the line break. It is empty past the last line."""
         _, end = yield from self._find(_LINE_END, offset)
         return self._text[self._position + offset : self._position + end]
@@ -81,6 +81,6 @@ class Scanner(ABC):
         self._position += length
         return self._text[start : self._position]
 
-    def _take_match(self, pattern: regex.Pattern) -> Step[str]:
+    def _take_match(self, pattern: regex.Pattern) -> Scan[str]:
         match = yield from self._peek(pattern)
         return self._take(len(match))
