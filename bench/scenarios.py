@@ -57,7 +57,7 @@ def cpu(setup: Setup) -> Iterator[Comparison]:
 
 def int8(setup: Setup) -> Iterator[Comparison]:
     if not shutil.which("llama-server"):
-        raise SystemExit("The int8 scenario needs llama-server on PATH, for example from conda-forge's llama.cpp.")
+        raise SystemExit("The int8 scenario needs llama-server on PATH, built with -DGGML_NATIVE=ON.")
     loads = {"1 at once": (1, _short), "8 at once": (8, _short), "a 1,000-token prompt": (1, _long)}
     weights = baselines.write_gguf(DEFAULT_MODEL, setup.folder / "q8.gguf")
     with servers.llama_server(weights, 8, os.cpu_count() or 1) as server:

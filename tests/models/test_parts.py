@@ -127,6 +127,14 @@ async def test_blank_runs_and_a_frame_limit_end_a_reading_soon():
     await rig.assert_empty()
 
 
+async def test_an_omni_model_reads_what_markdown_shows(qwen):
+    rig = Rig(qwen)
+    texts = "It was ~~easy~~ **hard**. <!-- ask legal first -->", "It was hard.", "<!-- a draft -->"
+    marked, plain, hidden = await rig.run(*(reading(text, talker=Sampling(max_tokens=4)) for text in texts))
+    assert marked.text.split() == plain.text.split()
+    assert "nothing is left to read" in str(hidden)
+
+
 async def test_only_a_talker_that_reads_hidden_states_needs_the_thinker_to_read_aloud(qwen3, qwen25):
     for model, pools in (qwen3, ["talker", "vocoder"]), (qwen25, ["thinker", "talker", "vocoder"]):
         plan = family_of(model).frontend().plan(reading("Hello."))
