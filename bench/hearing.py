@@ -21,8 +21,9 @@ from ray_omni.models.planning import at_rate
 from tests.support import speech
 
 MODEL, RATE = "openai/whisper-base", 16_000
-#: Of each of the four kinds of prompt. The listener's window was tuned on others, those of seed 1.
-_CLIPS, _SEED = 40, 0
+#: How many prompts of each of the four kinds are drawn. With 40, one word would move a column by 2.5 points.
+_CLIPS = 100
+_SEED = 0
 
 Recognise = Callable[[np.ndarray], str]
 
@@ -54,7 +55,12 @@ def _faster_whisper(setup: Setup) -> Recognise:
 
 
 def _errors(texts: list[str], heard: list[str]) -> float:
-    normalise = EnglishTextNormalizer({})
+    normaliser = EnglishTextNormalizer({})
+
+    def normalise(text: str) -> str:
+        # Whisper's normaliser leaves a full stop for an ellipsis, which would count as a word.
+        return " ".join(word for word in normaliser(text).split() if word != ".")
+
     return 100 * jiwer.wer([normalise(text) or text.lower() for text in texts], list(map(normalise, heard)))
 
 

@@ -194,7 +194,7 @@ async def test_times_streaming_and_a_crash_in_a_recording_of_several_windows(rig
     rig()  # It is built with the usual number of rows.
     monkeypatch.setattr(listener, "WINDOW_S", 5)
     monkeypatch.setattr(listener, "ROWS", 14)  # So that one request gets one row at a time.
-    clips, pause = [speech.prompt(name) for name in ("call-waiting", "conf-muted", "auth-thankyou")], np.zeros(2 * RATE)
+    clips, pause = [speech.prompt(name) for name in ("vm-youhave", "conf-muted", "auth-thankyou")], np.zeros(2 * RATE)
     samples = np.concatenate([part for clip in clips for part in (pause, clip.audio.samples)])
     worker, transcript, seen = rig().workers["listener"], Transcript(), []
 
