@@ -56,6 +56,7 @@ def _message(value: Mapping[str, Any]) -> Message:
         tool_calls=calls or (),
         reasoning=value.get("reasoning") or value.get("reasoning_content") or "",
         tool_call_id=value.get("tool_call_id"),
+        name=value.get("name"),
     )
 
 

@@ -15,7 +15,7 @@ def test_openais_dicts_make_the_same_request_as_the_types():
     function = {"name": "weather", "description": "Today's.", "parameters": SCHEMA, "strict": True}
     messages = [
         {"role": "developer", "content": "Be brief."},
-        {"role": "user", "content": [{"type": "text", "text": "Rain"}, "?"]},
+        {"role": "user", "content": [{"type": "text", "text": "Rain"}, "?"], "name": "Ann"},
         {"role": "assistant", "content": None, "tool_calls": [call], "reasoning_content": "Hm."},
         {"role": "tool", "content": "No.", "tool_call_id": "c1"},
         Message("user", "Good."),
@@ -25,7 +25,7 @@ def test_openais_dicts_make_the_same_request_as_the_types():
     assert to_request(messages, {"tools": tools, "tool_choice": choice, "speak": True}) == Request(
         [
             Message("system", "Be brief."),
-            Message("user", ["Rain", "?"]),
+            Message("user", ["Rain", "?"], name="Ann"),
             Message("assistant", "", tool_calls=[ToolCall("c1", "weather", "{}")], reasoning="Hm."),
             Message("tool", "No.", tool_call_id="c1"),
             Message("user", "Good."),

@@ -89,6 +89,7 @@ class ChatMessage(Body):
     audio: SpokenTurn | None = None
     tool_calls: Items[Annotated[EarlierCall, BeforeValidator(flattened)]] = ()
     tool_call_id: str | None = None
+    name: str | None = None
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
 
     @model_validator(mode="before")
@@ -120,8 +121,7 @@ async def load_messages(given: Mapping[str, ChatMessage], loader: Loader) -> lis
             room -= len(transcript)
         role = "system" if message.role == "developer" else message.role
         calls = tuple(ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls)
+        fields = message.model_dump(include={"reasoning", "tool_call_id", "name"})
         with blaming(where):
-            messages.append(
-                Message(role, parts, tool_calls=calls, reasoning=message.reasoning, tool_call_id=message.tool_call_id)
-            )
+            messages.append(Message(role, parts, tool_calls=calls, **fields))
     return messages

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from ray_omni.api.answer_options import (
     TEXT_FORMAT,
@@ -16,6 +16,7 @@ from ray_omni.api.answer_options import (
 from ray_omni.api.chat_messages import ChatMessage, load_messages
 from ray_omni.api.errors import renaming
 from ray_omni.api.loader import Loader
+from ray_omni.api.sampling_body import UNSUPPORTED_IN_REQUESTS, SamplingBody
 from ray_omni.api.tools import Function, WireChoice, tool_fields
 from ray_omni.api.wire import Body, Items, VoiceName, pick_voice
 from ray_omni.config import Config
@@ -23,41 +24,6 @@ from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.protocol.request import Request, Sampling
 
 AudioFormat = Literal["wav", "pcm16", "pcm", "mp3", "flac", "opus", "aac"]
-
-_LOGPROBS = ("logprobs", "top_logprobs")
-
-
-class SamplingBody(Body):
-    unsupported: ClassVar = {
-        "n": (1,),
-        "best_of": (1,),
-        "logprobs": (False,),
-        "top_logprobs": (0,),
-        "prompt_logprobs": (),
-        "logit_bias": (),
-        "min_p": (0,),
-        "min_tokens": (0,),
-        "use_beam_search": (False,),
-        "bad_words": (),
-        "allowed_token_ids": (),
-        "structured_outputs": (),
-        "include_stop_str_in_output": (False,),
-    }
-
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    max_tokens: int | None = None
-    seed: int | None = None
-    stop: Annotated[Items[str], BeforeValidator(lambda v: ([v] if v else []) if isinstance(v, str) else v)] = ()
-    stop_token_ids: Items[int] = ()
-    ignore_eos: bool = False
-
-    def given(self) -> dict[str, Any]:
-        return self.model_dump(include=set(SamplingBody.model_fields), exclude_unset=True)
 
 
 class AudioOptions(Body):
@@ -71,26 +37,14 @@ class StreamOptions(Body):
 
 
 class ProcessorOptions(Body):
+    # The deployment's config decides how media are sampled and scaled.
+    unsupported: ClassVar = dict.fromkeys(["fps", "num_frames", "max_frames", "min_pixels", "max_pixels", "size"], ())
+
     use_audio_in_video: bool = False
 
 
 class ChatBody(SamplingBody):
-    unsupported: ClassVar = {
-        **{name: values for name, values in SamplingBody.unsupported.items() if name not in _LOGPROBS},
-        "functions": (),
-        "function_call": ("none", "auto"),
-        "web_search_options": (),
-        "moderation": (),
-        "guided_json": (),
-        "guided_regex": (),
-        "guided_choice": (),
-        "guided_grammar": (),
-        "chat_template": (),
-        "add_generation_prompt": (True,),
-        "continue_final_message": (False,),
-        "truncate_prompt_tokens": (),
-        "echo": (False,),
-    }
+    unsupported: ClassVar = UNSUPPORTED_IN_REQUESTS
 
     model: str | None = None
     messages: Items[ChatMessage]

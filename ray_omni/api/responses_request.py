@@ -17,6 +17,7 @@ from ray_omni.api.answer_options import (
 from ray_omni.api.chat_messages import ChatMessage, ContentPart, EarlierCall, Source, load_messages
 from ray_omni.api.errors import renaming
 from ray_omni.api.loader import Loader
+from ray_omni.api.sampling_body import UNSUPPORTED_IN_REQUESTS, SamplingBody
 from ray_omni.api.tools import Function, WireChoice, tool_fields
 from ray_omni.api.wire import Body, Items
 from ray_omni.pipeline.errors import BadRequest
@@ -70,20 +71,39 @@ class _Text(Body):
 
 
 class _Reasoning(Body):
+    unsupported: ClassVar = {"context": ("auto",), "mode": ("standard",), "experimental": ()}
+
     effort: Effort | None = None
 
 
-class ResponsesBody(Body):
-    # Nothing is stored, so nothing can be referred to.
+class _CacheOptions(Body):
+    unsupported: ClassVar = {"prewarm": (False,)}
+
+
+class ResponsesBody(SamplingBody):
     unsupported: ClassVar = {
+        **UNSUPPORTED_IN_REQUESTS,
+        # Nothing is stored, so nothing can be referred to.
         "previous_response_id": (),
         "conversation": (),
         "prompt": (),
         "background": (False,),
         "context_management": (),
-        "moderation": (),
         "image": (),
         "truncation": ("disabled",),
+        "previous_input_messages": (),
+        # These are chat's fields. This route has other names for them, or gives no speech.
+        "messages": (),
+        "max_tokens": (),
+        "max_completion_tokens": (),
+        "response_format": (),
+        "reasoning_effort": (),
+        "verbosity": (),
+        "logprobs": (False,),
+        "modalities": (["text"],),
+        "audio": (),
+        "sampling_params_list": (),
+        "mm_processor_kwargs": (),
     }
 
     model: str | None = None
@@ -98,12 +118,11 @@ class ResponsesBody(Body):
     reasoning: _Reasoning = _Reasoning()
     chat_template_kwargs: dict[str, Any] | None = None
     max_output_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    seed: int | None = None
     top_logprobs: TopLogprobs = 0
     include: Items[str] = ()
     metadata: dict[str, str] | None = None
+    prompt_cache_options: _CacheOptions | None = None
+    timeout_s: float | None = None
     stream: bool = False
 
     async def to_request(self, loader: Loader, request_id: str) -> Request:
@@ -111,11 +130,14 @@ class ResponsesBody(Body):
         system = [Message("system", self.instructions)] if self.instructions else []
         messages = system + await load_messages(dict(self._messages()), loader)
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
+        # The seed is the whole request's, as in chat.
+        sampling: dict[str, Any] = self.given() | {"max_tokens": self.max_output_tokens, "seed": None}
         with renaming(WIRE_NAMES):
             return Request(
                 with_verbosity(messages, self.text.verbosity),
                 seed=self.seed,
-                thinker=Sampling(temperature=self.temperature, top_p=self.top_p, max_tokens=self.max_output_tokens),
+                thinker=Sampling(**sampling),
+                timeout_s=self.timeout_s,
                 request_id=request_id,
                 **tools,
                 schema=self.text.format.answer_schema(),
@@ -132,7 +154,8 @@ class ResponsesBody(Body):
             if item.type == "function_call_output" or (item.type == "message" and item.role != "assistant"):
                 role = "tool" if item.type == "function_call_output" else item.role
                 answer = None
-                yield where, ChatMessage.model_construct(role=role, content=parts, tool_call_id=item.call_id)
+                turn = ChatMessage.model_construct(role=role, content=parts, tool_call_id=item.call_id, name=item.name)
+                yield where, turn
                 continue
             if answer is None:
                 yield where, (answer := ChatMessage.model_construct(role="assistant"))
@@ -142,3 +165,4 @@ class ResponsesBody(Body):
                 answer.reasoning += "".join(part.text for part in item.content)
             else:
                 answer.content += parts
+                answer.name = item.name or answer.name

@@ -1,7 +1,7 @@
 """Tools as each of OpenAI's protocols writes them: flat, or with the function in an object of its own."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator
 
@@ -19,6 +19,8 @@ def flattened(value: Any) -> Any:
 
 
 class _FunctionBody(Body):
+    unsupported: ClassVar = {"defer_loading": (False,)}
+
     type: Literal["function"] = "function"
     name: str
     description: str = ""

@@ -56,6 +56,8 @@ class Generation:
     is_masked: bool = False
     #: How many of the likeliest tokens to report beside each one that is drawn. None reports nothing.
     logprobs: int | None = None
+    #: Tokens that are never drawn.
+    banned: list[int] = field(default_factory=list)
 
 
 @dataclass(eq=False)

@@ -30,5 +30,7 @@ class ThinkerSettings(SplitEngineSettings):
     #: None picks vllm where the stage has a GPU and vLLM is installed.
     engine: Literal["torch", "vllm"] | None = None
     quantization: Literal["int8"] | None = None
+    #: Replaces keys of the checkpoint's generation_config.json.
+    generation_config: dict[str, Any] = Field(default_factory=dict)
     #: Passed on to vLLM's EngineArgs.
     vllm_args: dict[str, Any] = Field(default_factory=dict)

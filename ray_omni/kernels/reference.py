@@ -151,11 +151,21 @@ class Kernels:
         return query.to(qkv.dtype).contiguous()
 
     def paged_attention(
-        self, query: torch.Tensor, cache: torch.Tensor, batch: Batch, scale: float, window: int | None = None
+        self,
+        query: torch.Tensor,
+        cache: torch.Tensor,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
+        softcap: float | None = None,
+        sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Each query (tokens, heads, dim) attends to itself and all before it, or to `window` in all.
 
         Gives (tokens, heads * dim). Slots that no query attends to may hold anything.
+
+        A `softcap` c turns each scaled score s into c * tanh(s / c).
+        `sinks` is float32 (heads,): the score of one more key, whose value is zero.
         """
         outputs, starts = [], batch.query_start.tolist()
         for blocks, length, first, last in zip(
@@ -166,7 +176,11 @@ class Kernels:
             back = torch.arange(past, length, device=query.device)[:, None] - seen
             keys, values = (x[blocks[seen // BLOCK_SIZE], seen % BLOCK_SIZE] for x in self.keys_and_values(cache))
             q, k, v = (x.transpose(0, 1).float() for x in (query[first:last], keys, values))
-            mixed = F.scaled_dot_product_attention(q, k, v, (back >= 0) & (back < reach), scale=scale, enable_gqa=True)
+            visible = (back >= 0) & (back < reach)
+            if softcap is None and sinks is None:
+                mixed = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+            else:
+                mixed = _attend_by_scores(q * scale, k, v, visible, softcap, sinks)
             outputs.append(mixed.transpose(0, 1).flatten(1))
         return torch.cat(outputs).to(query.dtype)
 
@@ -215,3 +229,23 @@ class Kernels:
         (up, down), moments = filters, torch.arange(x.shape[1], device=x.device)
         doubled = torch.stack([filtered(x, up[0::2], moments - 3), filtered(x, up[1::2], moments - 2)], 2)
         return filtered(Kernels.snake(self, doubled.flatten(1, 2), layer), down, 2 * moments - 5).to(x.dtype)
+
+
+def _attend_by_scores(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    visible: torch.Tensor,
+    softcap: float | None,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    """Attention over (heads, tokens, dim) with the options that torch's fused function lacks."""
+    group = len(queries) // len(keys)
+    scores = queries @ keys.repeat_interleave(group, 0).mT
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    log_total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        log_total = torch.logaddexp(log_total, sinks[:, None, None])
+    return (scores - log_total).exp() @ values.repeat_interleave(group, 0)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 
@@ -16,6 +16,7 @@ from ray_omni.engines.torch.text_engine import TextModel, TorchEngine
 from ray_omni.engines.vllm.support import check_supported
 from ray_omni.models.chat.format import ChatFormat
 from ray_omni.models.family import Family, StageSpec
+from ray_omni.models.generation_config import GenerationConfig
 from ray_omni.models.quantised import Scheme, scheme_of
 from ray_omni.models.reference import Reference
 from ray_omni.models.replica import Replica
@@ -25,8 +26,6 @@ from ray_omni.pipeline.protocol.request import Sampling
 from ray_omni.pipeline.settings import Settings
 from ray_omni.stages.thinker import ThinkerStage
 
-#: For a checkpoint whose generation_config.json does not say.
-_MILD_SAMPLING = {"temperature": 0.7, "top_p": 1.0, "top_k": 50, "repetition_penalty": 1.0}
 #: vLLM's workspace for attention, and an allowance for its graphs.
 _VLLM_WORKSPACE_BYTES, _VLLM_GRAPH_BYTES = 394 * 2**20, 384 * 2**20
 
@@ -64,7 +63,7 @@ class ChatFamily(Family):
         return StageSpec("thinker", self.thinker, self._build_thinker, size, core_share=1, caches_conversations=True)
 
     def thinker_defaults(self) -> Sampling:
-        return Sampling(**{name: self._generation_config.get(name, mild) for name, mild in _MILD_SAMPLING.items()})
+        return self.generation.sampling
 
     def check(self) -> None:
         engines = self._engines()
@@ -80,6 +79,7 @@ class ChatFamily(Family):
 
     def check_files(self) -> None:
         self.checkpoint.check_has_weights()
+        self.thinker_defaults()  # Reading them refuses a way of generating that is not supported.
         if self.scheme and "torch" in self._engines():
             self.check_torch_can_read()
 
@@ -98,8 +98,8 @@ class ChatFamily(Family):
         return pool.stage == "thinker" and "vllm" in self._engines()
 
     @cached_property
-    def _generation_config(self) -> dict[str, Any]:
-        return self.checkpoint.json("generation_config.json", optional=True)
+    def generation(self) -> GenerationConfig:
+        return GenerationConfig(self.checkpoint, self.thinker.generation_config)
 
     def _gpus(self) -> list[float | None]:
         return [pool.gpus for pool in (self.thinker, self.thinker.prefill) if pool]
@@ -123,10 +123,17 @@ class ChatFamily(Family):
         return replace(own, stepping=own.stepping + _VLLM_WORKSPACE_BYTES + graphs, least_tokens=least)
 
     def _build_thinker(self, replica: Replica) -> ThinkerStage:
-        listed = self._generation_config.get("eos_token_id")
-        eos = {self.chat.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
-        eos.discard(None)
-        return ThinkerStage(replica.pool, self._build_engine(replica), self.chat.decode, self.chat.vocabulary(eos), eos)
+        generation = self.generation
+        eos = {self.chat.tokenizer.eos_token_id, *generation.eos_tokens} - {None}
+        return ThinkerStage(
+            replica.pool,
+            self._build_engine(replica),
+            self.chat.decode,
+            self.chat.vocabulary(eos),
+            eos,
+            stop_strings=generation.stop_strings,
+            suppressed_tokens=generation.suppressed_tokens,
+        )
 
     def _build_engine(self, replica: Replica) -> Engine:
         where = (replica.dtype, replica.device, replica.settings)

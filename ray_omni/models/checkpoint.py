@@ -3,7 +3,7 @@
 import json
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -53,7 +53,21 @@ class Checkpoint:
 
     def pretrained(self, kind: Any, **options: Any) -> Any:
         """One of transformers' classes, from this revision."""
-        return kind.from_pretrained(self.name, revision=self.revision, **options)
+        with self.refusing_custom_code():
+            return kind.from_pretrained(self.name, revision=self.revision, trust_remote_code=False, **options)
+
+    @contextmanager
+    def refusing_custom_code(self) -> Iterator[None]:
+        """Wrap a call of transformers that has `trust_remote_code=False`. Without that, it would ask on stdin."""
+        try:
+            yield
+        except ValueError as error:
+            if "trust_remote_code" not in str(error):
+                raise
+            raise ConfigError(
+                f"model: {self.name} needs custom code of its own, which is never run. "
+                "Use a checkpoint in a format that transformers has built in."
+            ) from None
 
     def pretrained_model(self, kind: Any, **options: Any) -> Any:
         self.download_weights()  # Its errors say more than those of transformers.

@@ -9,7 +9,10 @@ from ray_omni.pipeline.protocol.graph import INGRESS
 #: Besides the stage itself. A family's key that is missing here is taken to be read by all.
 _OTHER_READERS: Mapping[str, Mapping[str, tuple[str, ...]]] = {
     "listener": dict.fromkeys(["model", "window"], ()),
-    "thinker": dict.fromkeys(["max_image_tokens", "max_video_tokens"], (INGRESS, "talker")),
+    "thinker": {
+        "generation_config": (INGRESS,),
+        **dict.fromkeys(["max_image_tokens", "max_video_tokens"], (INGRESS, "talker")),
+    },
     "talker": {
         "first_audio": (),
         **dict.fromkeys(["model", "voices"], (INGRESS, "encoder", "vocoder")),

@@ -1,7 +1,7 @@
 """The thinker stage, over either engine. It decides where an answer ends and what the talker gets."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -65,13 +65,19 @@ class ThinkerStage(Stage[ThinkerParams, _Writing]):
         decode: Callable[[list[int]], str],
         vocabulary: TokenTable,
         eos_tokens: Collection[int],
+        *,
+        stop_strings: Sequence[str] = (),
+        suppressed_tokens: Sequence[int] = (),
     ) -> None:
+        """The last three arguments are the checkpoint's own, and hold for every request."""
         super().__init__(pool)
         self.engine = engine
         # The hidden state of the last answer token takes one more step, and so one more position.
         self.context: int = engine.context - 1
         self._decode, self._vocabulary = decode, vocabulary
         self._eos_tokens = eos_tokens
+        self._stop_strings = stop_strings
+        self._suppressed_tokens = list(suppressed_tokens)
 
     def stats(self) -> dict[str, Any]:
         return super().stats() | self.engine.stats()
@@ -84,9 +90,10 @@ class ThinkerStage(Stage[ThinkerParams, _Writing]):
         sampling, given = task.params.sampling, task.params.given_answer
         if given is None:
             stop_tokens = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._eos_tokens)}
+            stop_strings = [*sampling.stop, *(() if sampling.ignore_eos else self._stop_strings)]
             room = self.context - len(task.params.prompt.token_ids)
             limit = min(sampling.max_tokens or room, room)
-            answer = Answer(self._decode, stop_tokens, sampling.stop, limit, form=task.params.form)
+            answer = Answer(self._decode, stop_tokens, stop_strings, limit, form=task.params.form)
         else:
             answer = Answer(self._decode, (), (), len(given), "stop")
         tokens = given or [item[0] for item in task.job.replay(ANSWER).items]
@@ -131,7 +138,8 @@ class ThinkerStage(Stage[ThinkerParams, _Writing]):
             prefilled = dict(kv.take()[0])
             task.state.cached_by_prefill = int(prefilled.pop(_CACHED_TOKENS))
         options = (prefill_only, prefilled, task.state.matcher is not None, params.logprobs)
-        self.engine.add(Generation(task.key, params.prompt, params.sampling, forced, *options))
+        banned = self._suppressed_tokens
+        self.engine.add(Generation(task.key, params.prompt, params.sampling, forced, *options, banned=banned))
         task.state.in_engine = True
 
     def _take(self, task: _ThinkerTask, output: Output) -> None:

@@ -9,33 +9,17 @@ import torch
 import transformers
 
 from ray_omni import BadRequest, Message, Request, Sampling
-from ray_omni.engines.base import EngineSpec, Generation
-from ray_omni.engines.prompt import Prompt
-from ray_omni.engines.settings import ThinkerSettings
-from ray_omni.engines.torch.text_engine import TorchEngine
-from ray_omni.models.cascade.chat_model import load_chat_model
-from ray_omni.models.checkpoint import Checkpoint
 from ray_omni.models.piper.voice import Voice, load_onnxruntime
-from ray_omni.models.replica import Replica
 from ray_omni.models.whisper.listener import WINDOW_S
 from ray_omni.models.whisper.recogniser import SAMPLE_RATE
-from ray_omni.pipeline.errors import ConfigError
-from ray_omni.pipeline.protocol.graph import PoolId
 from ray_omni.pipeline.protocol.messages import Chunk
 from ray_omni.stages.pauses import split_at_pauses
 from ray_omni.stages.streams import CODES
+from tests.support.chat_models import GROUPED, tiny_engine, write
 from tests.support.hearing import CPU_DEFAULT, word_error_rate
-from tests.support.rig import CPU, Rig
+from tests.support.rig import Rig
 from tests.support.samples import greedy, picture
 
-SIZES = {
-    "vocab_size": 200,
-    "hidden_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "initializer_range": 0.3,
-}
-GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 0}
 SHAPES = {
     "llama": GROUPED,
     "llama with biases": GROUPED | {"attention_bias": True, "mlp_bias": True},
@@ -50,38 +34,6 @@ SHAPES = {
 }
 
 
-def tiny_engine(folder, model_type, options, quantization=None, stored=torch.float32):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **SIZES, **options)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for name, parameter in model.named_parameters():
-        if name.endswith("bias"):
-            parameter.data.normal_(std=0.3)
-    model.to(stored).save_pretrained(folder)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    thinker = ThinkerSettings(max_batch_tokens=11, kv_cache_tokens=256)
-    with torch.inference_mode():
-        replica = Replica(PoolId("thinker"), thinker, CPU, torch.float32)
-        text_model = load_chat_model(Checkpoint(str(folder)), 256, replica, quantization)
-        return model, TorchEngine(
-            text_model, EngineSpec("-", torch.float32, CPU, thinker, thinker, None), replica.graphs()
-        )
-
-
-@torch.inference_mode()
-def write(engine, prompts, count=12):
-    answers = {str(number): [] for number in range(len(prompts))}
-    for key, prompt in zip(answers, prompts, strict=True):
-        engine.add(Generation(key, Prompt(prompt), Sampling(temperature=0)))
-    while writing := [key for key, tokens in answers.items() if len(tokens) < count]:
-        for output in engine.step(writing):
-            assert output.error is None
-            answers[output.key] += [] if output.token is None else [output.token]
-    for key in answers:
-        engine.remove(key)
-    return list(answers.values())
-
-
 PROMPTS = [list(range(3, 40)), [7, 8, 9], list(range(100, 120))]
 
 
@@ -94,11 +46,6 @@ def test_chat_models_of_any_shape_match_transformers(tmp_path, shape, stored):
     for prompt, answer in zip(PROMPTS, write(engine, PROMPTS), strict=True):
         expected = model.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False, eos_token_id=None)
         assert answer == expected[0, len(prompt) :].tolist()
-
-
-def test_a_model_with_other_state_is_refused(tmp_path):
-    with pytest.raises(ConfigError, match="cannot run lfm2"):
-        tiny_engine(tmp_path, "lfm2", GROUPED | {"layer_types": ["conv", "full_attention"]})
 
 
 def test_long_audio_is_cut_at_pauses_with_nothing_dropped():

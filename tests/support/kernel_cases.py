@@ -143,7 +143,10 @@ def paged_attention(kernels, make):
     starts = [sum(counts[:n]) for n in range(len(counts) + 1)]
     batch = Batch(table, *(make.tensor(x, torch.int32) for x in (lengths, starts, [])), max(counts))
     query = make.values(sum(counts), group * kv_heads, dim)
-    return [kernels.paged_attention(query, cache, batch, make.choice([1, 2]) * dim**-0.5, window)]
+    plain = (query, cache, batch, make.choice([1, 2]) * dim**-0.5, window)
+    sinks = 3 * make.floats(group * kv_heads)
+    softcap, sinks = make.choice([(1.5, None), (None, sinks), (50, sinks)])
+    return [kernels.paged_attention(*plain), kernels.paged_attention(*plain, softcap, sinks)]
 
 
 @case

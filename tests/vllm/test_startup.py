@@ -17,7 +17,8 @@ from ray_omni.engines.vllm.engine import VllmEngine
 from ray_omni.engines.vllm.support import check_supported
 from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.protocol.request import Sampling
-from tests.support.vllm_cpu_engines import Run, running, start
+from tests.support.chat_models import SHORT_ROPE_TOKENS, long_rope, write_chat_model
+from tests.support.vllm_cpu_engines import Run, running, start, thinker
 
 
 @pytest.mark.parametrize(
@@ -81,12 +82,26 @@ def test_a_plain_chat_model_runs_split_until_vllm_dies(qwen3, tmp_path):
         assert run.finish()["a"].tokens == expected
         assert run.counted("computed_tokens") == 8
 
+        banned = expected[:1]
+        suppressed = llama.generate(generated[:, :-8], max_new_tokens=8, eos_token_id=None, suppress_tokens=banned)
+        run = Run(engine, [Generation("b", prompt, greedy, banned=banned)])
+        assert run.finish()["b"].tokens == suppressed[0, -8:].tolist()
+
         psutil.Process(engine.pid).kill()
         engine.add(Generation("late", prompt, greedy))
         with pytest.raises(ConnectionError, match="was killed by SIGKILL"):
             engine.step(["late"])
         engine.remove("late")
     assert "vllm" not in sys.modules
+
+
+@pytest.mark.slow
+def test_a_context_that_would_give_short_requests_the_long_rotation_is_refused(qwen3, tmp_path):
+    write_chat_model(tmp_path, "phi3", long_rope("phi3"))
+    AutoTokenizer.from_pretrained(qwen3).save_pretrained(tmp_path)
+    arguments = thinker()["vllm_args"] | {"max_model_len": SHORT_ROPE_TOKENS + 1}
+    with pytest.raises(ConfigError, match=f"max_model_len: set it to at most {SHORT_ROPE_TOKENS}"):
+        start(tmp_path, capture_layer=None, vllm_args=arguments)
 
 
 def is_worker(process):

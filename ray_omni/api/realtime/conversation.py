@@ -20,12 +20,16 @@ def use_transcripts(items: list[Item], transcripts: list[str]) -> None:
             item.parts[index] = text
 
 
-def without_oldest(items: list[Item]) -> list[Item]:
-    """Drop the oldest quarter of the turns. System items, the last turn and the calls of later results stay."""
+def count_turns(items: list[Item]) -> int:
+    return sum(item.role == "user" for item in items)
+
+
+def without_oldest(items: list[Item], turns: int) -> list[Item]:
+    """Drop this many of the oldest turns. System items, the last turn and the calls of later results stay."""
     starts = [index for index, item in enumerate(items) if item.role == "user"]
     if len(starts) < 2:
         return items
-    cut = starts[max(1, len(starts) // 4)]
+    cut = starts[min(turns, len(starts) - 1)]
     answered = {item.call.id for item in items[cut:] if isinstance(item, ResultItem)}
     old = [i for i in items[:cut] if i.role == "system" or (isinstance(i, CallItem) and i.call.id in answered)]
     return old + items[cut:]

@@ -1,6 +1,7 @@
 """Asks the service about a conversation, with as many of its turns as fit."""
 
 import asyncio
+import math
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import replace
@@ -8,10 +9,11 @@ from typing import Any
 
 from ray_omni.api.answer_options import effort_variables
 from ray_omni.api.realtime.connection import Connection
-from ray_omni.api.realtime.conversation import use_transcripts, without_oldest
+from ray_omni.api.realtime.conversation import count_turns, use_transcripts, without_oldest
 from ray_omni.api.realtime.history import to_messages
 from ray_omni.api.realtime.items import NO_WORDS, Item
-from ray_omni.api.realtime.schema import SessionSettings
+from ray_omni.api.realtime.retention import retained
+from ray_omni.api.realtime.schema import RetentionRatio, SessionSettings
 from ray_omni.api.tools import tool_fields
 from ray_omni.api.wire import pick_voice
 from ray_omni.pipeline.control.admission import confirmation
@@ -49,9 +51,13 @@ class FittedPrompt:
 
     async def stream(self) -> AsyncGenerator[Event, None]:
         """Only the service can count a prompt's tokens, so ask with fewer turns until it fits."""
-        items, wanted = self.items, self._settings.max_output_tokens or _ANSWER_TOKENS
+        items = self.items
+        truncation = self._settings.truncation
+        if isinstance(truncation, RetentionRatio):
+            # A task of its own keeps the `confirmation` that `_measure` sets away from the answer.
+            items = await asyncio.create_task(retained(items, truncation, self._measure, self._spare_tokens))
         while True:
-            fewer = without_oldest(items) if self._settings.truncation == "auto" else items
+            fewer = items if truncation == "disabled" else without_oldest(items, max(1, count_turns(items) // 4))
             can_trim = len(fewer) < len(items)
             async with aclosing(self._connection.service.stream(self._request(items))) as events:
                 try:
@@ -62,14 +68,32 @@ class FittedPrompt:
                 else:
                     assert isinstance(started, Started)
                     use_transcripts(items, started.transcripts)
-                    room = started.room
-                    if room is None or room >= min(wanted, (started.prompt_tokens + room) // 4) or not can_trim:
+                    if self._spare_tokens(started) >= 0 or not can_trim:
                         self.dropped = [item for item in self.items if item not in items]
                         yield started
                         async for event in events:
                             yield event
                         return
             items = fewer
+
+    def _spare_tokens(self, started: Started) -> float:
+        """How many more tokens the prompt could have, and still leave room for its answer."""
+        if started.room is None:
+            return math.inf
+        wanted = self._settings.max_output_tokens or _ANSWER_TOKENS
+        return started.room - min(wanted, (started.prompt_tokens + started.room) // 4)
+
+    async def _measure(self, items: list[Item]) -> Started | None:
+        """Start a request only to learn the length of its prompt. Unconfirmed, it leaves no log line or metric."""
+        confirmation.set(asyncio.Event())
+        async with aclosing(self._connection.service.stream(self._request(items))) as events:
+            try:
+                started = await anext(events)
+            except ContextOverflow:
+                return None
+        assert isinstance(started, Started)
+        use_transcripts(items, started.transcripts)
+        return started
 
     def _request(self, items: list[Item]) -> Request:
         settings = self._settings

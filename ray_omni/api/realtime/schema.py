@@ -18,7 +18,7 @@ _EAGERNESS = {"high": (0.2, 0.35, 2), "medium": (0.3, 0.5, 4), "auto": (0.3, 0.5
 #: Null turns these off. Any other setting it leaves as it is.
 _SWITCHES = {"turn_detection", "transcription", "idle_timeout_ms"}
 #: An update replaces these objects. Any other it changes key by key.
-_WHOLE = {"format", "tool_choice", "chat_template_kwargs"}
+_WHOLE = {"format", "tool_choice", "chat_template_kwargs", "truncation"}
 
 
 class WireFormat(Body):
@@ -86,6 +86,25 @@ class ReasoningSettings(Body):
     effort: Effort | None = None
 
 
+class TokenLimits(Body):
+    post_instructions: Annotated[int, Field(ge=0, le=2**31)] | None = None
+
+
+class RetentionRatio(Body):
+    type: Literal["retention_ratio"] = "retention_ratio"
+    retention_ratio: Annotated[float, Field(ge=0, le=1)]
+    token_limits: TokenLimits | None = None
+
+
+def _checked_truncation(value: Any) -> Any:
+    """A union's own errors would name its members as if they were fields."""
+    if isinstance(value, dict):
+        return RetentionRatio.model_validate(value)
+    if value not in ("auto", "disabled"):
+        raise ValueError("Input should be 'auto', 'disabled' or an object with a retention_ratio")
+    return value
+
+
 class SessionSettings(Body):
     """A session's settings."""
 
@@ -104,9 +123,7 @@ class SessionSettings(Body):
     max_output_tokens: Annotated[
         Annotated[int, Field(ge=1, le=2**31)] | None, BeforeValidator(lambda v: None if v == "inf" else v)
     ] = None
-    truncation: Annotated[
-        Literal["auto", "disabled"], BeforeValidator(lambda v: "auto" if isinstance(v, dict) else v)
-    ] = "auto"
+    truncation: Annotated[Literal["auto", "disabled"] | RetentionRatio, BeforeValidator(_checked_truncation)] = "auto"
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     return_timings: bool = False

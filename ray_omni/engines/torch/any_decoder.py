@@ -1,29 +1,46 @@
 """Runs a transformers model of any other shape through its own modules, with the engine's attention."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import AttentionInterface
 
+from ray_omni.engines.torch.attention_probe import AttentionCall, probe_attention
+from ray_omni.engines.torch.long_rope import long_rope_threshold, rotate_by_sequence
 from ray_omni.kernels import Kernels
 from ray_omni.kernels.operands import Batch
 
-#: Takes a layer's number, its queries, keys and values as (tokens, heads, dim), the scale and the window.
-_Attend = Callable[[int, Sequence[torch.Tensor], float, int | None], torch.Tensor]
-# Not every model passes keyword arguments down to its attention function.
-_attend: ContextVar[_Attend] = ContextVar("attend")
+
+@dataclass(frozen=True)
+class _RunningStep:
+    """What the modules need of the step that is running. Not every model passes keyword arguments down to them."""
+
+    kernels: Kernels
+    batch: Batch
+    #: The attention calls that are still to come, each with its own layer of the KV cache.
+    calls: Iterator[tuple[AttentionCall, torch.Tensor]]
+    #: For each token, whether its sequence takes LongRoPE's long rotation.
+    is_long: torch.Tensor
+
+
+_step: ContextVar[_RunningStep] = ContextVar("step")
 
 
 def _paged_attention(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **options: Any
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
-    qkv = [part[0].transpose(0, 1) for part in (query, key, value)]
-    scale = options.get("scaling") or query.shape[-1] ** -0.5
-    mixed = _attend.get()(module.layer_idx, qkv, scale, options.get("sliding_window"))
-    return mixed.to(query.dtype).view(1, *qkv[0].shape), None
+    """Attend over the KV cache. The mask and the options are not read here, since the probe has read them."""
+    step = _step.get()
+    kernels = step.kernels
+    call, cache = next(step.calls)
+    qkv = torch.cat([query, key, value], 1)[0].transpose(0, 1).to(kernels.dtype).contiguous()
+    queries = kernels.rotate_and_store(qkv, None, None, cache, step.batch.slot_mapping)
+    mixed = kernels.paged_attention(queries, cache, step.batch, call.scale, call.window, call.softcap, call.sinks)
+    return mixed.to(query.dtype).view(1, *queries.shape), None
 
 
 AttentionInterface.register("ray_omni", _paged_attention)
@@ -32,24 +49,24 @@ AttentionInterface.register("ray_omni", _paged_attention)
 class AnyDecoder:
     kernels_only = False
 
-    def __init__(self, kernels: Kernels, model: Any) -> None:
+    def __init__(self, kernels: Kernels, model: Any, embedding: torch.Tensor, context: int) -> None:
+        """Raises `NotImplementedError` for a model that the engine cannot compute. `embedding` is any token's."""
+        self.kernels = kernels
+        self.width = len(embedding)
+        self._model = model
+        self._calls = probe_attention(model, embedding, context)
+        shapes = {(call.kv_heads, call.head_dim) for call in self._calls}
+        if len(shapes) > 1:
+            raise NotImplementedError("its layers do not all have keys of one shape")
+        self.kv_shape = (len(self._calls), *shapes.pop())
+
         model.set_attn_implementation("ray_omni")
-        self.kernels, self._model = kernels, model
-        self.width = model.get_input_embeddings().embedding_dim
-        shapes: dict[int, tuple[int, int]] = {}
+        self.long_rope_threshold = long_rope_threshold(model.config)
+        if self.long_rope_threshold:
+            rotate_by_sequence(model, self.long_rope_threshold, lambda: _step.get().is_long)
 
-        def measure(layer: int, qkv: Sequence[torch.Tensor], scale: float, window: int | None) -> torch.Tensor:
-            shapes[layer] = (qkv[1].shape[1], qkv[1].shape[2])
-            return qkv[0].contiguous()
-
-        zeros = torch.zeros(3, self.width, device=kernels.device)
-        self._run(zeros, zeros[:, 0], measure)
-        if len(set(shapes.values())) != 1:
-            raise NotImplementedError("its layers do not all use one kind of attention")
-        self.kv_shape = (max(shapes) + 1, *shapes[max(shapes)])
-
-    def encode_positions(self, positions: np.ndarray) -> np.ndarray:
-        return positions[0]
+    def encode_positions(self, positions: np.ndarray, is_long: np.ndarray | bool = False) -> np.ndarray:
+        return np.stack(np.broadcast_arrays(positions[0], is_long), 1)
 
     def __call__(
         self,
@@ -60,19 +77,13 @@ class AnyDecoder:
         capture_layer: int | None = None,
         deepstack: Sequence[torch.Tensor] = (),
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        def attend(layer: int, qkv: Sequence[torch.Tensor], scale: float, window: int | None) -> torch.Tensor:
-            joined = torch.cat(list(qkv), 1).to(self.kernels.dtype).contiguous()
-            query = self.kernels.rotate_and_store(joined, None, None, cache[layer], batch.slot_mapping)
-            return self.kernels.paged_attention(query, cache[layer], batch, scale, window)
-
-        hidden = self._run(x, positions, attend)
-        return hidden, hidden
-
-    def _run(self, x: torch.Tensor, positions: torch.Tensor, attend: _Attend) -> torch.Tensor:
-        token = _attend.set(attend)
+        position_ids, is_long = positions.unbind(1)
+        calls = zip(self._calls, cache, strict=True)
+        reset = _step.set(_RunningStep(self.kernels, batch, calls, is_long.bool()))
         try:
             inputs = x[None].to(self._model.dtype)
-            output = self._model(inputs_embeds=inputs, position_ids=positions[None].long(), use_cache=False)
+            output = self._model(inputs_embeds=inputs, position_ids=position_ids[None].long(), use_cache=False)
         finally:
-            _attend.reset(token)
-        return output.last_hidden_state[0].to(self.kernels.dtype)
+            _step.reset(reset)
+        hidden = output.last_hidden_state[0].to(self.kernels.dtype)
+        return hidden, hidden

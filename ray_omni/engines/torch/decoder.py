@@ -21,9 +21,11 @@ class Decoder(Protocol):
     kv_shape: tuple[int, int, int]
     #: Whether it computes with kernels alone, so that a CPU can record its steps.
     kernels_only: bool
+    #: With LongRoPE, every position of a sequence that has more tokens than this takes the long rotation.
+    long_rope_threshold: int | None
 
-    def encode_positions(self, positions: np.ndarray) -> np.ndarray:
-        """From (3, tokens) to a float32 row for each token."""
+    def encode_positions(self, positions: np.ndarray, is_long: np.ndarray | bool = False) -> np.ndarray:
+        """From (3, tokens) to a float32 row for each token. `is_long` says which tokens take the long rotation."""
 
     def __call__(
         self,
@@ -112,6 +114,7 @@ class FusedDecoder:
     """Takes `model.layers` apart as it goes, so that no weight is held twice."""
 
     kernels_only = True
+    long_rope_threshold: int | None = None
 
     def __init__(self, kernels: Kernels, model: Any, *, mrope: bool = False, quantization: str | None = None) -> None:
         self.kernels = kernels
@@ -120,7 +123,7 @@ class FusedDecoder:
         self.width = len(self._norm.gain)
         self.kv_shape = (len(self._layers), self._layers[0].kv_heads, self._layers[0].dim)
 
-    def encode_positions(self, positions: np.ndarray) -> np.ndarray:
+    def encode_positions(self, positions: np.ndarray, is_long: np.ndarray | bool = False) -> np.ndarray:
         return self._rotary(positions)
 
     def __call__(

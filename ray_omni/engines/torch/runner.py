@@ -150,7 +150,8 @@ class Runner:
         extents: list[Extent] = [(seq.blocks, start, end) for seq, start, end in spans]
         decodes = tokens == len(spans) and not deepstack
         padding = self.graphs.rows(tokens) - tokens if decodes else 0
-        positions = upload(self.decoder.encode_positions(_positions(spans, padding)), device, np.float32)
+        encoded = self.decoder.encode_positions(_positions(spans, padding), self._long_tokens(spans, padding))
+        positions = upload(encoded, device, np.float32)
         batch = paged_batch(extents + [_PADDING] * padding, device, blocks_for(self.context) if decodes else None)
         if decodes:
             hidden, *captured = self._decode(pad_rows(x, tokens + padding), positions, *batch)
@@ -159,6 +160,13 @@ class Runner:
         if captured:
             self.cache.hidden_states[batch.slot_mapping] = captured[0]
         return self._select(hidden[:tokens], [n - 1 for n in accumulate(end - start for _, start, end in spans)])
+
+    def _long_tokens(self, spans: Sequence[Span], padding: int) -> np.ndarray | bool:
+        """Which of the step's tokens take LongRoPE's long rotation."""
+        if self.decoder.long_rope_threshold is None:
+            return False
+        flags = [seq.takes_long_rope for seq, start, end in spans for _ in range(start, end)]
+        return np.array(flags + [False] * padding)
 
     def _forward(
         self, x: torch.Tensor, positions: torch.Tensor, *batch: Any, deepstack: Sequence[torch.Tensor] = ()

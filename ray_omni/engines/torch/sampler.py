@@ -93,7 +93,7 @@ class History:
         prompt, output = tokens[: self._prompt_length], tokens[self._prompt_length :][:position]
         row = np.bincount(output, minlength=vocabulary)[:vocabulary] * OUTPUT
         row[prompt[prompt < vocabulary]] |= IN_PROMPT
-        row[self.banned] |= BANNED
+        row[[token for token in self.banned if token < vocabulary]] |= BANNED
         return row
 
 

@@ -32,6 +32,8 @@ class Seq:
     identity: list[int] = field(default_factory=list)
     #: What a prefill pool computed, while it is not in the sequence's blocks.
     prefilled: Prefilled | None = None
+    #: Whether it takes LongRoPE's long rotation, which gives other keys and values for the same inputs.
+    takes_long_rope: bool = False
 
     computed: int = 0
     #: The shortest prefix hit of any of its admissions. After a preemption, it also finds the blocks that it wrote.
@@ -59,7 +61,8 @@ class Seq:
         """Names everything up to the end of a block."""
         for index in range(len(self.digests), block + 1):
             content = array("q", self.identity[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]).tobytes()
-            self.digests.append(hashlib.blake2b(b"".join(self.digests[-1:]) + content, digest_size=16).digest())
+            before = self.digests[-1] if self.digests else bytes([self.takes_long_rope])
+            self.digests.append(hashlib.blake2b(before + content, digest_size=16).digest())
         return self.digests[block]
 
 
@@ -139,6 +142,14 @@ class Scheduler:
         if seq.prefilled_length and not seq.prefilled and self.export:
             seq.prefilled = self.export(seq, seq.prefilled_length)
         self._free(seq)
+
+    def switch_to_long_rope(self, seq: Seq) -> None:
+        """Drop all that was computed with the short rotation. The sequence is then computed again from its start."""
+        self._free(seq)
+        seq.takes_long_rope = True
+        seq.digests = []
+        seq.prefilled = None
+        seq.prefilled_length = 0
 
     def _schedule_prompts(self, prompts: list[Seq], budget: int, spans: dict[str, Span], now: float) -> None:
         """In order of arrival, but much shorter ones pass the first, with up to half of the budget."""

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -19,14 +19,26 @@ from ray_omni.kernels.operands import Linear
 from ray_omni.pipeline.errors import HandoffError
 
 
+class Head(Protocol):
+    """A head that does more than one product."""
+
+    #: The size of the vocabulary.
+    outputs: int
+
+    def __call__(self, hidden: torch.Tensor) -> torch.Tensor: ...
+
+
 @dataclass(frozen=True)
 class TextModel:
     decoder: Decoder
     context: int
     embeddings: torch.Tensor
-    head: Linear
+    head: Linear | Head
     #: A media item's embeddings, then its deepstack features: (1 + layers, tokens, width).
     encode: Callable[[MediaItem], torch.Tensor] | None = None
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.decoder.kernels.linear(hidden, self.head) if isinstance(self.head, Linear) else self.head(hidden)
 
 
 @dataclass
@@ -60,9 +72,13 @@ class TorchEngine:
                 identity[index] = -1 - int.from_bytes(item.digest[:7], "little")
         length = len(tokens) - generation.prefill_only
         seq = Seq(generation.key, length, prompt.positions, identity, generation.prefilled)
+        # A prefill pool chose the rotation by the prompt alone, and forced tokens may make the sequence long.
+        seq.takes_long_rope = self._is_long(len(prompt.token_ids))
         generation = replace(generation, prefilled=None)  # Only the sequence keeps it, until it is loaded.
-        self._texts[seq.key] = _TextSeq(generation, seq, tokens, History(lambda: tokens, len(prompt.token_ids)))
+        history = History(lambda: tokens, len(prompt.token_ids), generation.banned)
+        self._texts[seq.key] = _TextSeq(generation, seq, tokens, history)
         self.runner.scheduler.add(seq)
+        self._update_rotation(seq)
 
     def remove(self, key: str) -> None:
         self._texts.pop(key, None)
@@ -115,7 +131,7 @@ class TorchEngine:
 
     def choose(self, spans: Sequence[Span], hidden: torch.Tensor) -> torch.Tensor:
         texts = [self._texts[span.seq.key] for span in spans]
-        logits = self._kernels.linear(hidden, self.model.head)
+        logits = self.model.logits(hidden)
         if any(text.generation.is_masked for text in texts):
             apply_masks(logits, [self._masks.get(span.seq.key) for span in spans])
         tokens = self.sampler(
@@ -128,7 +144,8 @@ class TorchEngine:
         return with_logprobs(logits, tokens, max(counts)) if counts else tokens
 
     def can_follow(self, span: Span) -> bool:
-        return span.end < self.context and not self._texts[span.seq.key].generation.is_masked
+        switches_rotation = span.end == self.model.decoder.long_rope_threshold
+        return span.end < self.context and not (switches_rotation or self._texts[span.seq.key].generation.is_masked)
 
     def advance(self, seq: Seq, chosen: list[int] | None) -> None:
         text = self._texts[seq.key]
@@ -151,10 +168,20 @@ class TorchEngine:
             text.tokens.append(output.token)
             seq.identity.append(output.token)
             seq.length += 1
+            self._update_rotation(seq)
         self._outputs.append(output)
 
     def fail(self, seq: Seq, error: Exception) -> None:
         self._outputs.append(Output(seq.key, error=error))
+
+    def _is_long(self, tokens: int) -> bool:
+        threshold = self.model.decoder.long_rope_threshold
+        return threshold is not None and tokens > threshold
+
+    def _update_rotation(self, seq: Seq) -> None:
+        """A sequence that has outgrown the short rotation is computed again, as transformers does for Phi-3."""
+        if self._is_long(seq.length) and not seq.takes_long_rope:
+            self.runner.scheduler.switch_to_long_rope(seq)
 
     def _encode(self, text: _TextSeq, number: int, item: MediaItem) -> torch.Tensor:
         if number not in text.encoded:

@@ -19,6 +19,7 @@ from ray_omni.pipeline.protocol.request import Sampling
 def sampling_params(generation: Generation, context: int) -> SamplingParams:
     # This length leaves out forced tokens, which vLLM takes for part of the prompt.
     extra = {"sampling": generation.sampling, "prompt_length": len(generation.prompt.token_ids)}
+    extra["banned"] = generation.banned
     return SamplingParams(
         temperature=0,
         max_tokens=context,
@@ -67,9 +68,10 @@ class SeededSampler(LogitsProcessor):
         if not sampling_params.extra_args:
             return False
         sampling, prompt_length = sampling_params.extra_args["sampling"], sampling_params.extra_args["prompt_length"]
-        history = History(lambda: self._states.all_token_ids.gpu[req_idx].cpu().numpy(), prompt_length)
+        banned = sampling_params.extra_args["banned"]
+        history = History(lambda: self._states.all_token_ids.gpu[req_idx].cpu().numpy(), prompt_length, banned)
         self._slots[req_idx] = _Slot(sampling, prompt_length, history)
-        return bool(penalties(sampling)) or not is_greedy(sampling)
+        return bool(banned or penalties(sampling)) or not is_greedy(sampling)
 
     def apply(self, logits: torch.Tensor, ctx: LogitsContext) -> torch.Tensor:
         indices = ctx.idx_mapping_np.tolist()

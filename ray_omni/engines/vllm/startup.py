@@ -11,6 +11,7 @@ from vllm.v1.executor import Executor
 
 from ray_omni.engines.base import EngineSpec, Generation
 from ray_omni.engines.prompt import Prompt
+from ray_omni.engines.torch.long_rope import long_rope_threshold
 from ray_omni.engines.vllm import connector, model
 from ray_omni.engines.vllm.driver import CoreDriver
 from ray_omni.engines.vllm.memory import memory_arguments
@@ -27,6 +28,7 @@ def start(spec: EngineSpec) -> CoreDriver:
     config = _configure(spec)
     if config.model_config.is_hybrid or config.model_config.is_attention_free:
         raise ConfigError("stages.thinker.engine: vllm does not support models with recurrent layers")
+    _check_long_rope(config)
     # vLLM turns this off on a CPU, where it gains nothing. The tests run there, and must take the GPU's path.
     config.scheduler_config.async_scheduling = spec.thinker.vllm_args.get("async_scheduling", True)
     core = EngineCore(config, Executor.get_class(config), collect_stats=False)
@@ -40,6 +42,16 @@ def start(spec: EngineSpec) -> CoreDriver:
     core.reset_prefix_cache()
     driver.counts.clear()
     return driver
+
+
+def _check_long_rope(config: VllmConfig) -> None:
+    """vLLM chooses LongRoPE's rotation once, by its context, so a long context would change every short answer."""
+    threshold = long_rope_threshold(config.model_config.hf_config)
+    if threshold and config.model_config.max_model_len > threshold:
+        raise ConfigError(
+            f"stages.thinker.vllm_args.max_model_len: set it to at most {threshold}. Above that, vLLM gives short "
+            "requests this model's rotation for long ones. For longer requests, set `engine: torch`."
+        )
 
 
 def _configure(spec: EngineSpec) -> VllmConfig:

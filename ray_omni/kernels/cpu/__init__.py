@@ -74,9 +74,16 @@ class CpuKernels(Kernels):
         return attention.rotate_and_store(qkv, rotation, norm, cache, slot_mapping)
 
     def paged_attention(
-        self, query: torch.Tensor, cache: torch.Tensor, batch: Batch, scale: float, window: int | None = None
+        self,
+        query: torch.Tensor,
+        cache: torch.Tensor,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
+        softcap: float | None = None,
+        sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        return attention.paged_attention(query, cache, batch, scale, window)
+        return attention.paged_attention(query, cache, batch, scale, window, softcap, sinks)
 
     def gated_mlp(self, x: torch.Tensor, norm: Norm, mlp: Mlp) -> torch.Tensor:
         # A layer that was packed as gated applies the gate itself.

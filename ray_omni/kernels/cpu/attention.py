@@ -94,8 +94,19 @@ def rotate_and_store(
 
 
 @helper
-def _exponentiate(scores: Floats, length: int, first: int, end: int, scale: float) -> float:
-    """Turns the scores from `first` up to `end` into weights, and the rest into zeros. Gives their sum."""
+def _cap(scores: Floats, length: int, limit: float) -> None:
+    """Turns each score s into limit * tanh(s / limit)."""
+    for n in range(0, length, LANES):
+        grown = exp(load(scores, n) * (2 / limit))
+        store(scores, n, (grown - 1) / (grown + 1) * limit)
+
+
+@helper
+def _exponentiate(scores: Floats, length: int, first: int, end: int, scale: float, sinks: Floats, head: int) -> float:
+    """Turns the scores from `first` up to `end` into weights, and the rest into zeros. Gives their sum.
+
+    The weight of the head's sink, if there are sinks, is part of the sum.
+    """
     highest = splat(-math.inf)
     for n in range(0, length, LANES):
         part = load(scores, n)
@@ -106,6 +117,8 @@ def _exponentiate(scores: Floats, length: int, first: int, end: int, scale: floa
         part = part if first <= n <= end - LANES else between(part, first - n, end - n, 0)
         store(scores, n, part)
         sums = sums + part
+    if address(sinks):
+        return total(sums) + largest(exp(splat(sinks[head] - peak * scale)))
     return total(sums)
 
 
@@ -127,6 +140,8 @@ def _attend(
     parts: int,
     window: int,
     scale: float,
+    softcap: float,
+    sinks: Floats,
 ) -> bool:
     seq, head = task // (parts * kv_heads), task // parts % kv_heads
     first_token, count = query_start[seq], query_start[seq + 1] - query_start[seq]
@@ -172,7 +187,11 @@ def _attend(
         multiply_floats(FLOAT32, rows, seen, sources, keys, runs, 1, 4 * LANES, scores, LANES * used)
         for row in range(rows):
             own, position = at(scores, row * LANES * used), past + (tile + row) // group
-            sums[row] = _exponentiate(own, seen * LANES, position - window + 1, position + 1, scale)
+            if softcap:
+                # The scores are not scaled yet, so neither is their limit.
+                _cap(own, seen * LANES, softcap / scale)
+            query_head = head * group + (tile + row) % group
+            sums[row] = _exponentiate(own, seen * LANES, position - window + 1, position + 1, scale, sinks, query_head)
             sources[row] = address(own)
         for n in range(seen):
             low, high = max(first, n * BLOCK_SIZE), min(last + 1, (n + 1) * BLOCK_SIZE)
@@ -187,14 +206,21 @@ def _attend(
 
 
 def paged_attention(
-    query: torch.Tensor, cache: torch.Tensor, batch: Batch, scale: float, window: int | None
+    query: torch.Tensor,
+    cache: torch.Tensor,
+    batch: Batch,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    sinks: torch.Tensor | None,
 ) -> torch.Tensor:
     (tokens, heads, dim), (blocks, _, kv_heads, _, _), (seqs, width) = query.shape, cache.shape, batch.block_table.shape
     fits = cache.shape == (blocks, 2, kv_heads, BLOCK_SIZE, dim) and heads % kv_heads == 0 and (window or 1) > 0
+    fits &= sinks is None or sinks.shape == (heads,)
     require(fits and batch.seq_lens.shape == (seqs,) and batch.query_start.shape == (seqs + 1,), "paged_attention")
     out, group, window = empty(tokens, heads * dim), heads // kv_heads, window or width * BLOCK_SIZE
     parts = -(-batch.max_query_len * group // _QUERIES)
     # The lengths may change between replays, so the cost takes a usual one.
     cost, sizes = 4 * query.numel() * min(window, 256), (tokens, blocks, width, group, kv_heads, dim, parts, window)
-    launch(_attend, seqs * kv_heads * parts, cost, query, cache, *batch[:3], out, *sizes, scale)
+    launch(_attend, seqs * kv_heads * parts, cost, query, cache, *batch[:3], out, *sizes, scale, softcap or 0, sinks)
     return out

@@ -33,9 +33,16 @@ class CudaKernels(CheckedKernels):
         return attention.rotate_and_store(qkv, rotation, norm, cache, slot_mapping)
 
     def paged_attention(
-        self, query: torch.Tensor, cache: torch.Tensor, batch: Batch, scale: float, window: int | None = None
+        self,
+        query: torch.Tensor,
+        cache: torch.Tensor,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
+        softcap: float | None = None,
+        sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        return attention.paged_attention(query, cache, batch, scale, window)
+        return attention.paged_attention(query, cache, batch, scale, window, softcap, sinks)
 
     def gated_mlp(self, x: torch.Tensor, norm: Norm, mlp: Mlp) -> torch.Tensor:
         if x.shape[0] <= MOST_FUSED_ROWS and mlp.gate_up.bias is None:

@@ -69,6 +69,8 @@ def _paged_attention(
     table_width: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
+    softcap: tl.tensor,
+    sinks: tl.tensor,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -90,6 +92,10 @@ def _paged_attention(
         end = past + tl.minimum((start + QUERIES - 1) // GROUP + 1, count)
         peak, total = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
         mixed = tl.zeros([QUERIES, PADDED], tl.float32)
+        if sinks is not None:
+            # The running softmax starts as if it had seen the sink's key.
+            peak = tl.load(sinks + head * GROUP + numbers % GROUP)
+            total += 1.0
         for first in range(tl.maximum(past + start // GROUP - window + 1, 0), end, KEYS):
             seen = first + tl.arange(0, KEYS)
             blocks = tl.load(block_table + seq * table_width + seen // _BLOCK, seen < end, 0).to(tl.int64)
@@ -97,6 +103,8 @@ def _paged_attention(
             live = (seen < end)[:, None] & (dims < DIM)
             keys = tl.load(values + KV_HEADS * _BLOCK * DIM, live, 0.0)
             scores, back = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale, positions - seen[None, :]
+            if softcap is not None:
+                scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # This is tanh, which Triton lacks.
             scores = tl.where((back >= 0) & (back < window), scores, -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1))
             weights, shrink = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
@@ -106,7 +114,13 @@ def _paged_attention(
 
 
 def paged_attention(
-    query: torch.Tensor, cache: torch.Tensor, batch: Batch, scale: float, window: int | None
+    query: torch.Tensor,
+    cache: torch.Tensor,
+    batch: Batch,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    sinks: torch.Tensor | None,
 ) -> torch.Tensor:
     (tokens, heads, dim), kv_heads, (seqs, width) = query.shape, cache.shape[2], batch.block_table.shape
     out, group, padded = query.new_empty(tokens, heads * dim), heads // kv_heads, max(triton.next_power_of_2(dim), 16)
@@ -115,6 +129,6 @@ def paged_attention(
     queries = 16 if batch.max_query_len * group <= 16 else keys
     grid = (triton.cdiv(batch.max_query_len * group, queries), kv_heads, seqs)
     sizes = {"GROUP": group, "KV_HEADS": kv_heads, "DIM": dim, "PADDED": padded, "QUERIES": queries, "KEYS": keys}
-    scalars = (width, window or _NO_WINDOW, float(scale))
+    scalars = (width, window or _NO_WINDOW, float(scale), softcap and float(softcap), sinks)
     launch(_paged_attention, grid, query, cache, *batch[:3], out, *scalars, **sizes, num_stages=2)
     return out

@@ -42,11 +42,10 @@ class Cascade(ChatFamily):
 
     @cached_property
     def chat(self) -> ChatFormat:
-        from transformers import AutoTokenizer  # Late, since it takes seconds and Piper's replicas never need it.
+        # Imported late, since transformers takes seconds and Piper's replicas never need it.
+        from ray_omni.models.chat.tokenizer import load_chat_tokenizer
 
-        tokenizer = self.checkpoint.pretrained(AutoTokenizer)
-        if not tokenizer.chat_template:
-            raise ConfigError(f"model: {self.settings.model} has no chat template, so it is not a chat model")
+        tokenizer = load_chat_tokenizer(self.checkpoint)
         return ChatFormat(tokenizer, tokenizer.get_chat_template(), self.max_positions() - 1, typed_parts=False)
 
     def frontend(self) -> CascadeFrontend:
@@ -67,6 +66,8 @@ class Cascade(ChatFamily):
 
     def check_files(self) -> None:
         super().check_files()
+        if "auto_map" in self.checkpoint.json("config.json"):
+            self.max_positions()  # Reading the config refuses a model that needs its custom code.
         self._whisper.check_files("stages.listener.model")
 
     def thinker_footprint(self, replica: Replica, scheme: Scheme | None) -> Footprint:
@@ -80,4 +81,4 @@ class Cascade(ChatFamily):
         return load_chat_model(self.checkpoint, self.max_positions(), replica, self.thinker.quantization)
 
     def reference(self, device: torch.device) -> ChatReference:
-        return ChatReference(self.checkpoint, device, self.dtype_on(device))
+        return ChatReference(self.checkpoint, device, self.dtype_on(device), self.generation.suppressed_tokens)

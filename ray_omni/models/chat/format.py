@@ -62,11 +62,14 @@ class ChatFormat:
         variables = request.chat_template_kwargs if request else {}
         self._check_variables(variables)
         texts = [part for message in messages for part in message.parts if isinstance(part, str)]
+        texts += [message.name for message in messages if message.name]
         texts += [call.arguments for message in messages for call in message.tool_calls]
         self._check_length([*texts, json.dumps([tools, request and request.schema], ensure_ascii=False)])
         names = {call.id: call.name for message in messages for call in message.tool_calls}
         conversation, tools = [self._turn(message, names) for message in messages], self._defused(tools)
-        notes = []
+        notes: list[str] = []
+        if any(message.name for message in messages):
+            conversation, notes = instructions.with_names_as_text(conversation, self._roles_with_names)
         if not self._own_calls and tools:
             notes.append(instructions.tool_instructions(tools))
             conversation, tools = instructions.with_calls_as_text(conversation), []
@@ -119,6 +122,17 @@ class ChatFormat:
             return "RULES" in self._render(turns, [], True)
         return False
 
+    @cached_property
+    def _roles_with_names(self) -> set[str]:
+        """The roles for which the template writes a message's `name` by itself."""
+        found = set()
+        for roles in (["system", "user"], ["user", "assistant", "user"]):
+            with suppress(Exception):
+                turns = [{"role": role, "content": "Hello", "name": f"NAME_{role}"} for role in roles]
+                text = self._render(turns, [], True)
+                found |= {role for role in roles if f"NAME_{role}" in text}
+        return found
+
     def _check_variables(self, variables: Mapping[str, Any]) -> None:
         for name in variables:
             is_argument = name in inspect.signature(self.tokenizer.apply_chat_template).parameters
@@ -127,12 +141,14 @@ class ChatFormat:
 
     def _turn(self, message: Message, names: Mapping[str, str]) -> dict[str, Any]:
         more: dict[str, Any] = {}
+        if message.name:
+            more["name"] = message.name
         if message.reasoning:
             more["reasoning_content"] = message.reasoning
         if message.tool_calls:
             more["tool_calls"] = list(map(_written_call, message.tool_calls))
         if (answered := message.tool_call_id) is not None:
-            more |= {"tool_call_id": _short_id(answered), "name": names.get(answered, "")}
+            more |= {"tool_call_id": _short_id(answered), "name": names.get(answered, message.name or "")}
         content = self._content(message)
         # The template puts its own space between words and calls.
         content = content.rstrip() if message.tool_calls and isinstance(content, str) else content

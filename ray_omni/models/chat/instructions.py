@@ -1,6 +1,7 @@
-"""Puts into words what a chat template has no place for: tools, calls and their results, and the answer's schema."""
+"""Puts into words what a chat template has no place for: tools, calls and results, names, and the answer's schema."""
 
 import json
+from collections.abc import Collection
 from itertools import groupby
 from typing import Any
 
@@ -34,6 +35,25 @@ def schema_instructions(schema: Any) -> str:
     return f"Write your answer as JSON that follows this schema: {json.dumps(schema, ensure_ascii=False)}"
 
 
+def with_names_as_text(conversation: list[Turn], template_roles: Collection[str]) -> tuple[list[Turn], list[str]]:
+    """Begin each turn with its speaker's name, but for the roles whose names the template writes.
+
+    A model would imitate a name that began all its own turns. So a lone assistant's name is given back as a note, for
+    the system prompt.
+    """
+    skipped = {"tool", *template_roles}
+    notes = []
+    assistants = {turn.get("name") for turn in conversation if turn["role"] == "assistant"}
+    if len(assistants) == 1 and "assistant" not in skipped:
+        skipped.add("assistant")
+        notes = [f"Your name is {name}." for name in assistants if name]
+    turns = []
+    for turn in conversation:
+        is_labelled = turn.get("name") and turn["role"] not in skipped
+        turns.append(turn | {"content": _joined(f"{turn['name']}: ", turn["content"])} if is_labelled else turn)
+    return turns, notes
+
+
 def with_calls_as_text(conversation: list[Turn]) -> list[Turn]:
     turns: list[Turn] = []
     for is_result, run in groupby(conversation, lambda turn: turn["role"] == "tool"):
@@ -61,6 +81,8 @@ def with_results_only(conversation: list[Turn]) -> list[Turn]:
         if content or not turn.get("tool_calls"):
             turns.append({key: value for key, value in turn.items() if key == "reasoning_content"})
             turns[-1] |= {"role": role, "content": content}
+            if "name" in turn and turn["role"] != "tool":
+                turns[-1]["name"] = turn["name"]
     return turns
 
 
@@ -79,7 +101,8 @@ def _as_text(turn: Turn) -> Turn:
         return turn
     calls = [f["name"] + CALLS.after_name + json.dumps(f["arguments"], ensure_ascii=False) for f in functions]
     written = CALLS.start + str(CALLS.between).join(calls) + CALLS.end
-    return {"role": turn["role"], "content": _joined(turn["content"], "\n" * bool(turn["content"]), written)}
+    name = {"name": turn["name"]} if "name" in turn else {}
+    return {"role": turn["role"], "content": _joined(turn["content"], "\n" * bool(turn["content"]), written), **name}
 
 
 def _joined(*contents: Any) -> Any:

@@ -97,12 +97,15 @@ class Message:
     reasoning: str = field(default="", kw_only=True)
     #: For a tool: the call whose result this is.
     tool_call_id: str | None = field(default=None, kw_only=True)
+    #: Who is speaking, to tell participants with one role apart. For a tool, the function's name.
+    name: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         require(self.role in ("system", "user", "assistant", "tool"), "role", "system, user, assistant or tool")
         valid = is_list_of(self.tool_calls, ToolCall) and (self.role == "assistant" or not self.tool_calls)
         require(valid, "tool_calls", "a list of ToolCall, in a message of the assistant")
         require(is_text(self.reasoning), "reasoning", "text")
+        require(self.name is None or is_text(self.name), "name", "text")
         require(self.role != "tool" or is_text(self.tool_call_id), "tool_call_id", "the id of a call")
         valid = isinstance(self.content, Part | Sequence) and all(
             is_text(part) or isinstance(part, Audio | Image | Video) for part in self.parts
