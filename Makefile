@@ -5,16 +5,23 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 # Without bytecode files, every Ray worker starts several times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test quick lint bench gpu-check
+.PHONY: serve test test-extended test-all quick lint bench gpu-check
 
 serve: .venv/.voice
 	@exec $(BIN)/ray-omni serve deployments/cpu.yaml
 
 test: .venv/.dev
+	$(PYTEST) -m "not extended" $(ARGS)
+
+test-extended: .venv/.dev
+	$(PYTEST) -m extended $(ARGS)
+
+# Both tiers in one run, so that they share their servers.
+test-all: .venv/.dev
 	$(PYTEST) $(ARGS)
 
 quick: .venv/.dev
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not extended" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

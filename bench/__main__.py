@@ -39,13 +39,15 @@ def gains(comparison: Comparison) -> dict[str, float]:
     """How many times better than the baseline each median is."""
     if not comparison.baseline:
         return {}
-    ours, theirs = summarise(comparison.ours), summarise(comparison.baseline)
+    ours = summarise(comparison.ours)
+    theirs = summarise(comparison.baseline)
     ratios = {name: theirs[name]["median"] / (ours[name]["median"] or math.nan) for name in ours if name in theirs}
     return {name: 1 / ratio if name == "tokens_per_s" else ratio for name, ratio in ratios.items()}
 
 
 def print_table(comparison: Comparison) -> None:
-    sides, gain = [side for side in (comparison.ours, comparison.baseline) if side], gains(comparison)
+    sides = [side for side in (comparison.ours, comparison.baseline) if side]
+    gain = gains(comparison)
     print(
         f"\n{comparison.title}\n  {'median (min to max)':<20}" + "".join(f"{side.name:<30}" for side in sides) + "gain"
     )

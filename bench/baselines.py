@@ -14,8 +14,9 @@ import torch
 import transformers
 
 from ray_omni.load import Run, Trace
-from ray_omni.models.piper.family import PiperSettings
-from ray_omni.models.piper.voice import Voice, load_onnxruntime
+from ray_omni.loading.onnx import load_onnxruntime
+from ray_omni.models.piper.voice import PiperSettings
+from ray_omni.models.piper.voice_file import VoiceFile
 from tests.support.reference import reference_for
 from tests.support.samples import endless
 
@@ -41,7 +42,7 @@ def cascade(model: str, tokens: int, frames: int | None) -> Answerer:
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     writer = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    files = Voice(PiperSettings().voices[0])
+    files = VoiceFile(PiperSettings().voices[0])
     voice = PiperVoice.load(files.file(".onnx"), files.file(".onnx.json"))
 
     def answer(question: str) -> float:
@@ -89,7 +90,8 @@ def in_own_process(function: Callable[..., T], *args: object) -> T:
 
 def as_run(timings: Sequence[tuple[float, float]], tokens: int) -> Run:
     """All are asked at once, each waits for those before it, and nothing is heard until it is whole."""
-    traces, now = [], 0.0
+    traces = []
+    now = 0.0
     for seconds, sound in timings:
         now += seconds
         traces.append(Trace([now], [(now, sound)], now, tokens))
@@ -102,7 +104,8 @@ def write_gguf(model: str, path: Path) -> Path:
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     source = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    config, writer = source.config, gguf.GGUFWriter(path, "llama")
+    config = source.config
+    writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -125,12 +128,11 @@ def write_gguf(model: str, path: Path) -> Path:
     writer.add_eos_token_id(tokenizer.eos_token_id)
     writer.add_add_bos_token(False)
     writer.add_chat_template(tokenizer.chat_template)
-    names, q8 = (
-        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers),
-        gguf.GGMLQuantizationType.Q8_0,
-    )
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    q8 = gguf.GGMLQuantizationType.Q8_0
     for name, parameter in source.named_parameters():
-        tensor, stored = parameter.detach(), names.get_name(name, try_suffixes=(".weight",))
+        tensor = parameter.detach()
+        stored = names.get_name(name, try_suffixes=(".weight",))
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbouring pairs.
             tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         if tensor.ndim == 2:

@@ -56,7 +56,8 @@ async def _post(session: aiohttp.ClientSession, url: str, body: bytes) -> tuple[
 
 async def _beside_a_stream(url: str, bodies: Sequence[bytes]) -> dict[str, float]:
     async with load.open_session() as session:
-        trace, health = load.Trace(), []
+        trace = load.Trace()
+        health = []
         live = asyncio.ensure_future(load.trace_reply(session, url, load.chat_body("Hi", 20, True, 30_000), trace))
         while not trace.audio:  # noqa: ASYNC110
             await asyncio.sleep(0.01)

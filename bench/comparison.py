@@ -42,7 +42,8 @@ def medians(run: load.Run) -> dict[str, float]:
 
 
 def _totals(server: Server) -> Counter[str]:
-    status, totals = server.status(), Counter[str]()
+    status = server.status()
+    totals = Counter[str]()
     reports = [(pool, report) for pool, stage in status["stages"].items() for report in stage["replicas"]]
     for pool, report in [*reports, ("ingress", status["ingress"])]:
         wanted = ("busy_s", "steps", "preemptions", "messages", "inline_bytes", "stored_bytes", "send_s", "receive_s")

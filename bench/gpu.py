@@ -1,6 +1,7 @@
 """python -m bench.gpu: the GPU tests, then the real-size benchmark.
 
-It needs only torch, transformers, Triton and Numba. It exits with 1 if a test fails, after running all the rest.
+It needs only torch, transformers, Triton, Numba and pydantic.
+It exits with 1 if a test fails, after running all the rest.
 """
 
 import argparse
@@ -74,7 +75,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
     parser.add_argument("--device", default="cuda", type=torch.device, help="cpu rehearses it with the CPU's kernels")
     parser.add_argument("--tests-only", action="store_true")
-    options, started, failed = parser.parse_args(), time.monotonic(), 0
+    options = parser.parse_args()
+    started = time.monotonic()
+    failed = 0
     if options.device.type == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no CUDA GPU here")
     transformers.logging.set_verbosity_error()

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 import transformers
 
-from bench.tracing import DEVICE, SHARED_MEMORY_KB, Tally, Tracer, build, counting, tracing
 from tests.support import bare
 from tests.support.checkpoints import write_qwen3, write_qwen25
 from tests.support.full_size import full_size_folder
+from tests.support.gpu_tracing import DEVICE, SHARED_MEMORY_KB, Tally, Tracer, build, counting, tracing
 from tests.support.qwen3_tts import write_configs
 from tests.support.rig import family_of
 
@@ -58,13 +58,15 @@ def start_every_stage(folder: Path) -> None:
 def budget(capabilities: list[int]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
-        tiny3, tiny25 = write_qwen3(root / "tiny3"), write_qwen25(root / "tiny25")
+        tiny3 = write_qwen3(root / "tiny3")
+        tiny25 = write_qwen25(root / "tiny25")
         models = {QWEN3: tiny3, "Qwen2.5-Omni-3B": tiny25, "Qwen2.5-Omni-7B": tiny25}
         folders = {name: full_size_folder(name, tiny, root / name) for name, tiny in models.items()}
         tts = write_configs(root / "tts", "custom_voice", tiny=False)
         with tracing() as tracer:
             # Building these two stages is all that starting Qwen3-TTS does with the kernels.
-            omni_frame, tts_frame = one_frame(tracer, folders[QWEN3]), one_frame(tracer, tts)
+            omni_frame = one_frame(tracer, folders[QWEN3])
+            tts_frame = one_frame(tracer, tts)
             for folder in folders.values() if capabilities else ():
                 start_every_stage(folder)
     shared = {f"sm{capability}": build(tracer, capability) for capability in capabilities}
@@ -110,7 +112,8 @@ def main() -> None:
     for model, frame in ("Qwen3-TTS-0.6B", tts), (QWEN3, found):
         print(model)
         for name, stage in frame.pop("stages").items():
-            launches, syncs = sum(stage["launches"].values()), sum(stage["syncs"].values())
+            launches = sum(stage["launches"].values())
+            syncs = sum(stage["syncs"].values())
             print(f"  {name}: {launches} launches, {syncs} syncs, {stage['bytes'] / 1e9:.2f} GB")
         for name in tts:
             print(f"  {name}: {frame[name]}")

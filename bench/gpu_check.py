@@ -52,7 +52,9 @@ def machine() -> str:
 
 class Check:
     def __init__(self, words: list[str], concurrencies: list[int], stack: ExitStack) -> None:
-        self._words, self._concurrencies, self._stack = words, concurrencies, stack
+        self._words = words
+        self._concurrencies = concurrencies
+        self._stack = stack
         self._server: servers.Server | None = None
 
     def steps(self) -> dict[str, Callable[[], str]]:
@@ -76,7 +78,8 @@ class Check:
         return self._server
 
     def start(self) -> str:
-        started, logs = time.monotonic(), [""]
+        started = time.monotonic()
+        logs = [""]
 
         def is_ready(url: str, log: str) -> bool:
             logs[0] = log
@@ -97,7 +100,8 @@ class Check:
         return "\n".join(lines)
 
     def crash(self) -> str:
-        body, before = self._body(0, tokens=128, frames=1000), self._failovers()
+        body = self._body(0, tokens=128, frames=1000)
+        before = self._failovers()
         (whole,) = load.run(self.server.url, [body], 1).traces
         pool = "talker" if "talker" in self.server.status()["stages"] else "thinker"
 
@@ -138,7 +142,8 @@ def main() -> None:
     )
     parser.add_argument("--report", type=Path, default=Path("gpu-report.md"))
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 16, 64])
-    options, failed = parser.parse_intermixed_args(), []
+    options = parser.parse_intermixed_args()
+    failed = []
     words = options.words if any("=" not in word for word in options.words) else [_DEFAULT_MODEL, *options.words]
     with ExitStack() as stack, options.report.open("w") as report:
         print(f"# ray-omni on {' '.join(words)}", file=report)

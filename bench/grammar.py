@@ -11,10 +11,11 @@ import jsonschema
 from bench import servers
 from bench.comparison import Comparison, Setup, Side, medians
 from ray_omni import load
-from ray_omni.models.chat.instructions import schema_instructions
+from ray_omni.text.chat.instructions import schema_instructions
 from tests.support.answers import SCHEMAS, record
 
-_TOKENS, _SAMPLES = 128, 200
+_TOKENS = 128
+_SAMPLES = 200
 _PERSON = record(name={"type": "string"}, age={"type": "integer"}, about={"type": "string"})
 #: Too long to end, so that every answer has the same number of tokens.
 _PEOPLE = {"type": "array", "minItems": 50, "items": _PERSON}

@@ -17,10 +17,11 @@ from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 from bench.comparison import Comparison, Setup, Side
 from ray_omni import Audio
 from ray_omni.local import open_pipeline
-from ray_omni.models.planning import at_rate
+from ray_omni.media.resample import at_rate
 from tests.support import speech
 
-MODEL, RATE = "openai/whisper-base", 16_000
+MODEL = "openai/whisper-base"
+RATE = 16_000
 #: How many prompts of each of the four kinds are drawn. With 40, one word would move a column by 2.5 points.
 _CLIPS = 100
 _SEED = 0

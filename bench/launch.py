@@ -25,7 +25,8 @@ def launch(setup: Setup) -> Iterator[Comparison]:
 
 
 def _start(checkout: Path) -> dict[str, float]:
-    began, environment = time.perf_counter(), os.environ | {"PYTHONPATH": str(checkout.resolve())}
+    began = time.perf_counter()
+    environment = os.environ | {"PYTHONPATH": str(checkout.resolve())}
     with running(_SERVE, lambda url, log: "Ready at" in log, cwd=checkout, env=environment) as server:
         measures = {"ready_s": time.perf_counter() - began, "cpu_s": 0.0}
         for process in [server.process, *server.process.children(recursive=True)]:

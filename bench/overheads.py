@@ -13,7 +13,7 @@ import torch
 from bench import baselines, servers
 from bench.comparison import Comparison, Setup, Side, under_load
 from ray_omni import load
-from ray_omni.cluster import transport
+from ray_omni.cluster.replica_channel import open_channel
 from ray_omni.local import open_pipeline
 from ray_omni.pipeline.protocol.messages import Chunk
 from ray_omni.pipeline.settings import Settings
@@ -41,7 +41,8 @@ def _in_process(model: str, rounds: Sequence[Sequence[str]]) -> list[float]:
 
 
 def overhead(setup: Setup) -> Iterator[Comparison]:
-    model, count = write_qwen3(setup.folder / "qwen3"), 16
+    model = write_qwen3(setup.folder / "qwen3")
+    count = 16
     rounds = [setup.questions(round_, count, count) for round_ in (setup.rounds, *range(setup.rounds))]
     theirs = [{"job_s": seconds} for seconds in baselines.in_own_process(_in_process, str(model), rounds)]
     with servers.ray_omni(model) as server:
@@ -60,7 +61,8 @@ class _Endpoint:
         torch.set_num_threads(1)
         self._arrivals: asyncio.Queue[float] = asyncio.Queue()
         self._rows = torch.randn(512, 2048).bfloat16()
-        self._channel, loop = transport.open_channel(Settings(model="none").connector), asyncio.get_running_loop()
+        self._channel = open_channel(Settings(model="none").connector)
+        loop = asyncio.get_running_loop()
         self._channel.deliver = lambda messages: loop.call_soon_threadsafe(self._arrivals.put_nowait, time.monotonic())
 
     def send(self, address: str) -> float:

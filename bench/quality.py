@@ -12,19 +12,23 @@ from ray_omni.engines.torch.batch import counted, paged_batch
 from ray_omni.engines.torch.blocks import blocks_for
 from ray_omni.engines.torch.decoder import cache_shape
 from ray_omni.engines.torch.text_engine import TextModel
-from ray_omni.models.reference import decibels
+from ray_omni.parts.verification import decibels
 from tests.support.checkpoints import write_qwen25
 from tests.support.reference import reference_for
 from tests.support.rig import CPU, Rig, family_of
 from tests.support.samples import endless
 
-PASSAGES, LENGTH = 12, 256
+PASSAGES = 12
+LENGTH = 256
 
 
 def log_probabilities(model: TextModel, tokens: torch.Tensor) -> torch.Tensor:
-    decoder, kernels, blocks = model.decoder, model.decoder.kernels, blocks_for(LENGTH)
+    decoder = model.decoder
+    kernels = model.decoder.kernels
+    blocks = blocks_for(LENGTH)
     positions = torch.from_numpy(decoder.encode_positions(counted(range(LENGTH))))
-    cache, batch = kernels.empty(*cache_shape(decoder, blocks)), paged_batch([(range(blocks), 0, LENGTH)], CPU)
+    cache = kernels.empty(*cache_shape(decoder, blocks))
+    batch = paged_batch([(range(blocks), 0, LENGTH)], CPU)
     states, _ = decoder(kernels.embed(model.embeddings, tokens), positions, cache.unbind(), batch)
     return kernels.linear(states[:-1], model.head).log_softmax(-1)
 
@@ -36,7 +40,7 @@ def int8_cost() -> None:
     for quantization in (None, "int8"):
         family = family_of(DEFAULT_MODEL, stages={"thinker": {"quantization": quantization}})
         model = family.build_stage("thinker", CPU).engine.model
-        texts = (family.chat.tokenize(text)[:LENGTH] for _, text in sorted(pydoc_data.topics.topics.items()))
+        texts = (family.thinker.chat.tokenize(text)[:LENGTH] for _, text in sorted(pydoc_data.topics.topics.items()))
         passages = torch.tensor([tokens for tokens in texts if len(tokens) == LENGTH][:PASSAGES])
         scores[quantization] = torch.cat([log_probabilities(model, tokens) for tokens in passages])
         perplexity = torch.nn.functional.nll_loss(scores[quantization], passages[:, 1:].flatten()).exp()
@@ -47,7 +51,8 @@ def int8_cost() -> None:
 
 
 async def window_cost(model: Path) -> None:
-    request, reference = endless("text", 32, 300), reference_for(model)
+    request = endless("text", 32, 300)
+    reference = reference_for(model)
     for back, ahead in [(1, 1), (2, 1), (4, 2)]:
         reply = await Rig(model, stages={"vocoder": {"blocks_back": back, "blocks_ahead": ahead}}).one(request)
         whole = reference.waveform(request, reply.codes)

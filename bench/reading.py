@@ -32,7 +32,9 @@ def prose(words: int) -> str:
 
 def read_aloud(url: str, text: str) -> tuple[Trace, bytes]:
     """When each piece of sound came, and the last seconds of it."""
-    trace, tail, started = Trace(), b"", time.perf_counter()
+    trace = Trace()
+    tail = b""
+    started = time.perf_counter()
     with httpx.stream(
         "POST", f"{url}/v1/audio/speech", json={"input": text, "response_format": "pcm"}, timeout=60
     ) as reply:
@@ -49,7 +51,8 @@ def main() -> None:
     text = prose(parser.parse_args().words)
     with servers.ray_omni(DEFAULT_MODEL) as server, ThreadPoolExecutor(1) as threads:
         (warmed,) = server.replicas("thinker")
-        memory, reading = [server.memory_mb()], threads.submit(read_aloud, server.url, text)
+        memory = [server.memory_mb()]
+        reading = threads.submit(read_aloud, server.url, text)
         while not reading.done():
             time.sleep(5)
             memory.append(server.memory_mb())

@@ -22,7 +22,7 @@ from safetensors.torch import save_file
 
 from ray_omni.engines.torch import heap
 from ray_omni.kernels import load_kernels
-from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.loading.checkpoint import Checkpoint
 from tests.support import bare
 from tests.support.full_size import DATA, stored_shapes
 from tests.support.qwen3_tts import stored_modules, write_configs
@@ -54,7 +54,8 @@ MODELS = {"Qwen3-Omni": write_omni, "Qwen3-TTS-0.6B": write_tts}
 
 
 def write_random(folder: Path, shapes: dict[str, torch.Size]) -> None:
-    shards, size = {}, 0
+    shards = {}
+    size = 0
     for name, shape in shapes.items():
         shards[name] = f"{size // SHARD_BYTES}.safetensors"
         size += 2 * shape.numel()
@@ -102,9 +103,11 @@ def measure(folder: str, name: str, device_name: str, graphs: bool, batches: lis
     transformers.logging.set_verbosity_error()
     device = torch.device(device_name)
     load_kernels(device, torch.bfloat16)  # Their code is no part of the weights.
-    before, sizes = peak(), {"requests": max(batches), "positions": frames + 32}
+    before = peak()
+    sizes = {"requests": max(batches), "positions": frames + 32}
     stage = bare.speech_stage(folder, name, device, torch.bfloat16, graphs=graphs, **sizes)
-    loading, seconds = peak() - before, {}
+    loading = peak() - before
+    seconds = {}
     heap.after_loading()
     for batch in batches:
         seconds_per_frame(stage, folder, batch, 2)
@@ -126,7 +129,8 @@ def run(model: str, device: str, batches: list[int], frames: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name, parameters in in_new_process(MODELS[model], Path(folder)).items():
             for graphs in (False, True) if device.startswith("cuda") else (False,):
-                found, weights = in_new_process(measure, folder, name, device, graphs, batches, frames), 2 * parameters
+                found = in_new_process(measure, folder, name, device, graphs, batches, frames)
+                weights = 2 * parameters
                 print(f"{model} {name} on {device}, bfloat16, CUDA graphs {'on' if graphs else 'off'}")
                 print(f"  weights {weights / 1e9:.2f} GB, peak at load {found['load_bytes'] / weights:.2f} times that")
                 for batch, seconds in found["seconds"].items():

@@ -26,7 +26,7 @@ from bench.comparison import Comparison, Setup, Side
 from bench.hearing import plain_whisper
 from bench.servers import ray_omni
 from ray_omni import Audio
-from ray_omni.models.planning import at_rate
+from ray_omni.media.resample import at_rate
 from tests.support import speech
 
 RATE = 24_000
@@ -41,7 +41,8 @@ class Microphone:
     """Sends a frame every 20 ms, as soon as it would have been recorded: speech if any is queued, over a faint hiss."""
 
     def __init__(self, connection: Any) -> None:
-        self._connection, self._noise = connection, np.random.default_rng()
+        self._connection = connection
+        self._noise = np.random.default_rng()
         self._queued = np.zeros(0)
         self._position = time.perf_counter()
 
@@ -54,7 +55,8 @@ class Microphone:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(self._position + FRAME / RATE - time.perf_counter())
-            frame, self._queued = self._queued[:FRAME], self._queued[FRAME:]
+            frame = self._queued[:FRAME]
+            self._queued = self._queued[FRAME:]
             self._position += FRAME / RATE
             # With the hiss, no two turns are the same to a cache.
             frame = np.pad(frame, (0, FRAME - len(frame))) + self._noise.normal(0, 2e-4, FRAME)
@@ -101,7 +103,8 @@ async def hold_call(client: AsyncOpenAI, clips: Sequence[Audio], name: str, foun
 
 async def measure(url: str, sessions: int, rounds: int) -> dict[str, list[float]]:
     """In a round, each session says every turn once. Each begins with another."""
-    clips, found = turns(), defaultdict[str, list[float]](list)
+    clips = turns()
+    found = defaultdict[str, list[float]](list)
 
     async def calls(first: int) -> None:
         order = (clips[first:] + clips[:first]) * rounds
@@ -123,7 +126,8 @@ def summary(found: dict[str, list[float]]) -> dict[str, float]:
 def conversation(setup: Setup) -> Iterator[Comparison]:
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(os.cpu_count() or 1)
-    recognise, passes = plain_whisper(), []
+    recognise = plain_whisper()
+    passes = []
     with ray_omni(Path(__file__).parents[1] / "deployments/cpu.yaml") as server:
         for sessions in 1, 2:
             found = asyncio.run(measure(server.url, sessions, setup.rounds))

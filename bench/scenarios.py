@@ -79,7 +79,9 @@ def _long(question: str) -> dict:
 
 
 def first_audio(setup: Setup) -> Iterator[Comparison]:
-    model, sides, counts = write_qwen3(setup.folder / "qwen3"), {}, (1, 16)
+    model = write_qwen3(setup.folder / "qwen3")
+    sides = {}
+    counts = (1, 16)
     many = Setup(setup.folder, 5 * setup.rounds)
     for switch in ("false", "true"):
         with servers.ray_omni(model, f"stages.talker.first_audio={switch}") as server:
@@ -129,7 +131,8 @@ def failover(setup: Setup) -> Iterator[Comparison]:
             await asyncio.sleep(1)
         await asyncio.sleep(2)
         async with load.open_session() as session:
-            trace, body = load.Trace(), load.chat_body(load.question(int(time.time())), 3000, True, 2600)
+            trace = load.Trace()
+            body = load.chat_body(load.question(int(time.time())), 3000, True, 2600)
             stream = asyncio.ensure_future(load.trace_reply(session, server.url, body, trace))
             while sum(seconds for _, seconds in trace.audio) < 8 and not stream.done():  # noqa: ASYNC110
                 await asyncio.sleep(0.005)

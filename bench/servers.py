@@ -54,7 +54,8 @@ def running(
     """`is_ready` is given the URL and the log so far. `options` are for `Popen`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + timeout_s
+    url = f"http://127.0.0.1:{port}"
+    deadline = time.monotonic() + timeout_s
     arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
     with (
         tempfile.NamedTemporaryFile() as log,

@@ -41,7 +41,8 @@ class Left(Exception):
 
 def client(service: Service, model: Path, expected: list[Reply], seed: int) -> str:
     dice = random.Random(seed)
-    number, manner = dice.randrange(len(REQUESTS)), dice.choices(["plain", "whole", "slow", "leaves"], [6, 1, 1, 2])[0]
+    number = dice.randrange(len(REQUESTS))
+    manner = dice.choices(["plain", "whole", "slow", "leaves"], [6, 1, 1, 2])[0]
 
     def on_chunk(chunk: object) -> None:
         if manner == "slow":
@@ -116,7 +117,10 @@ def soak(service: Service, model: Path, count: int) -> bool:
     run(range(-100, 0))
     # One replica of each stage lives through it all, so that a leak can show.
     spared = {service.replicas(pool)[0]["pid"] for pool in POOLS}
-    samples, outcomes, strikes, done = [memory_mb()], Counter[str](), Counter[str](), threading.Event()
+    samples = [memory_mb()]
+    outcomes = Counter[str]()
+    strikes = Counter[str]()
+    done = threading.Event()
     with ThreadPoolExecutor(1) as threads:
         striker = threads.submit(strike_at_random, service, spared, done, strikes)
         try:
@@ -147,7 +151,8 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=10_000)
     count = parser.parse_args().requests
     with tempfile.TemporaryDirectory() as folder:
-        model, cluster = write_qwen3(Path(folder)), SharedCluster()
+        model = write_qwen3(Path(folder))
+        cluster = SharedCluster()
         try:
             passed = soak(cluster.deploy(model, stages={pool: {"replicas": 2} for pool in POOLS}), model, count)
         finally:

@@ -11,11 +11,13 @@ import aiohttp
 from bench import baselines, servers
 from bench.comparison import Comparison, Setup, Side, medians
 from ray_omni import load
-from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.loading.checkpoint import Checkpoint
 from ray_omni.models.qwen3_tts.reference import package_job, run_package
 from tests.support.qwen3_tts import reading, write_qwen3_tts
 
-_FRAMES, _FRAME_SAMPLES, _RATE = 100, 1920, 24_000
+_FRAMES = 100
+_FRAME_SAMPLES = 1920
+_RATE = 24_000
 _SECONDS = _FRAMES * _FRAME_SAMPLES / _RATE
 _MANY = 16
 #: By how many read at once. One reading is over so soon that a few of them would mostly measure the machine's noise.
@@ -45,10 +47,12 @@ async def _speak_at_once(url: str, texts: list[str]) -> load.Run:
     body = {"voice": "ada", "response_format": "pcm", "temperature": 0, "max_new_tokens": _FRAMES, "ignore_eos": True}
 
     async def speak(session: aiohttp.ClientSession, text: str) -> load.Trace:
-        trace, size = load.Trace(tokens=_FRAMES), 0
+        trace = load.Trace(tokens=_FRAMES)
+        size = 0
         async with session.post(f"{url}/v1/audio/speech", json=body | {"input": text}, raise_for_status=True) as reply:
             async for data in reply.content.iter_any():
-                trace.end, size = time.perf_counter() - started, size + len(data)
+                trace.end = time.perf_counter() - started
+                size = size + len(data)
                 trace.audio.append((trace.end, len(data) / 2 / _RATE))
         assert size == 2 * _FRAMES * _FRAME_SAMPLES, "a speech has another length"
         return trace

@@ -1,8 +1,9 @@
 """Serve omni models on Ray. These are the types that a Python caller sends and receives."""
 
-from ray_omni.pipeline.errors import BadRequest, OmniError, Overloaded, TimedOut, Unavailable
+from ray_omni.common.errors import BadRequest, OmniError, Overloaded, TimedOut, Unavailable
+from ray_omni.media.items import Audio, Image, Video
 from ray_omni.pipeline.protocol.events import AudioDelta, CodesDelta, Done, Event, Reply, Started, TextDelta
-from ray_omni.pipeline.protocol.request import Audio, Image, Message, Request, Sampling, Video
+from ray_omni.pipeline.protocol.request import Message, Request, Sampling
 from ray_omni.pipeline.protocol.tools import Tool, ToolCall
 
 __all__ = [

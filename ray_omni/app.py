@@ -15,19 +15,23 @@ from ray_omni.api import create_app
 from ray_omni.cluster import transport
 from ray_omni.cluster.deployments import bind_pool, deployment, deployment_options
 from ray_omni.cluster.garbage import Sweeper
+from ray_omni.cluster.logs import configure_logging
 from ray_omni.cluster.metrics import IngressMetrics
 from ray_omni.cluster.periodic import repeat
 from ray_omni.cluster.pieces import InboxAddress, open_inbox
+from ray_omni.cluster.pinning import actor_options
 from ray_omni.cluster.planner import plan_on_cluster
+from ray_omni.cluster.replica_channel import open_channel
 from ray_omni.cluster.replicas import ServeReplicas
 from ray_omni.cluster.versions import version_of
+from ray_omni.common.errors import ConfigError, OmniError
 from ray_omni.config import Config, parse_config
-from ray_omni.models import open_family, pin_revisions
-from ray_omni.models.family import Family
+from ray_omni.media.items import Audio
+from ray_omni.models.registry import open_family, pin_revisions
+from ray_omni.parts.family import Recipe
 from ray_omni.pipeline.control.coordinator import Coordinator
-from ray_omni.pipeline.errors import ConfigError, OmniError
 from ray_omni.pipeline.protocol.events import Event, Reply, collect
-from ray_omni.pipeline.protocol.request import Audio, Request
+from ray_omni.pipeline.protocol.request import Request
 
 __all__ = ["build"]
 
@@ -44,17 +48,19 @@ def _is_unexpected(record: logging.LogRecord) -> bool:
 
 @serve.ingress()
 class Ingress:
-    """Its public methods are the handle's."""
+    """The deployment that takes every request, over HTTP or by a handle. A handle can call its public methods."""
 
     async def __init__(  # type: ignore[misc]
-        self, family_class: type[Family], config: Config, handles: Mapping[str, DeploymentHandle]
+        self, recipe: Recipe, config: Config, handles: Mapping[str, DeploymentHandle]
     ) -> None:
         torch.set_num_threads(1)
+        configure_logging()
         logging.getLogger("ray.serve").addFilter(_is_unexpected)
-        channel = transport.open_channel(config.connector)
+        channel = open_channel(config.connector)
         self._config = config
-        family = family_class(config)
-        pools, replicas = [pool.id for pool in family.pools.values()], ServeReplicas(handles, family.pools)
+        family = recipe(config)
+        pools = [pool.id for pool in family.pools.values()]
+        replicas = ServeReplicas(handles, family.pools)
         frontend = family.frontend()
         frontend.info = config.named(frontend.info)
         self._service = Coordinator(frontend, pools, config.flow, replicas, channel)
@@ -62,7 +68,8 @@ class Ingress:
         self._service.on_outcome = self._metrics.observe
         self._spans = None
         if config.otlp_traces_endpoint:
-            from ray_omni.cluster.spans import SpanSender  # Late, since most deployments never need it.
+            # The import is late because it is slow, and most deployments never need it.
+            from ray_omni.cluster.spans import SpanSender
 
             self._spans = SpanSender(config.otlp_traces_endpoint, frontend.info.name)
             self._service.trace = self._spans.trace
@@ -85,7 +92,7 @@ class Ingress:
                 yield event
 
     async def _stream_open(self, request: Request) -> AsyncGenerator[Event | InboxAddress, None]:
-        """First where to send more text, and then the events."""
+        """Yield the address to which the caller sends more text, and then the events."""
         with open_inbox(self._service.channel.address) as (address, more):
             yield address
             async with aclosing(self._service.stream(request, more)) as events:
@@ -109,12 +116,16 @@ class Ingress:
             await self._spans.flush()
 
     async def _tend(self) -> None:
+        """Collect garbage and update the metrics."""
         service = self._service
         self._sweeper.sweep_if_idle(service.in_flight, service.channel.counters["messages"])
         self._metrics.update(service.in_flight, service.channel.counters, service.failovers)
 
     async def _end_with_serve(self) -> None:
-        """Serve sends no new callers to a replica that it stops, so until the end nobody is refused."""
+        """Once Serve is stopping this replica, give its requests their time to drain, and then end them.
+
+        Serve sends no new callers here meanwhile, so nobody needs to be refused.
+        """
         if await transport.is_stopping(self._service.channel.address):
             await asyncio.sleep(self._config.flow.drain_timeout_s)
             await self._service.drain(0)
@@ -131,7 +142,7 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     family = open_family(config)
     plan = plan_on_cluster(family, config.ingress)
     config = config.with_pool_key("gpus", plan.gpus(family))
-    family = type(family)(config)
+    family = family.recipe()(config)
     family.check()
     # What is wrong with the model's files should fail here, and not in each replica.
     family.check_files()
@@ -140,5 +151,5 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     options["graceful_shutdown_timeout_s"] += _AFTER_DRAIN_S
     calls = _SERVE_CALLS_PER_REQUEST * config.flow.max_requests + 256
     ingress = deployment(Ingress, "ingress", config.ingress, version_of(family, "ingress"), calls, options)
-    pools = {pool: bind_pool(family, pool, pinning) for pool, pinning in plan.actor_options().items()}
-    return ingress.bind(type(family), config, pools)
+    pools = {pool: bind_pool(family, pool, pinning) for pool, pinning in actor_options(plan).items()}
+    return ingress.bind(family.recipe(), config, pools)

@@ -3,23 +3,23 @@
 import asyncio
 import threading
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Generator, Iterable
-from functools import partial
 from typing import Any, Self
 
 from ray import serve
 from ray.exceptions import RayTaskError
 from ray.serve.handle import DeploymentHandle
 
-from ray_omni.cluster import private
+from ray_omni.cluster import attach
 from ray_omni.cluster.pieces import InboxAddress, send_pieces
+from ray_omni.common.errors import BadRequest, OmniError
 from ray_omni.dicts import RequestLike, to_request
-from ray_omni.pipeline.errors import BadRequest, OmniError
+from ray_omni.media.items import Audio
 from ray_omni.pipeline.protocol.events import Event, Reply
-from ray_omni.pipeline.protocol.request import Audio
 
 __all__ = ["Client"]
 
 _Pieces = Iterable[str] | AsyncIterable[str]
+_END = object()
 
 
 class Client:
@@ -31,102 +31,112 @@ class Client:
 
     def __init__(self, app: str | DeploymentHandle = "omni") -> None:
         handle = serve.get_app_handle(app) if isinstance(app, str) else app
-        self._whole: Any = handle.options(stream=False)
-        self._streamed: Any = handle.options(stream=True)
+        self._handle: Any = handle.options(stream=False)
+        self._streaming_handle: Any = handle.options(stream=True)
 
     @classmethod
     def attach(cls, port: int = 8000) -> Self:
         """Join the Ray cluster of your own `ray-omni serve` on this machine, in place of `ray.init`."""
-        private.join(port)
+        attach.join(port)
         return cls()
 
     def generate(self, request: RequestLike, **fields: Any) -> Reply:
-        with _Call(self._whole.generate, to_request(request, fields)) as call:
-            return call.replies.result()
+        with _HandleCall(self._handle.generate, to_request(request, fields)) as call:
+            return call.response.result()
 
     def stream(
         self, request: RequestLike, *, more: _Pieces | None = None, **fields: Any
     ) -> Generator[Event, None, None]:
         """With `more`, each piece is added to the request's `say` as it comes. It is read on another thread."""
-        with _Call(self._streaming(more), to_request(request, fields)) as call:
+        with _HandleCall(self._stream_method(more), to_request(request, fields)) as call:
             if more is not None:
-                sending = call.send(next(call.replies), _each_piece(more, may_block=True))
+                inbox = next(call.response)
+                # A daemon thread may block on `more` for ever, and still let the program exit.
+                sending = call.send(inbox, _iterate(more, may_block=True))
                 threading.Thread(target=asyncio.run, args=[sending], daemon=True).start()
-            yield from call.replies
+            yield from call.response
 
     def transcribe(self, audio: Audio, language: str | None = None) -> str:
-        with _Call(self._whole.transcribe, audio, language) as call:
-            return call.replies.result()
+        with _HandleCall(self._handle.transcribe, audio, language) as call:
+            return call.response.result()
 
     def status(self) -> dict[str, Any]:
-        with _Call(self._whole.status) as call:
-            return call.replies.result()
+        with _HandleCall(self._handle.status) as call:
+            return call.response.result()
 
     async def generate_async(self, request: RequestLike, **fields: Any) -> Reply:
-        with _Call(self._whole.generate, to_request(request, fields)) as call:
-            return await call.replies
+        with _HandleCall(self._handle.generate, to_request(request, fields)) as call:
+            return await call.response
 
     async def stream_async(
         self, request: RequestLike, *, more: _Pieces | None = None, **fields: Any
     ) -> AsyncGenerator[Event, None]:
-        with _Call(self._streaming(more), to_request(request, fields)) as call:
+        with _HandleCall(self._stream_method(more), to_request(request, fields)) as call:
             sender = None
             if more is not None:
-                sender = asyncio.create_task(call.send(await anext(call.replies), _each_piece(more, may_block=False)))
+                inbox = await anext(call.response)
+                sender = asyncio.create_task(call.send(inbox, _iterate(more, may_block=False)))
             try:
-                async for event in call.replies:
+                async for event in call.response:
                     yield event
             finally:
                 if sender:
                     sender.cancel()
 
     async def transcribe_async(self, audio: Audio, language: str | None = None) -> str:
-        with _Call(self._whole.transcribe, audio, language) as call:
-            return await call.replies
+        with _HandleCall(self._handle.transcribe, audio, language) as call:
+            return await call.response
 
     async def status_async(self) -> dict[str, Any]:
-        with _Call(self._whole.status) as call:
-            return await call.replies
+        with _HandleCall(self._handle.status) as call:
+            return await call.response
 
-    def _streaming(self, more: _Pieces | None) -> Any:
+    def _stream_method(self, more: _Pieces | None) -> Any:
+        """With `more`, the ingress's method first gives the address to which the pieces are sent."""
         if more is None:
-            return self._streamed.stream
+            return self._streaming_handle.stream
         if not isinstance(more, Iterable | AsyncIterable):
             raise BadRequest("more must be an iterable of text.", "more")
-        return self._streamed.options(method_name="_stream_open")
+        return self._streaming_handle.options(method_name="_stream_open")
 
 
-class _Call:
+class _HandleCall:
+    """One call of a handle. Its `with` block unwraps Ray's errors, and cancels the call if the caller leaves early."""
+
     def __init__(self, method: Any, *arguments: Any) -> None:
-        self.replies = method.remote(*arguments)
-        #: What the caller's own source of text raised.
-        self._fault: Exception | None = None
+        self.response = method.remote(*arguments)
+        #: What the caller's own source of text raised, if it did.
+        self._source_error: Exception | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._fault:
-            raise self._fault from None
+        if self._source_error:
+            raise self._source_error from None
         if isinstance(error, RayTaskError) and isinstance(error.cause, OmniError):
             raise error.cause from None
         if error:
-            self.replies.cancel()
+            self.response.cancel()
 
-    async def send(self, address: InboxAddress, more: AsyncIterable[str]) -> None:
+    async def send(self, inbox: InboxAddress, more: AsyncIterable[str]) -> None:
+        """Send the pieces of text to the ingress. If their source fails, the call is cancelled."""
         try:
-            await send_pieces(address, more)
+            await send_pieces(inbox, more)
         except Exception as error:
-            self._fault = error
-            self.replies.cancel()
+            self._source_error = error
+            self.response.cancel()
 
 
-async def _each_piece(pieces: _Pieces, may_block: bool) -> AsyncIterator[Any]:
-    """A loop with a daemon thread of its own may block. A worker thread that waits for text would hold up the exit."""
+async def _iterate(pieces: _Pieces, may_block: bool) -> AsyncIterator[Any]:
+    """Iterate over either kind of iterable. Unless the event loop may block, a plain one is read on a thread."""
     if isinstance(pieces, AsyncIterable):
         async for piece in pieces:
             yield piece
-        return
-    take = partial(next, iter(pieces), end := object())
-    while (taken := take() if may_block else await asyncio.to_thread(take)) is not end:
-        yield taken
+    elif may_block:
+        for piece in pieces:
+            yield piece
+    else:
+        iterator = iter(pieces)
+        while (item := await asyncio.to_thread(next, iterator, _END)) is not _END:
+            yield item

@@ -7,22 +7,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
+from ray_omni.common.errors import BadRequest, ConfigError
+from ray_omni.common.section import NULL_IS_EMPTY, parse_section
 from ray_omni.media.limits import Limits
-from ray_omni.models.smart_turn import TurnModel
-from ray_omni.pipeline.control.service import ModelInfo
-from ray_omni.pipeline.errors import BadRequest, ConfigError
-from ray_omni.pipeline.settings import Placement, Settings, parse_section
+from ray_omni.media.smart_turn import TurnModel
+from ray_omni.pipeline.control.model_info import ModelInfo
+from ray_omni.pipeline.settings import Placement, Settings
 
 _Label = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://(\[[0-9a-f:]+\]|[a-z0-9_.-]+)(:[0-9]+)?")
 
 
 def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [] if value is None else [value]
-
-
-def _as_map(value: Any) -> Any:
-    return {} if value is None else value
+    """A key that takes a list also takes one item, or null."""
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def _as_origin(text: str) -> str:
@@ -44,7 +44,7 @@ class Config(Settings):
     #: What clients call the model, in place of `model`. Replies have the first.
     served_model_name: Annotated[tuple[_Label, ...], BeforeValidator(_as_list)] = ()
     #: More names for the model's voices, such as OpenAI's.
-    voice_aliases: Annotated[dict[_Label, _Label], BeforeValidator(_as_map)] = Field(default_factory=dict)
+    voice_aliases: Annotated[dict[_Label, _Label], NULL_IS_EMPTY] = Field(default_factory=dict)
     #: Whether a deployment with no API key serves other machines too.
     allow_anonymous: bool = False
     #: The sites whose pages may call the API from a browser, besides those on loopback.

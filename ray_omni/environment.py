@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from ray_omni.common.cache import cache_path, user_cache
+
 
 def stay_local(*, keep_home: bool = False) -> None:
     """Set this process's environment. Call it before Ray, vLLM or ONNX Runtime is imported.
@@ -31,9 +33,10 @@ def stay_local(*, keep_home: bool = False) -> None:
 
 def _move_home() -> None:
     """Ray's dashboard process asks cloud metadata addresses where it runs, unless a file is in the home folder."""
-    cache = Path(os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache")))
-    os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
-    home = cache / "ray-omni" / "home"
+    # The caches must stay where they are when the home folder moves.
+    os.environ["XDG_CACHE_HOME"] = str(user_cache())
+    os.environ.setdefault("HF_HOME", str(user_cache() / "huggingface"))
+    home = cache_path("home")
     home.mkdir(parents=True, exist_ok=True)
     bootstrap = home / "ray_bootstrap_config.yaml"
     if not bootstrap.exists() or bootstrap.read_bytes() != b"{}\n":

@@ -22,20 +22,29 @@ class LoadError(Exception):
 
 
 def question(number: int) -> str:
-    """No two begin alike, so that a prefix cache cannot answer for the model."""
+    """A question for each number. No two begin alike, so that a prefix cache cannot answer for the model."""
     return f"Question {number}: tell me about {_TOPICS[number % len(_TOPICS)]}."
 
 
 def chat_body(text: str, tokens: int, speak: bool, frames: int | None = None, model: str | None = None) -> dict:
     """A greedy request whose answer has a fixed length."""
-    fixed = {"temperature": 0, "ignore_eos": True}
-    body: dict[str, Any] = {"messages": [{"role": "user", "content": text}], "max_tokens": tokens, **fixed}
-    body |= {"stream": True, "stream_options": {"include_usage": True}, "modalities": ["text"]}
+    greedy = {"temperature": 0, "ignore_eos": True}
+    body: dict[str, Any] = {
+        "messages": [{"role": "user", "content": text}],
+        "max_tokens": tokens,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "modalities": ["text"],
+        **greedy,
+    }
     if speak:
-        body |= {"modalities": ["text", "audio"], "audio": {"format": "wav"}}
+        body["modalities"] = ["text", "audio"]
+        body["audio"] = {"format": "wav"}
     if frames:
-        body["sampling_params_list"] = [fixed | {"max_tokens": tokens}, fixed | {"max_tokens": frames}]
-    return body | ({"model": model} if model else {})
+        body["sampling_params_list"] = [greedy | {"max_tokens": tokens}, greedy | {"max_tokens": frames}]
+    if model:
+        body["model"] = model
+    return body
 
 
 @dataclass
@@ -43,7 +52,7 @@ class Trace:
     """When each part of one reply arrived, in seconds since it was asked for."""
 
     text: list[float] = field(default_factory=list)
-    #: (arrival, seconds of sound)
+    #: For each chunk of sound, when it arrived and how many seconds it holds.
     audio: list[tuple[float, float]] = field(default_factory=list)
     end: float = 0
     tokens: int = 0
@@ -53,11 +62,15 @@ class Trace:
         if self.text:
             found["first_text_s"] = self.text[0]
         if self.audio:
-            played, start = 0.0, 0.0
+            # Playback has no gaps if it starts so late that every chunk arrives before it is due.
+            played = 0.0
+            gapless_start = 0.0
             for arrival, seconds in self.audio:
-                start = max(start, arrival - played)
+                gapless_start = max(gapless_start, arrival - played)
                 played += seconds
-            found |= {"first_audio_s": self.audio[0][0], "gapless_s": start, "real_time_factor": self.end / played}
+            found["first_audio_s"] = self.audio[0][0]
+            found["gapless_s"] = gapless_start
+            found["real_time_factor"] = self.end / played
         return found
 
 
@@ -81,11 +94,13 @@ def spread(values: Sequence[float]) -> dict[str, float]:
 
 
 def run(url: str, bodies: Sequence[dict], concurrency: int, headers: Mapping[str, str] | None = None) -> Run:
+    """Send every body, with at most `concurrency` in flight."""
+
     async def send_all() -> Run:
-        turns = asyncio.Semaphore(concurrency)
+        slots = asyncio.Semaphore(concurrency)
 
         async def send(body: dict) -> Trace:
-            async with turns:
+            async with slots:
                 return await trace_reply(session, url, body)
 
         async with open_session(headers) as session:
@@ -108,7 +123,10 @@ def open_session(headers: Mapping[str, str] | None = None) -> aiohttp.ClientSess
 
 
 async def trace_reply(session: aiohttp.ClientSession, url: str, body: dict, trace: Trace | None = None) -> Trace:
-    trace, started, finished = trace or Trace(), time.perf_counter(), False
+    """Send one request. A caller that gives its own `trace` can watch it fill."""
+    trace = trace or Trace()
+    started = time.perf_counter()
+    finished = False
     async with session.post(f"{url}/v1/chat/completions", json=body) as response:
         if response.status != 200:
             raise LoadError(f"{response.status}: {await response.text()}")
@@ -119,7 +137,8 @@ async def trace_reply(session: aiohttp.ClientSession, url: str, body: dict, trac
                 raise LoadError(str(event["error"]))
             trace.tokens = (event.get("usage") or {}).get("completion_tokens", trace.tokens)
             for choice in event.get("choices") or ():
-                delta, finished = choice["delta"], finished or bool(choice.get("finish_reason"))
+                delta = choice["delta"]
+                finished = finished or bool(choice.get("finish_reason"))
                 # vLLM-Omni puts sound in `content`.
                 in_content = delta.get("content") if event.get("modality") == "audio" else None
                 if sound := (delta.get("audio") or {}).get("data") or in_content:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ray_omni.config import Config, parse_config
-from ray_omni.models import open_family
+from ray_omni.models.registry import open_family
 from ray_omni.pipeline.local import LocalPipeline
 from ray_omni.pipeline.settings import Settings
 

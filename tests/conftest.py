@@ -1,4 +1,5 @@
 import gc
+import json
 import os
 import sys
 from contextlib import closing
@@ -28,13 +29,12 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 
 #: These start first, so that no process is left working alone at the end.
 _LONGEST_GROUPS = (
-    "ray",
-    "kernels.test_gpu_commands",
+    "cluster",
+    "launcher",
     "vllm",
-    "models.test_parity",
-    "kernels.test_triton",
+    "tests.test_gpu_commands",
     "tests.test_gpu_check",
-    "tests.test_verify",
+    "models.test_parity",
 )
 _near_ties_by_worker = []
 
@@ -46,6 +46,7 @@ def pytest_configure():
     if find_spec("triton") and not torch.cuda.is_available():
         with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
             import_module("ray_omni.kernels.cuda")
+        import_module("tests.support.triton_interpreter").speed_up()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -53,15 +54,18 @@ def pytest_collection_modifyitems(items):
     """Under xdist, tests that share something costly stay in one process."""
 
     def group(item):
-        if {"cluster", "launcher"} & set(item.fixturenames) or item.get_closest_marker("ray"):
-            return "ray"
+        if "cluster" in item.fixturenames or item.get_closest_marker("ray"):
+            return "cluster"
+        if "launcher" in item.fixturenames:
+            return "launcher"
         return "vllm" if item.path.parent.name == "vllm" else f"{item.path.parent.name}.{item.path.stem}"
 
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group(item)))
     result = yield
     ranks = {name: rank for rank, name in enumerate(_LONGEST_GROUPS)}
-    items.sort(key=lambda item: ranks.get(group(item), len(ranks)))
+    # test_launcher.py ends by stopping the server that its group shares.
+    items.sort(key=lambda item: (ranks.get(group(item), len(ranks)), item.path.name == "test_launcher.py"))
     return result
 
 
@@ -106,12 +110,25 @@ def qwen(request):
 
 
 @pytest.fixture(scope="session")
-def toy(tmp_path_factory):
-    from ray_omni.models import FAMILIES
-    from tests.support.toy import write_toy
+def toy_models(tmp_path_factory):
+    """Adds the toys to the registry, and gives a model folder for each by its `model_type`."""
+    from ray_omni.models.registry import MODELS, Entry
 
-    with mock.patch.dict(FAMILIES, toy="tests.support.toy:Toy"):
-        yield write_toy(tmp_path_factory.mktemp("toy"))
+    lines = {
+        "toy": Entry("toy families", "tests.support.toy:Toy"),
+        "ticker": Entry("tickers", "tests.support.ticker.listener:Ticker"),
+        "buzzer": Entry("buzzers", "tests.support.buzzer.voice:Buzzer"),
+    }
+    folders = {model_type: tmp_path_factory.mktemp(model_type) for model_type in lines}
+    for model_type, folder in folders.items():
+        (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    with mock.patch.dict(MODELS, lines):
+        yield {model_type: str(folder) for model_type, folder in folders.items()}
+
+
+@pytest.fixture(scope="session")
+def toy(toy_models):
+    return toy_models["toy"]
 
 
 @pytest.fixture(scope="session")
@@ -128,7 +145,7 @@ def stand_in(qwen3, qwen25, qwen3_tts):
 
     def swapped(block):
         inner = {key: swapped(value) for key, value in block.items() if isinstance(value, dict)}
-        return block | inner | ({"model": small(block["model"])} if "model" in block else {})
+        return block | inner | ({"model": small(block["model"])} if block.get("model") else {})
 
     return lambda args: family_of(**swapped(args))
 
@@ -137,14 +154,14 @@ def stand_in(qwen3, qwen25, qwen3_tts):
 def published(tmp_path_factory):
     """The family for some `args`, with a folder that has only config files in place of each large model."""
     from ray_omni.config import parse_config
-    from ray_omni.models import open_family
+    from ray_omni.models.registry import open_family
     from tests.support.full_size import configs_only
 
     root = tmp_path_factory.mktemp("published")
 
     def swapped(block):
         inner = {key: swapped(value) for key, value in block.items() if isinstance(value, dict)}
-        return block | inner | ({"model": str(configs_only(block["model"], root))} if "model" in block else {})
+        return block | inner | ({"model": str(configs_only(block["model"], root))} if block.get("model") else {})
 
     return lambda args: open_family(parse_config(swapped(args)))
 

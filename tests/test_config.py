@@ -4,9 +4,9 @@ import importlib.util
 
 import pytest
 
+from ray_omni.common.errors import ConfigError
 from ray_omni.config import parse_config
-from ray_omni.models import open_family
-from ray_omni.pipeline.errors import ConfigError
+from ray_omni.models.registry import open_family
 from tests.support.hearing import CPU_DEFAULT
 
 

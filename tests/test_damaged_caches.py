@@ -10,8 +10,8 @@ import pytest
 from numba.core.caching import IndexDataCacheFile
 
 from ray_omni.kernels.cpu import compiler
+from ray_omni.loading.onnx import load_onnxruntime
 from ray_omni.models.piper.optimised import optimised
-from ray_omni.models.piper.voice import load_onnxruntime
 
 DAMAGE = {
     "empty": lambda data: b"",

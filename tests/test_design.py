@@ -16,15 +16,52 @@ SOURCES = {path.relative_to(ROOT / "ray_omni").as_posix(): path.read_text() for 
 TREES = list(map(ast.parse, SOURCES.values()))
 
 
-def test_the_pipeline_and_the_cluster_name_no_stage():
-    """But for the three public fields of a `Request`."""
-    naming = [
-        (path, line.split(":")[0].strip())
+def lines_that_match(pattern, *folders):
+    return [
+        (path, line.strip())
         for path, source in sorted(SOURCES.items())
         for line in source.splitlines()
-        if path.startswith(("pipeline/", "cluster/")) and re.search("listener|thinker|talker|vocoder", line, re.I)
+        if path.startswith(folders) and re.search(pattern, line, re.I)
     ]
-    assert naming == [("pipeline/protocol/request.py", field) for field in ("thinker", "talker", "vocoder")]
+
+
+def imported_modules(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_the_pipeline_the_cluster_and_the_planner_name_no_stage():
+    """But for the three public fields of a `Request`."""
+    found = lines_that_match("listener|thinker|talker|vocoder", "pipeline/", "cluster/", "placement/")
+    fields = [(path, line.partition(":")[0]) for path, line in found]
+    assert fields == [("pipeline/protocol/request.py", field) for field in ("thinker", "talker", "vocoder")]
+
+
+def test_the_general_layers_name_no_model():
+    folders = ("pipeline/", "parts/", "cluster/", "placement/", "verify/", "cli/launch.py", "api/speech_request.py")
+    assert not lines_that_match("qwen|whisper(?!-1)|piper|smollm", *folders)
+
+
+def test_one_file_has_every_use_of_rays_private_api():
+    users = {
+        path
+        for path, tree in zip(SOURCES, TREES, strict=True)
+        if any(re.match(r"ray\.(.+\.)?_", module) for module in imported_modules(tree))
+    }
+    assert users == {"cluster/ray_internals.py"}
+
+
+def test_no_import_is_hidden_from_the_check_of_the_layers():
+    assert not lines_that_match(r"import_module\(f?.(ray_omni|\.)|TYPE_CHECKING", "")
+
+
+def test_the_tests_do_not_use_the_benchmarks():
+    """The benchmarks use the tests' checkpoints and rigs, and have their own tests in bench/tests."""
+    for path in ROOT.glob("tests/**/*.py"):
+        assert not re.search(r'"bench\.|(import|from) bench\b', path.read_text()), path
 
 
 def test_no_two_types_share_a_name():
@@ -47,9 +84,7 @@ def test_every_library_that_is_imported_is_declared():
     declared = {
         canonicalize_name(Requirement(n).name) for n in project["dependencies"] + extras["voice"] + extras["vllm"]
     }
-    nodes = [node for tree in TREES for node in ast.walk(tree)]
-    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    modules = [module for tree in TREES for module in imported_modules(tree)]
     # torch installs the Triton that it was built for, where there is one.
     libraries = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names - {"ray_omni", "triton"}
     owners = packages_distributions()

@@ -24,10 +24,10 @@ def test_openais_dicts_make_the_same_request_as_the_types():
     choice = {"type": "function", "function": {"name": "weather"}}
     assert to_request(messages, {"tools": tools, "tool_choice": choice, "speak": True}) == Request(
         [
-            Message("system", "Be brief."),
+            Message("system", ["Be brief."]),
             Message("user", ["Rain", "?"], name="Ann"),
-            Message("assistant", "", tool_calls=[ToolCall("c1", "weather", "{}")], reasoning="Hm."),
-            Message("tool", "No.", tool_call_id="c1"),
+            Message("assistant", [], tool_calls=(ToolCall("c1", "weather", "{}"),), reasoning="Hm."),
+            Message("tool", ["No."], tool_call_id="c1"),
             Message("user", "Good."),
         ],
         tools=[WEATHER, Tool("time")],
@@ -48,13 +48,13 @@ def test_sound_is_taken_as_an_array_or_as_base64():
     ("messages", "fields", "param"),
     [
         ({"role": "user", "content": "Hi"}, {}, "messages"),
-        (["Hi"], {}, "messages"),
-        ([{"content": "Hi"}], {}, "messages[0]"),
-        ([{"role": "user"}], {}, "messages[0].content"),
+        (["Hi"], {}, "messages[0]"),
+        ([{"content": "Hi"}], {}, "messages[0].role"),
+        ([{"role": "user"}], {}, "messages[0]"),
         ([{"role": "robot", "content": "Hi"}], {}, "messages[0].role"),
         ([{"role": "user", "content": [{"type": "file"}]}], {}, "messages[0].content[0].type"),
-        ([{"role": "user", "content": [audio_part(b"no")]}], {}, "messages[0].content[0].input_audio"),
-        ("Hi", {"tools": [{"name": "two words"}]}, "tools[0].name"),
+        ([{"role": "user", "content": [audio_part(b"no")]}], {}, "messages[0].content[0]"),
+        ("Hi", {"tools": [{"name": "two words"}]}, "tools[0]"),
         ("Hi", {"tools": [WEATHER], "tool_choice": {"name": "time"}}, "tool_choice"),
     ],
 )

@@ -1,12 +1,12 @@
 """`ray-omni verify` passes what is right, and finds the stage in which a fault is planted.
 
-tests/test_gpu_check.py runs the command on Qwen3-Omni.
+bench/tests/test_gpu_check.py runs the command on Qwen3-Omni.
 """
 
 import pytest
 
 from ray_omni import cli
-from ray_omni.models.qwen3_omni.code2wav import Code2Wav
+from ray_omni.models.shared.qwen3_codec.code2wav import Code2Wav
 from ray_omni.stages.streams import SPEECH_TEXT
 from ray_omni.stages.talker import TalkerStage
 from ray_omni.verify import verify
@@ -16,7 +16,8 @@ pytestmark = pytest.mark.slow
 
 
 def test_qwen25_agrees_in_bfloat16_by_its_logits(qwen25, monkeypatch):
-    monkeypatch.setattr("ray_omni.verify._SPEECH_SECONDS", 1)  # Still more than one of the vocoder's windows.
+    # One second is still more than one of the vocoder's windows.
+    monkeypatch.setattr("ray_omni.models.shared.qwen_omni.verification._SPEECH_SECONDS", 1)
     findings = list(verify({"model": str(qwen25), "dtype": "bfloat16"}))
     assert len(findings) == 15 and all(found.agrees for found in findings)
     assert all("logit error" in found.detail for found in findings if found.part != "vocoder")

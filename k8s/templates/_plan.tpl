@@ -13,8 +13,9 @@ A pod offers one unit of "pool:NAME" for each pool that it holds, and each repli
 {{- $pools := dict "ingress" ($args.ingress | default dict) }}
 {{- $_ := set (set $args "stages" $stages) "ingress" $pools.ingress }}
 {{- range $name := list "listener" "encoder" "thinker" "talker" "vocoder" }}
-  {{- if or (has $name $.Values.stages) (hasKey $stages $name) (hasKey $.Values.groups $name) }}
-    {{- $stage := get $stages $name | default dict }}
+  {{- $stage := get $stages $name | default dict }}
+  {{- $isLeftOut := and (hasKey $stage "model") (not $stage.model) }}
+  {{- if and (not $isLeftOut) (or (has $name $.Values.stages) (hasKey $stages $name) (hasKey $.Values.groups $name)) }}
     {{- $_ := set $stages $name $stage }}
     {{- $_ := set $pools $name $stage }}
     {{- if kindIs "map" $stage.prefill }}

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ray_omni.api.tools import flattened
-from ray_omni.api.wire import Body
 from ray_omni.pipeline.protocol.events import Logprob
 from ray_omni.pipeline.protocol.request import MAX_LOGPROBS, Message
+from ray_omni.schemas.body import Body
+from ray_omni.schemas.tools import flattened
 
 Effort = Annotated[str, Field(pattern=r"^[a-z]{1,16}$")]
 Verbosity = Literal["low", "medium", "high"]

@@ -7,14 +7,15 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
 from ray_omni.api import chat, open_webui, playground, realtime, responses, speech, speech_stream, transcription
+from ray_omni.api.abilities import check_model, served_routes
 from ray_omni.api.access import Access, CrossOrigin, configured_key
 from ray_omni.api.errors import describe
 from ray_omni.api.gate import Gate
-from ray_omni.api.wire import check_model, served_routes
+from ray_omni.api.intake import Intake
+from ray_omni.common.errors import BadRequest, Unavailable
 from ray_omni.config import Config
-from ray_omni.models.smart_turn import TurnModel
+from ray_omni.media.smart_turn import TurnModel
 from ray_omni.pipeline.control.service import Service
-from ray_omni.pipeline.errors import BadRequest, Unavailable
 
 
 def create_app(
@@ -23,13 +24,9 @@ def create_app(
     """Turn `echo_request_id` off behind Ray Serve's proxy, which adds that header itself."""
     app = FastAPI(openapi_url=None)  # Its documentation pages load scripts from a CDN.
     access = Access(configured_key(), config.allow_anonymous, config.allowed_origins)
-    app.add_middleware(
-        Gate,
-        admission=service.admission,
-        access=access,
-        max_body_bytes=config.limits.max_body_bytes,
-        echo_request_id=echo_request_id,
-    )
+    # Each middleware goes outside those before it.
+    app.add_middleware(Intake, admission=service.admission, max_body_bytes=config.limits.max_body_bytes)
+    app.add_middleware(Gate, access=access, echo_request_id=echo_request_id)
     # This goes outside the gate, since a preflight carries no key and a page must be able to read a refusal.
     app.add_middleware(CrossOrigin, access=access)
     for module in (chat, responses, speech, speech_stream, transcription, open_webui):
@@ -41,14 +38,22 @@ def create_app(
 
     def card(name: str) -> dict[str, object]:
         info = service.info
-        takes_text, gives_text = info.abilities & {"chat", "speech"}, info.abilities & {"chat", "transcription"}
-        extras = {
-            "inputs": ["text"] * bool(takes_text) + sorted(info.inputs),
-            "outputs": ["text"] * bool(gives_text) + ["audio"] * bool(info.voices),
+        inputs = sorted(info.inputs)
+        if info.abilities & {"chat", "speech"}:
+            inputs.insert(0, "text")
+        outputs = ["text"] if info.abilities & {"chat", "transcription"} else []
+        if info.voices:
+            outputs.append("audio")
+        return {
+            "id": name,
+            "object": "model",
+            "created": created,
+            "owned_by": "ray-omni",
+            "inputs": inputs,
+            "outputs": outputs,
             "routes": served_routes(info),
             "max_model_len": info.context,
         }
-        return {"id": name, "object": "model", "created": created, "owned_by": "ray-omni", **extras}
 
     @app.exception_handler(HTTPException)
     async def no_such_route(http: Request, error: HTTPException) -> Response:

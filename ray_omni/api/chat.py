@@ -12,19 +12,22 @@ from fastapi import APIRouter
 from fastapi import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 
+from ray_omni.api.abilities import check_model, check_route
 from ray_omni.api.answer_options import wire_logprob
-from ray_omni.api.chat_messages import audio_id
 from ray_omni.api.chat_request import ChatBody
-from ray_omni.api.errors import renaming
-from ray_omni.api.wire import Streamed, b64, check_model, check_route, left_out_field, load_json, parse, sse
+from ray_omni.api.reply_fields import b64, left_out_field
+from ray_omni.api.streaming import Streamed, sse
+from ray_omni.common.blame import renaming
 from ray_omni.config import Config
 from ray_omni.media.encode import Encoder, encode
 from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.protocol.events import AudioDelta, CodesDelta, Done, Logprob, Started, TextDelta, collect
 from ray_omni.pipeline.protocol.request import Request
 from ray_omni.pipeline.protocol.tools import ToolCall
+from ray_omni.schemas.audio_id import audio_id
+from ray_omni.schemas.body import load_json, parse
 
-# An audio id never expires, but the field is required.
+#: An audio id never expires, but the field is required.
 _ID_LIFETIME_S = 365 * 24 * 3600
 
 
@@ -43,8 +46,12 @@ def routes(service: Service, config: Config) -> APIRouter:
 
 
 class _Completion:
+    """One chat request's reply, whole or as a stream."""
+
     def __init__(self, service: Service, body: ChatBody, request: Request) -> None:
-        self._service, self._body, self._request = service, body, request
+        self._service = service
+        self._body = body
+        self._request = request
         self._format = body.audio.format if body.audio else "wav"
         self._created = int(time.time())
         self._head = {
@@ -52,13 +59,16 @@ class _Completion:
             "created": self._created,
             "model": service.info.name,
         }
-        self._prompt_tokens = self._completion_tokens = self._calls_begun = 0
+        self._prompt_tokens = 0
+        self._completion_tokens = 0
+        self._calls_begun = 0
         self._cached_tokens = 0
 
     async def whole(self) -> dict[str, Any]:
         with renaming(self._body.wire_names()):
             reply = await collect(self._service.stream(self._request))
-        self._prompt_tokens, self._completion_tokens = reply.prompt_tokens, reply.completion_tokens
+        self._prompt_tokens = reply.prompt_tokens
+        self._completion_tokens = reply.completion_tokens
         self._cached_tokens = reply.cached_tokens
         message: dict[str, Any] = {"role": "assistant", "content": reply.text}
         if reply.reasoning:
@@ -75,7 +85,8 @@ class _Completion:
         return {**self._head, "object": "chat.completion", "choices": [choice], **extras}
 
     async def stream(self) -> AsyncGenerator[bytes, None]:
-        speak, text = self._request.speak, ""
+        speak = self._request.speak
+        text = ""
         sound = _AudioPieces(self._service.info.sample_rate, self._format) if speak else None
         with renaming(self._body.wire_names()):
             async with aclosing(self._service.stream(self._request)) as events:
@@ -95,7 +106,8 @@ class _Completion:
                     elif sound and (data := await sound.push(event)):
                         yield sse(self._chunk({"audio": {"data": b64(data)}}) | {"modality": "audio"})
         assert isinstance(event, Done)
-        self._prompt_tokens, self._completion_tokens = event.prompt_tokens, event.completion_tokens
+        self._prompt_tokens = event.prompt_tokens
+        self._completion_tokens = event.completion_tokens
         # The SDK joins the strings of all deltas, so the id is sent once.
         chunks = [self._chunk({"audio": self._audio_label(text)} if speak else {}, event.finish_reason)]
         chunks[0] |= left_out_field(event.left_out)
@@ -109,12 +121,15 @@ class _Completion:
         delta: dict[str, Any] = {"reasoning_content": event.reasoning} if event.reasoning else {}
         for call in event.tool_calls:
             # Clients join the strings of all deltas, so a call's id and name are sent once.
-            is_new, self._calls_begun = call.index == self._calls_begun, call.index + 1
-            whole = _wire_call(ToolCall(call.id, call.name, call.arguments))
-            rest = {"function": {"arguments": call.arguments}}
-            delta.setdefault("tool_calls", []).append({"index": call.index, **(whole if is_new else rest)})
+            fields: dict[str, Any] = {"function": {"arguments": call.arguments}}
+            if call.index == self._calls_begun:
+                fields = _wire_call(ToolCall(call.id, call.name, call.arguments))
+            self._calls_begun = call.index + 1
+            delta.setdefault("tool_calls", []).append({"index": call.index, **fields})
         if event.text or not delta:
-            delta |= {"content": event.text} | ({"audio": {"transcript": event.text}} if self._request.speak else {})
+            delta["content"] = event.text
+            if self._request.speak:
+                delta["audio"] = {"transcript": event.text}
         return delta
 
     def _chunk(
@@ -148,7 +163,8 @@ class _Completion:
         return choice
 
     def _usage(self) -> dict[str, Any]:
-        prompt, completion = self._prompt_tokens, self._completion_tokens
+        prompt = self._prompt_tokens
+        completion = self._completion_tokens
         counts = {
             "prompt_tokens": prompt,
             "completion_tokens": completion,

@@ -13,15 +13,15 @@ from ray_omni.api.answer_options import (
     effort_variables,
     with_verbosity,
 )
-from ray_omni.api.chat_messages import ChatMessage, load_messages
-from ray_omni.api.errors import renaming
-from ray_omni.api.loader import Loader
+from ray_omni.api.loader import Loader, load_messages
 from ray_omni.api.sampling_body import UNSUPPORTED_IN_REQUESTS, SamplingBody
-from ray_omni.api.tools import Function, WireChoice, tool_fields
-from ray_omni.api.wire import Body, Items, VoiceName, pick_voice
+from ray_omni.common.blame import renaming
 from ray_omni.config import Config
 from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.protocol.request import Request, Sampling
+from ray_omni.schemas.body import Body, Items, VoiceName
+from ray_omni.schemas.messages import ChatMessage
+from ray_omni.schemas.tools import Function, WireChoice, tool_fields
 
 AudioFormat = Literal["wav", "pcm16", "pcm", "mp3", "flac", "opus", "aac"]
 
@@ -73,26 +73,31 @@ class ChatBody(SamplingBody):
     return_transcripts: bool = False
 
     def wire_names(self, stage: int = 0) -> dict[str, str]:
-        """Where this body set the fields of a `Request`, if under another name."""
+        """What this body calls the fields of a `Request`. `stage` is an index into `sampling_params_list`."""
         names = {name: f"sampling_params_list[{stage}].{name}" for name in self._overrides(stage)}
         if stage == 0 and self.max_completion_tokens is not None:
             names.setdefault("max_tokens", "max_completion_tokens")
-        if not self.voice or (self.audio and self.audio.voice):
-            names["voice"] = "audio.voice" if self.audio and self.audio.voice else "speaker"
+        if self.audio and self.audio.voice:
+            names["voice"] = "audio.voice"
+        elif not self.voice:
+            names["voice"] = "speaker"
         return {**names, "speak": "modalities", "schema": "response_format"}
 
     async def to_request(self, service: Service, config: Config, request_id: str) -> Request:
         voice = (self.audio and self.audio.voice) or self.voice or self.speaker
-        implied = self.audio or voice or any(self.sampling_params_list[1:])
-        speak = "audio" in (self.modalities or (["audio"] if implied else config.default_modalities))
-        thinker, talker, vocoder = map(self._sampling, range(3))
+        if self.modalities:
+            speak = "audio" in self.modalities
+        else:
+            has_speech_settings = bool(self.audio or voice or any(self.sampling_params_list[1:]))
+            speak = has_speech_settings or "audio" in config.default_modalities
+        thinker, talker, vocoder = (self._sampling(stage) for stage in range(3))
         tools = tool_fields(self.tools, self.tool_choice, self.parallel_tool_calls)
         loader = Loader(service, config.limits, sound_in_video=self.mm_processor_kwargs.use_audio_in_video)
         messages = await load_messages({f"messages[{n}]": given for n, given in enumerate(self.messages)}, loader)
         return Request(
             with_verbosity(messages, self.verbosity),
             speak=speak,
-            voice=pick_voice(voice, service.info) if speak else None,
+            voice=service.info.unaliased(voice) if speak else None,
             seed=self.seed,
             thinker=thinker,
             talker=talker,

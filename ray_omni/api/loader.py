@@ -1,24 +1,18 @@
 """Reads the media of one request, off the event loop and within one budget."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
 
-from ray_omni.api.errors import blaming
+from ray_omni.common.blame import blaming
+from ray_omni.common.errors import BadRequest
 from ray_omni.media.decode import decode
 from ray_omni.media.fetch import fetch, is_remote
+from ray_omni.media.items import Audio, Image, Video
 from ray_omni.media.limits import Limits
 from ray_omni.media.processes import run_in_process
 from ray_omni.pipeline.control.service import Service
-from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.protocol.request import Audio, Image, Video, decoded_bytes
-
-
-class MediaFile(NamedTuple):
-    kind: str
-    #: Its bytes, base64 or a URL.
-    source: str | bytes
-    param: str
+from ray_omni.pipeline.protocol.request import Message, decoded_bytes
+from ray_omni.schemas.messages import ChatMessage, MediaFile, media_files, to_messages
 
 
 class Loader:
@@ -27,7 +21,9 @@ class Loader:
     ) -> None:
         """`takes` names the kinds of media to accept, if they are not the model's inputs."""
         self._takes = takes or service.info.inputs
-        self._info, self._admission = service.info, service.admission
+        self._info = service.info
+        self._admission = service.admission
+        #: The limits, less what this request has used of those that cover a whole request.
         self._left = limits
         self._sound_in_video = sound_in_video
         self._count = 0
@@ -49,13 +45,14 @@ class Loader:
             self.count(file.kind, file.param)
         parts = []
         with self._admission.admit() as ticket:
-            # Before the request takes its turn, which a slow host would hold.
+            # URLs are fetched before the request takes its turn to decode, since a slow host would hold that turn.
             sources = [await self._fetch(file) for file in files]
             await self._admission.begin_preparing(ticket)
             for file, source in zip(files, sources, strict=True):
                 job = partial(decode, file.kind, source, self._left, self._info.video_fps, self._sound_in_video)
                 with blaming(file.param):
-                    parts.append(part := await run_in_process(job))
+                    part = await run_in_process(job)
+                parts.append(part)
                 self._spend("max_decoded_bytes", decoded_bytes(part))
                 ticket.media_bytes += decoded_bytes(part)
         return parts
@@ -70,3 +67,8 @@ class Loader:
 
     def _spend(self, limit: str, amount: int) -> None:
         self._left = self._left.model_copy(update={limit: getattr(self._left, limit) - amount})
+
+
+async def load_messages(given: Mapping[str, ChatMessage], loader: Loader) -> list[Message]:
+    """`given` has each message under its place in the body, such as "messages[0]"."""
+    return to_messages(given, await loader.load(media_files(given)))

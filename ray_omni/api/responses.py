@@ -10,15 +10,18 @@ from fastapi import APIRouter
 from fastapi import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 
+from ray_omni.api.abilities import check_model, check_route
 from ray_omni.api.answer_options import wire_logprob
-from ray_omni.api.errors import describe, renaming
+from ray_omni.api.errors import describe
 from ray_omni.api.loader import Loader
 from ray_omni.api.responses_request import WIRE_NAMES, ResponsesBody
-from ray_omni.api.wire import Streamed, check_model, check_route, load_json, parse, sse
+from ray_omni.api.streaming import Streamed, sse
+from ray_omni.common.blame import renaming
 from ray_omni.config import Config
 from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.protocol.events import Done, Started, TextDelta
 from ray_omni.pipeline.protocol.request import Request
+from ray_omni.schemas.body import load_json, parse
 
 WireEvent = dict[str, Any]
 
@@ -31,9 +34,8 @@ def routes(service: Service, config: Config) -> APIRouter:
         check_route("chat", service.info)
         body = parse(ResponsesBody, load_json(await http.body()))
         check_model(body.model, service.info)
-        answer = _Responding(
-            service, body, await body.to_request(Loader(service, config.limits), http.state.request_id)
-        )
+        request = await body.to_request(Loader(service, config.limits), http.state.request_id)
+        answer = _Responding(service, body, request)
         if body.stream:
             return Streamed(answer.stream())
         async with aclosing(answer.events()) as events:
@@ -46,7 +48,8 @@ def routes(service: Service, config: Config) -> APIRouter:
 
 class _Responding:
     def __init__(self, service: Service, body: ResponsesBody, request: Request) -> None:
-        self._service, self._request = service, request
+        self._service = service
+        self._request = request
         self._output = _OutputItems()
         self._head = {
             "id": f"resp_{uuid.uuid4().hex}",
@@ -109,7 +112,7 @@ class _OutputItems:
 
     def __init__(self) -> None:
         self.items: list[dict[str, Any]] = []
-        #: Those of tokens that have given no text yet.
+        #: The log-probabilities of tokens that have given no text yet.
         self._logprobs: list[dict[str, Any]] = []
 
     def add(self, delta: TextDelta) -> Iterator[WireEvent]:
@@ -149,12 +152,14 @@ class _OutputItems:
         return self._open("msg", {"type": "message", "role": "assistant"}, part)
 
     def _open(self, prefix: str, fields: dict[str, Any], part: dict[str, Any] | None = None) -> Iterator[WireEvent]:
+        """Start an item that has these fields, unless the open item is that one."""
         if self.items and all(self.items[-1].get(name) == value for name, value in fields.items()):
             return
         if self.items:
             yield from self._close("completed")
         empty: dict[str, Any] = {"content": []} if part else {"arguments": ""}
-        self.items.append(item := {"id": f"{prefix}_{uuid.uuid4().hex}", "status": "in_progress", **fields, **empty})
+        item = {"id": f"{prefix}_{uuid.uuid4().hex}", "status": "in_progress", **fields, **empty}
+        self.items.append(item)
         yield _event("output_item.added", output_index=len(self.items) - 1, item=item)
         if part:
             item["content"] = [part | {"text": ""}]
@@ -173,7 +178,7 @@ class _OutputItems:
 
 
 def _event(step: str, **fields: Any) -> WireEvent:
-    """It holds items that go on changing, so it must be sent before the next one is made."""
+    """An event holds items that go on changing, so it must be sent before the next one is made."""
     return {"type": f"response.{step}", **fields}
 
 

@@ -14,14 +14,14 @@ from ray_omni.api.answer_options import (
     effort_variables,
     with_verbosity,
 )
-from ray_omni.api.chat_messages import ChatMessage, ContentPart, EarlierCall, Source, load_messages
-from ray_omni.api.errors import renaming
-from ray_omni.api.loader import Loader
+from ray_omni.api.loader import Loader, load_messages
 from ray_omni.api.sampling_body import UNSUPPORTED_IN_REQUESTS, SamplingBody
-from ray_omni.api.tools import Function, WireChoice, tool_fields
-from ray_omni.api.wire import Body, Items
-from ray_omni.pipeline.errors import BadRequest
+from ray_omni.common.blame import renaming
+from ray_omni.common.errors import BadRequest
 from ray_omni.pipeline.protocol.request import Message, Request, Sampling
+from ray_omni.schemas.body import Body, Items
+from ray_omni.schemas.messages import ChatMessage, ContentPart, EarlierCall, Source
+from ray_omni.schemas.tools import Function, WireChoice, tool_fields
 
 #: What this route calls the fields of a `Request`.
 WIRE_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "schema": "text.format"}
@@ -149,7 +149,8 @@ class ResponsesBody(SamplingBody):
         """An answer's reasoning, words and calls are separate items here, and one message to a chat template."""
         answer: ChatMessage | None = None
         for index, item in enumerate(self.input):
-            item.check(where := f"input[{index}]")
+            where = f"input[{index}]"
+            item.check(where)
             parts = tuple(part.as_chat() for part in item.content or item.output)
             if item.type == "function_call_output" or (item.type == "message" and item.role != "assistant"):
                 role = "tool" if item.type == "function_call_output" else item.role
@@ -158,7 +159,9 @@ class ResponsesBody(SamplingBody):
                 yield where, turn
                 continue
             if answer is None:
-                yield where, (answer := ChatMessage.model_construct(role="assistant"))
+                # The items that follow are added to this message, after it has been yielded.
+                answer = ChatMessage.model_construct(role="assistant")
+                yield where, answer
             if item.type == "function_call":
                 answer.tool_calls += (EarlierCall(id=str(item.call_id), name=str(item.name), arguments=item.arguments),)
             elif item.type == "reasoning":

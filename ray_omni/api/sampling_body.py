@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator
 
-from ray_omni.api.wire import Body, Items
+from ray_omni.schemas.body import Body, Items
 
 
 class SamplingBody(Body):

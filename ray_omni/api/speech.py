@@ -9,25 +9,18 @@ from fastapi import APIRouter
 from fastapi import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 
-from ray_omni.api.errors import renaming
+from ray_omni.api.abilities import check_route
+from ray_omni.api.reply_fields import b64, left_out_field, left_out_header, timings_header
 from ray_omni.api.speech_request import SPEECH_NAMES, SpeechFields
-from ray_omni.api.wire import (
-    Streamed,
-    b64,
-    check_route,
-    left_out_field,
-    left_out_header,
-    load_json,
-    parse,
-    sse,
-    timings_header,
-)
+from ray_omni.api.streaming import Streamed, sse
+from ray_omni.common.blame import renaming
+from ray_omni.common.errors import BadRequest
 from ray_omni.config import Config
 from ray_omni.media.encode import FORMATS, Encoder
 from ray_omni.pipeline.control.service import Service
-from ray_omni.pipeline.errors import BadRequest
 from ray_omni.pipeline.protocol.events import AudioDelta, Done, Started
 from ray_omni.pipeline.protocol.request import Request
+from ray_omni.schemas.body import load_json, parse
 
 
 class SpeechBody(SpeechFields):
@@ -55,7 +48,8 @@ def routes(service: Service, config: Config) -> APIRouter:
             request = Request(say=body.input, request_id=http.state.request_id, **fields)
         media_type = FORMATS[body.response_format].media_type
         # Raw PCM and G.711 have no header that waits for the length, and players ask for them to start early.
-        streams = body.stream_format or (media_type.startswith("audio/pcm") if body.stream is None else body.stream)
+        streams = media_type.startswith("audio/pcm") if body.stream is None else body.stream
+        streams = streams or body.stream_format is not None
         reading = ReadAloud(service, request, body.encoder(service.info.sample_rate, whole=not streams))
         if body.stream_format == "sse":
             return Streamed(reading.events(body.return_timings))
@@ -74,7 +68,7 @@ def routes(service: Service, config: Config) -> APIRouter:
 
 
 class ReadAloud:
-    #: Set once the last piece is made.
+    #: This is set once the last piece is made.
     done: Done
     #: The words that the voice cannot read. For a whole text, they are known before the first piece.
     left_out: Sequence[str] = ()
@@ -96,7 +90,8 @@ class ReadAloud:
                     if isinstance(event, AudioDelta):
                         data = await asyncio.to_thread(encoder.push, event.samples)
                     elif isinstance(event, Done):
-                        self.done, data = event, await asyncio.to_thread(encoder.end_of_reading)
+                        self.done = event
+                        data = await asyncio.to_thread(encoder.end_of_reading)
                     else:
                         continue
                     if data:

@@ -4,19 +4,25 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from ray_omni.api.errors import blaming, renaming
-from ray_omni.api.loader import Loader, MediaFile
-from ray_omni.api.wire import Body, VoiceName, check_model, pick_voice
+from ray_omni.api.abilities import check_model
+from ray_omni.api.loader import Loader
+from ray_omni.common.blame import blaming, renaming
+from ray_omni.common.errors import BadRequest
 from ray_omni.media.encode import FORMATS, Encoder
+from ray_omni.media.items import Audio
 from ray_omni.media.limits import Limits
-from ray_omni.models.clips import check_clip
-from ray_omni.pipeline.control.service import ModelInfo, Service, TaskType
-from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.protocol.request import Audio, Sampling
+from ray_omni.media.voice_clips import check_clip
+from ray_omni.pipeline.control.model_info import ModelInfo
+from ray_omni.pipeline.control.service import Service
+from ray_omni.pipeline.protocol.request import Sampling
+from ray_omni.schemas.body import Body, VoiceName
+from ray_omni.schemas.messages import MediaFile
 
 SPEECH_NAMES = {"say": "input", "messages": "input", "speak": "model", "max_tokens": "max_new_tokens"}
 #: What telephony services, and OpenAI's first realtime protocol, call G.711.
 _G711_NAMES = {"ulaw": "pcmu", "mulaw": "pcmu", "g711_ulaw": "pcmu", "alaw": "pcma", "g711_alaw": "pcma"}
+#: What vLLM-Omni's clients send as `task_type`, by where the model's voice comes from.
+_TASK_TYPES = {"name": "CustomVoice", "description": "VoiceDesign", "clip": "Base"}
 
 SpeechFormat = Annotated[
     Literal["wav", "pcm16", "pcm", "mp3", "flac", "opus", "aac", "pcmu", "pcma"],
@@ -57,7 +63,7 @@ class SpeechFields(_TalkerSampling):
     #: Clients send these to any voice, so a voice that cannot follow them ignores them.
     instructions: str = ""
     language: str | None = None
-    task_type: TaskType | None = None
+    task_type: Literal["CustomVoice", "VoiceDesign", "Base"] | None = None
     ref_audio: Annotated[str, BeforeValidator(lambda v: v[0] if isinstance(v, list) and len(v) == 1 else v)] = ""
     ref_text: str | None = None
     x_vector_only_mode: bool = False
@@ -74,17 +80,19 @@ class SpeechFields(_TalkerSampling):
 
     async def request_fields(self, service: Service, limits: Limits) -> dict[str, Any]:
         """Those of a `Request`, but for its text."""
-        info, rates = service.info, FORMATS[self.response_format].rates
+        info = service.info
+        rates = FORMATS[self.response_format].rates
         check_model(self.model, info)
         if self.sample_rate and rates and self.sample_rate not in rates:
             listed = ", ".join(map(str, rates))
             raise BadRequest(f"sample_rate: {self.response_format} can only have {listed}.", "sample_rate")
-        if self.task_type not in (None, info.task_type):
-            raise BadRequest(f"task_type: this model's is {info.task_type}, not {self.task_type}.", "task_type")
+        task_type = _TASK_TYPES[info.voice_source]
+        if self.task_type not in (None, task_type):
+            raise BadRequest(f"task_type: this model's is {task_type}, not {self.task_type}.", "task_type")
         same = {"instructions", "language", "ref_text", "x_vector_only_mode", "non_streaming_mode", "seed", "timeout_s"}
         return self.model_dump(include=same) | {
             "speak": True,
-            "voice": pick_voice(self.voice or self.speaker, info),
+            "voice": info.unaliased(self.voice or self.speaker),
             "talker": self._sampling(info),
             "ref_audio": await self._clip(service, limits) if self.ref_audio else None,
         }

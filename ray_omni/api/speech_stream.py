@@ -8,16 +8,18 @@ from typing import Any, Literal
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect, status
 
-from ray_omni.api.errors import TooLarge, describe
+from ray_omni.api.abilities import check_route
+from ray_omni.api.errors import describe
+from ray_omni.api.reply_fields import left_out_field
 from ray_omni.api.speech import ReadAloud
 from ray_omni.api.speech_request import SpeechFields, SpeechFormat
-from ray_omni.api.wire import Body, check_route, left_out_field, load_json, parse
+from ray_omni.common.errors import BadRequest, TooLarge, quoted
 from ray_omni.config import Config
 from ray_omni.media.limits import Limits
 from ray_omni.pipeline.control.admission import shutting_down
 from ray_omni.pipeline.control.service import Service
-from ray_omni.pipeline.errors import BadRequest, quoted
 from ray_omni.pipeline.protocol.request import Request
+from ray_omni.schemas.body import Body, load_json, parse
 from ray_omni.text.markdown import VisibleText, escape
 from ray_omni.text.sentences import Ending, Sentences
 
@@ -42,7 +44,7 @@ class _Sentence:
 
     place: dict[str, int]
     text: str
-    #: For one that is spoken while its text comes. None ends it.
+    #: The rest of the text, for a sentence that is spoken while its text comes. A None ends it.
     pieces: asyncio.Queue[str | None] | None = None
     #: Whether the text is what its Markdown shows, rather than the Markdown itself.
     is_visible: bool = False
@@ -90,12 +92,19 @@ class _SpeechSession:
     """One task reads messages, so that text and a disconnect are seen while another speaks."""
 
     def __init__(self, socket: WebSocket, service: Service, limits: Limits) -> None:
-        self._socket, self._service, self._limits = socket, service, limits
+        self._socket = socket
+        self._service = service
+        self._limits = limits
         self._config: StreamConfig | None = None
         self._fields: dict[str, Any] = {}
         #: Sentences to speak, and messages to send after them.
-        self._turns: asyncio.Queue[_Sentence | dict[str, Any]] = asyncio.Queue(_MOST_WAITING)
-        self._utterances = self._sentences = self._unspoken = 0
+        self._outgoing: asyncio.Queue[_Sentence | dict[str, Any]] = asyncio.Queue(_MOST_WAITING)
+        #: How many utterances have ended.
+        self._utterances = 0
+        #: How many sentences the current utterance has had.
+        self._sentences = 0
+        #: How many characters are queued and not yet spoken.
+        self._unspoken = 0
         #: An utterance waits in the buffer for its end, or is being cut by the splitter, or is being spoken live.
         self._buffer = ""
         self._splitter: _Splitter | None = None
@@ -123,12 +132,13 @@ class _SpeechSession:
         try:
             if len(data) > (most := self._limits.max_body_bytes):
                 raise TooLarge(f"The message is over {most:,} bytes (limits.max_body_bytes).")
-            kind = message.get("type") if isinstance(message := load_json(data), dict) else None
+            message = load_json(data)
+            kind = message.get("type") if isinstance(message, dict) else None
             if kind == "session.config":
                 await self._configure(parse(StreamConfig, message))
             elif kind == "session.close":
                 await self._end_live()
-                await self._turns.join()
+                await self._outgoing.join()
                 await self._close(status.WS_1000_NORMAL_CLOSURE)
             elif not self._config:
                 raise BadRequest("The first message must be session.config.", "type")
@@ -146,10 +156,11 @@ class _SpeechSession:
     async def _configure(self, config: StreamConfig) -> None:
         if self._buffer.strip() or self._splitter or self._sentences:
             raise BadRequest("session.config cannot change within an utterance. Send input.done first.", "type")
-        await self._turns.join()
+        await self._outgoing.join()
         fields = await config.request_fields(self._service, self._limits)
         self._service.info.voice_for(Request(say=".", **fields))  # Refused now, and not at each sentence.
-        self._config, self._fields = config, fields
+        self._config = config
+        self._fields = fields
 
     async def _add(self, text: str, config: StreamConfig) -> None:
         waiting = self._splitter.waiting if self._splitter else len(self._buffer)
@@ -158,7 +169,8 @@ class _SpeechSession:
             raise BadRequest(f"{message} (limits.max_speech_characters).", "text")
         if live := self._live:
             if text and live.pieces and not live.is_over:
-                live.size, self._unspoken = live.size + len(text), self._unspoken + len(text)
+                live.size = live.size + len(text)
+                self._unspoken = self._unspoken + len(text)
                 live.pieces.put_nowait(text)
             return
         self._buffer += text
@@ -174,18 +186,21 @@ class _SpeechSession:
             self._buffer = ""
 
     async def _flush(self) -> None:
-        text, self._buffer = self._buffer.strip(), ""
+        text = self._buffer.strip()
+        self._buffer = ""
         await self._end_live()
         await self._queue(text)
         if self._splitter:
             await self._queue_visible(await asyncio.to_thread(self._splitter.end))
             self._splitter = None
         done = {"type": "session.done", "utterance_index": self._utterances, "total_sentences": self._sentences}
-        self._utterances, self._sentences = self._utterances + 1, 0
-        await self._turns.put(done)
+        self._utterances = self._utterances + 1
+        self._sentences = 0
+        await self._outgoing.put(done)
 
     async def _end_live(self) -> None:
-        live, self._live = self._live, None
+        live = self._live
+        self._live = None
         if live and live.pieces:
             await live.pieces.put(None)
 
@@ -200,18 +215,25 @@ class _SpeechSession:
             return None
         place = {"utterance_index": self._utterances, "sentence_index": self._sentences}
         sentence = _Sentence(place, text, pieces, is_visible)
-        self._sentences, self._unspoken = self._sentences + 1, self._unspoken + sentence.size
-        await self._turns.put(sentence)
+        self._sentences = self._sentences + 1
+        self._unspoken = self._unspoken + sentence.size
+        await self._outgoing.put(sentence)
         return sentence
 
     async def _speak_in_turn(self) -> None:
         while True:
-            turn = await self._turns.get()
-            await (self._speak(turn) if isinstance(turn, _Sentence) else self._send(turn))
-            self._turns.task_done()
+            turn = await self._outgoing.get()
+            if isinstance(turn, _Sentence):
+                await self._speak(turn)
+            else:
+                await self._send(turn)
+            self._outgoing.task_done()
 
     async def _speak(self, sentence: _Sentence) -> None:
-        config, place, sent, ending = self._config, sentence.place, 0, dict[str, Any](error=False)
+        config = self._config
+        place = sentence.place
+        sent = 0
+        ending: dict[str, Any] = {"error": False}
         assert config
         markdown = escape(sentence.text) if sentence.is_visible else sentence.text
         request = Request(say=markdown, request_id=self._socket.state.request_id, **self._fields)
@@ -227,8 +249,10 @@ class _SpeechSession:
             ending |= {"finish_reason": reading.done.finish_reason} | left_out_field(reading.left_out)
         except Exception as error:
             ending["error"] = True
-            await self._send_error(error, **{"partial_audio": True, "action": "discard"} if sent else {})
-        sentence.is_over, self._unspoken = True, self._unspoken - sentence.size
+            advice = {"partial_audio": True, "action": "discard"} if sent else {}
+            await self._send_error(error, **advice)
+        sentence.is_over = True
+        self._unspoken = self._unspoken - sentence.size
         await self._send({"type": "audio.done", **place, "total_bytes": sent, **ending})
 
     async def _send_error(self, error: Exception, **more: Any) -> None:
@@ -236,7 +260,10 @@ class _SpeechSession:
 
     async def _send(self, message: bytes | dict[str, Any]) -> None:
         try:
-            await (self._socket.send_bytes(message) if isinstance(message, bytes) else self._socket.send_json(message))
+            if isinstance(message, bytes):
+                await self._socket.send_bytes(message)
+            else:
+                await self._socket.send_json(message)
         except (WebSocketDisconnect, RuntimeError):
             await self._hang_up()
 
@@ -246,7 +273,7 @@ class _SpeechSession:
         await self._hang_up()
 
     async def _hang_up(self) -> None:
-        """Waits to be cancelled. If it raised, that cancel could cut short the abort of the request."""
+        """End the session, and wait to be cancelled. If this raised instead, the cancel could cut short an abort."""
         self._is_gone.set()
         await asyncio.Future()
 

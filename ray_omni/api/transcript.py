@@ -8,10 +8,10 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from ray_omni.api.wire import Body, Items
 from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.protocol.events import Done
 from ray_omni.pipeline.protocol.transcription import TranscriptDelta, Transcription, TranscriptSegment, given_language
+from ray_omni.schemas.body import Body, Items
 
 
 class TranscriptionHints(Body):
@@ -22,7 +22,7 @@ class TranscriptionHints(Body):
 
     @property
     def spoken_language(self) -> str | None:
-        """With several to choose from, the model detects it."""
+        """The language to force. With several to choose from, there is none, and the model detects it."""
         return given_language(self.language or (self.languages[0] if len(self.languages) == 1 else None))
 
     @property
@@ -42,7 +42,7 @@ class Transcript:
 
     @property
     def language(self) -> str | None:
-        """The one that most of the text is in."""
+        """The language that most of the text is in."""
         return max(self._languages, key=self._languages.__getitem__, default=None)
 
     @property
@@ -50,7 +50,7 @@ class Transcript:
         return [segment for segment in self._segments if segment.text.strip()]
 
     async def follow(self, service: Service, request: Transcription) -> AsyncGenerator[str, None]:
-        """Gives the text as it is added."""
+        """Transcribe, and yield each piece of text as it is added."""
         async with aclosing(service.listen(request)) as events:
             async for event in events:
                 if isinstance(event, Done):
@@ -87,7 +87,8 @@ class Transcript:
             self._segments.append(segment)
         new = self._blanks + delta.text if self.text else delta.text.lstrip()
         added = new.rstrip()
-        self.text, self._blanks = self.text + added, new[len(added) :]
+        self.text = self.text + added
+        self._blanks = new[len(added) :]
         return added
 
 

@@ -9,14 +9,18 @@ from fastapi import Request as HttpRequest
 from starlette.datastructures import UploadFile
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
-from ray_omni.api.loader import Loader, MediaFile
+from ray_omni.api.abilities import check_model, check_route
+from ray_omni.api.loader import Loader
+from ray_omni.api.reply_fields import timings_header
+from ray_omni.api.streaming import Streamed, sse
 from ray_omni.api.transcript import Transcript, TranscriptionHints
-from ray_omni.api.wire import Items, Streamed, check_model, check_route, parse, sse, timings_header
+from ray_omni.common.errors import BadRequest
 from ray_omni.config import Config
+from ray_omni.media.items import Audio
 from ray_omni.pipeline.control.service import Service
-from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.protocol.request import Audio
 from ray_omni.pipeline.protocol.transcription import Transcription
+from ray_omni.schemas.body import Items, parse
+from ray_omni.schemas.messages import MediaFile
 
 _MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 

@@ -8,7 +8,7 @@ import httpx
 
 from ray_omni.cli import bench, chat, plan, serve, status, verify
 from ray_omni.cli.options import CommandError
-from ray_omni.pipeline.errors import ConfigError, OmniError
+from ray_omni.common.errors import ConfigError, OmniError
 
 _COMMANDS = {"serve": serve, "plan": plan, "verify": verify, "chat": chat, "status": status, "bench": bench}
 

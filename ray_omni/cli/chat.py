@@ -27,6 +27,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    if options.out and options.out.suffix.lower() != ".wav":
+        raise CommandError("--out: the speech is written as WAV, so name a .wav file")
+    body = {
+        "messages": [{"role": "user", "content": _parts(options)}],
+        "stream": True,
+        "modalities": ["text"],
+        "max_tokens": options.max_tokens,
+        "seed": options.seed,
+    }
+    if options.out:
+        body |= {"modalities": ["text", "audio"], "audio": {"format": "pcm16", "voice": options.voice or "alloy"}}
+    sound = _print_answer(options.url, body)
+    if options.out:
+        with options.out.open("wb") as file, wave.open(file, "wb") as out:
+            out.setnchannels(1)
+            out.setsampwidth(2)
+            out.setframerate(_PCM_RATE)
+            out.writeframes(sound)
+
+
+def _parts(options: argparse.Namespace) -> list[dict[str, Any]]:
     parts: list[dict[str, Any]] = []
     for kind in ("audio", "image", "video"):
         for path in getattr(options, kind):
@@ -36,27 +57,28 @@ def run(options: argparse.Namespace) -> None:
         parts.append({"type": "text", "text": options.question})
     if not parts:
         raise CommandError("give a question, or a file with --audio, --image or --video")
-    if options.out and options.out.suffix.lower() != ".wav":
-        raise CommandError("--out: the speech is written as WAV, so name a .wav file")
-    body = {"messages": [{"role": "user", "content": parts}], "stream": True, "modalities": ["text"]}
-    body |= {"max_tokens": options.max_tokens, "seed": options.seed}
-    if options.out:
-        body |= {"modalities": ["text", "audio"], "audio": {"format": "pcm16", "voice": options.voice or "alloy"}}
-    sound, finished = bytearray(), False
-    route = f"{options.url}/v1/chat/completions"
-    with httpx.stream("POST", route, json=body, headers=headers(), timeout=httpx.Timeout(None, connect=10)) as response:
+    return parts
+
+
+def _print_answer(url: str, body: dict[str, Any]) -> bytes:
+    """Print the text as it comes, and return the speech as 16-bit PCM."""
+    sound = bytearray()
+    has_finished = False
+    timeout = httpx.Timeout(None, connect=10)
+    with httpx.stream("POST", f"{url}/v1/chat/completions", json=body, headers=headers(), timeout=timeout) as response:
         for line in checked(response).iter_lines():
-            event = json.loads(line[5:]) if line.startswith("data: {") else {}
+            if not line.startswith("data: {"):
+                continue
+            event = json.loads(line.removeprefix("data:"))
             if "error" in event:
                 raise CommandError(event["error"]["message"])
             for choice in event.get("choices", ()):
-                print(choice["delta"].get("content") or "", end="", flush=True)
-                sound += base64.b64decode((choice["delta"].get("audio") or {}).get("data") or "")
-                finished = finished or bool(choice.get("finish_reason"))
+                delta = choice["delta"]
+                print(delta.get("content") or "", end="", flush=True)
+                sound += base64.b64decode((delta.get("audio") or {}).get("data") or "")
+                if choice.get("finish_reason"):
+                    has_finished = True
     print()
-    if not finished:
+    if not has_finished:
         raise CommandError("the connection closed before the answer ended")
-    if options.out:
-        with options.out.open("wb") as file, wave.open(file, "wb") as out:
-            out.setparams((1, 2, _PCM_RATE, 0, "NONE", ""))
-            out.writeframes(sound)
+    return bytes(sound)

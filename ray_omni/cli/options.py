@@ -2,20 +2,26 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from ray_omni.common.errors import ConfigError
 from ray_omni.environment import stay_local
-from ray_omni.pipeline.errors import ConfigError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class CommandError(Exception):
     """Its message is all that the user needs to see."""
+
+
+def say(text: str) -> None:
+    """Tell the user of progress. It goes to stderr, so that stdout holds only results."""
+    print(text, file=sys.stderr, flush=True)
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -34,19 +40,22 @@ def serve_args(words: Sequence[str]) -> dict[str, Any]:
     if len(models) > 1:
         raise ConfigError(f"{models[1]}: expected KEY=VALUE, since the model is {models[0]}")
     model = next(iter(models), "") or DEFAULT_MODEL
-    args: dict[str, Any] = {"model": model}
     try:
-        if model.lower().endswith((".yaml", ".yml")):
-            match yaml.safe_load(Path(model).read_bytes()):
-                case {"applications": [{"args": dict(args)}]}:
-                    pass
-                case _:
-                    raise ConfigError(f"{model}: expected a Serve config file with one application and its args")
-        for key, _, value in (word.partition("=") for word in words if word not in models):
-            args[key] = yaml.safe_load(value)
+        args = _args_in_file(model) if model.lower().endswith((".yaml", ".yml")) else {"model": model}
+        for word in words:
+            if word not in models:
+                key, _, value = word.partition("=")
+                args[key] = yaml.safe_load(value)
     except yaml.YAMLError as error:
         raise ConfigError(f"not valid YAML: {error}") from None
     return args
+
+
+def _args_in_file(path: str) -> dict[str, Any]:
+    match yaml.safe_load(Path(path).read_bytes()):
+        case {"applications": [{"args": dict(args)}]}:
+            return args
+    raise ConfigError(f"{path}: expected a Serve config file with one application and its args")
 
 
 def local_args(options: argparse.Namespace) -> dict[str, Any]:

@@ -20,16 +20,17 @@ def run(options: argparse.Namespace) -> None:
     args = local_args(options)
     from rich.console import Console
 
-    from ray_omni.cluster.plan_table import plan_table
-    from ray_omni.cluster.planner import plan_on_cards, plan_on_cluster
+    from ray_omni.cluster.planner import plan_on_cluster
     from ray_omni.config import parse_config
-    from ray_omni.models import open_family
+    from ray_omni.models.registry import open_family
+    from ray_omni.placement.plan_table import plan_table
+    from ray_omni.placement.planner import plan_on_cards
 
     config = parse_config(args)
     family = open_family(config)
     cards = options.gpu_memory
     plan = plan_on_cards(family, cards) if cards else plan_on_cluster(family, config.ingress)
-    type(family)(config.with_pool_key("gpus", plan.gpus(family))).check()
+    family.with_gpus(plan.gpus(family)).check()
     Console(width=120, markup=False).print(plan_table(plan, list(family.pools)))
     if plan.nodes and not any(node.cards for node in plan.nodes):
         print("No GPU was found, or none is wanted. To plan for some, give their sizes with --gpu-memory.")

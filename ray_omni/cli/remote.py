@@ -1,4 +1,4 @@
-"""For the commands that talk to a running service."""
+"""What is shared by the commands that talk to a running service."""
 
 import argparse
 import os
@@ -7,9 +7,11 @@ import httpx
 
 from ray_omni.cli.options import CommandError
 
+DEFAULT_URL = "http://127.0.0.1:8000"
+
 
 def add_url(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--url", default="http://127.0.0.1:8000", type=_root, help="the service (default: %(default)s)")
+    parser.add_argument("--url", default=DEFAULT_URL, type=_root, help="the service (default: %(default)s)")
 
 
 def headers() -> dict[str, str]:

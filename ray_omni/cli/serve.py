@@ -3,8 +3,10 @@
 import argparse
 import gc
 import os
+import socket
 
-from ray_omni.cli.options import add_model, local_args
+from ray_omni.cli.options import add_model, local_args, say
+from ray_omni.common.errors import ConfigError
 from ray_omni.proxy import PROXY_ENVIRONMENT
 
 #: Defaults for the private cluster.
@@ -41,6 +43,24 @@ def run(options: argparse.Namespace) -> None:
     for name, value in _RAY_VARIABLES.items():
         os.environ.setdefault(name, value)
     gc.set_threshold(100_000)  # This process does little but import, which makes many objects and no garbage.
-    from ray_omni.launcher import serve_until_stopped  # Ray reads the environment as it is imported.
+    _check_port(options.host, options.port)
 
-    serve_until_stopped(args, options.host, options.port, options.metrics_port)
+    # The imports are late because they take seconds, and Ray reads the environment as it is imported.
+    # A model that is not served is refused first, so that the user need not wait for Ray's.
+    from ray_omni.config import parse_config
+    from ray_omni.models.registry import open_family
+
+    config = parse_config(args)
+    say(f"Reading {config.model}...")
+    open_family(config)
+    from ray_omni.cli.launch import serve_until_stopped
+
+    serve_until_stopped(args, config, options.host, options.port, options.metrics_port)
+
+
+def _check_port(host: str, port: int) -> None:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        raise ConfigError(f"--port: cannot listen on {host}:{port} ({error.strerror})") from None

@@ -1,10 +1,13 @@
 """Show each stage's replicas."""
 
 import argparse
+from typing import Any
 
 import httpx
 
 from ray_omni.cli.remote import add_url, checked, headers
+
+_HEADINGS = ["STAGE", "PID", "NODE", "DEVICE", "IN FLIGHT", "RUNNABLE", "KV BLOCKS"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,20 +16,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     status = checked(httpx.get(f"{options.url}/v1/status", headers=headers(), timeout=30)).json()
-    rows = [["STAGE", "PID", "NODE", "DEVICE", "IN FLIGHT", "RUNNABLE", "KV BLOCKS"]]
+    rows = [_HEADINGS]
+    notes = []
     for name, stage in status["stages"].items():
-        for r in stage["replicas"]:
-            blocks = f"{r['kv_blocks_used']}/{r['kv_blocks_total']}" if "kv_blocks_total" in r else "-"
-            rows.append(
-                [name, *map(str, (r["pid"], r["node"][:8], r["device"], r["in_flight"], r["runnable"])), blocks]
-            )
         if not stage["replicas"]:
-            rows.append([name, "down", *"-----"])
+            rows.append([name, "down", "-", "-", "-", "-", "-"])
+        for replica in stage["replicas"]:
+            rows.append([name, *_cells(replica)])
+            for what, why in replica.get("fallbacks", {}).items():
+                notes.append(f"{name} {replica['pid']} runs without the {what}: {why!r}")
+
     print(status["model"])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
-    for name, stage in status["stages"].items():
-        for r in stage["replicas"]:
-            for what, why in r.get("fallbacks", {}).items():
-                print(f"{name} {r['pid']} runs without the {what}: {why!r}")
+    for note in notes:
+        print(note)
+
+
+def _cells(replica: dict[str, Any]) -> list[str]:
+    blocks = f"{replica['kv_blocks_used']}/{replica['kv_blocks_total']}" if "kv_blocks_total" in replica else "-"
+    values = [replica["pid"], replica["node"][:8], replica["device"], replica["in_flight"], replica["runnable"], blocks]
+    return [str(value) for value in values]

@@ -4,10 +4,11 @@ from typing import Any
 
 from ray import serve
 
+from ray_omni.cluster.ray_internals import with_version
 from ray_omni.cluster.rollout import rolls
 from ray_omni.cluster.stage_replica import StageReplica
-from ray_omni.cluster.versions import version_of, with_version
-from ray_omni.models.family import Family
+from ray_omni.cluster.versions import version_of
+from ray_omni.parts.family import Family
 from ray_omni.pipeline.settings import Flow, Placement, Pool
 
 
@@ -37,7 +38,7 @@ def deployment_options(placement: Placement, flow: Flow, policy: str | None = No
     if replicas.min == replicas.max:
         return options | {"num_replicas": replicas.min}
     period = min(max(replicas.upscale_delay_s / 4, 0.25), 10)
-    scaling = {
+    scaling: dict[str, Any] = {
         "min_replicas": replicas.min,
         "max_replicas": replicas.max,
         "target_ongoing_requests": replicas.target,
@@ -47,7 +48,9 @@ def deployment_options(placement: Placement, flow: Flow, policy: str | None = No
         "metrics_interval_s": period,
         "look_back_period_s": 4 * period,
     }
-    return options | {"autoscaling_config": scaling | ({"policy": {"policy_function": policy}} if policy else {})}
+    if policy:
+        scaling["policy"] = {"policy_function": policy}
+    return options | {"autoscaling_config": scaling}
 
 
 def bind_pool(family: Family, pool: str, pinning: dict[str, Any]) -> serve.Application:
@@ -58,14 +61,14 @@ def bind_pool(family: Family, pool: str, pinning: dict[str, Any]) -> serve.Appli
         options["request_router_config"] = {"request_router_class": "ray_omni.cluster.router:LeaseRouter"}
     version = version_of(family, family.pools[pool].stage.name)
     replicas = deployment(StageReplica, pool, own, version, own.max_requests, options)
-    return replicas.bind(type(family), family.settings, pool)
+    return replicas.bind(family.recipe(), family.settings, pool)
 
 
 def deployment(
     kind: type, name: str, placement: Placement, version: str, calls: int, options: dict[str, Any]
 ) -> serve.Deployment:
     """`calls` is the most that one replica takes at once."""
-    # Serve rounds it up to a whole replica.
+    # Serve rounds a surge of 1% up to a whole replica.
     surge = int(rolls(placement, options["ray_actor_options"]))
     declare: Any = serve.deployment(name=name, max_ongoing_requests=calls, max_surge_percent=surge, **options)
     return with_version(declare(kind), version)

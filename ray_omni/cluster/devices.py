@@ -1,37 +1,32 @@
-"""This machine's GPUs: how large they are, and the one that a replica is to use."""
+"""This machine's GPUs: how large they are, and the one that a replica is to use.
 
-from __future__ import annotations
+torch is imported late, so that a node whose GPUs exist in name only can say what it has at once.
+"""
 
 import json
 import os
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from filelock import FileLock, Timeout
 
+from ray_omni.common.errors import ConfigError
 from ray_omni.engines.footprint import GIB
-from ray_omni.pipeline.errors import ConfigError
-
-# Each use of torch imports it, so that a node with pretended GPUs answers at once.
-if TYPE_CHECKING:
-    import torch
-
-    from ray_omni.pipeline.settings import Pool
+from ray_omni.pipeline.settings import Pool
 
 #: The GiB of each card of a node whose GPUs exist in name only, with commas between. Its stages run on the CPU.
 PRETEND_VARIABLE = "RAY_OMNI_PRETEND_GPUS"
 #: The cards that each replica of a pool is to take, by node, where a node's cards differ. Ray cannot tell them apart.
 CARDS_VARIABLE = "RAY_OMNI_CARDS"
 _GKE_LIBRARIES = "/usr/local/nvidia/lib64"
-#: Held for as long as the process lives.
+#: These locks are held for as long as the process lives.
 _claims: list[FileLock] = []
 
 
 def local_cards() -> dict[str, int]:
-    """Bytes, by id in CUDA_VISIBLE_DEVICES."""
+    """Each card's memory in bytes, by its id in CUDA_VISIBLE_DEVICES."""
     if pretended := os.environ.get(PRETEND_VARIABLE):
         return {str(n): int(float(size) * GIB) for n, size in enumerate(pretended.split(","))}
     import torch
@@ -46,19 +41,21 @@ def local_cards() -> dict[str, int]:
 
 
 def cards_and_fault() -> tuple[dict[str, int], str | None]:
-    return (cards := local_cards()), None if cards else gpu_fault()
+    """This machine's cards, and if it has none that torch can use, the likely reason."""
+    cards = local_cards()
+    return cards, None if cards else gpu_fault()
 
 
 def claim_cards(node: str, deployment: str) -> None:
     """Swap the cards that Ray gave this replica for those of the plan. Call it before anything uses CUDA."""
-    if not (choices := json.loads(os.environ.get(CARDS_VARIABLE, "{}")).get(node)):
+    choices = json.loads(os.environ.get(CARDS_VARIABLE, "{}")).get(node)
+    if not choices:
         return
+    # Each choice has a lock file, so that two replicas on this node do not take the same cards.
     for number, cards in enumerate(choices):
         with suppress(Timeout):
-            lock = FileLock(
-                Path(tempfile.gettempdir(), f"ray-omni-{node[:16]}-{quote(deployment, safe='')}-{number}"),
-                blocking=False,
-            )
+            name = f"ray-omni-{node[:16]}-{quote(deployment, safe='')}-{number}"
+            lock = FileLock(Path(tempfile.gettempdir(), name), blocking=False)
             lock.acquire()
             _claims.append(lock)
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(cards)
@@ -66,16 +63,16 @@ def claim_cards(node: str, deployment: str) -> None:
     raise ConfigError("replicas: a node whose GPUs differ takes only the replicas that were planned at the start")
 
 
-def choose_device(pool: Pool, key: str) -> torch.device:
-    """Ray shows a replica only its own devices."""
+def choose_device(pool: Pool, key: str) -> str:
+    """The type of device that a replica is to use. Ray shows a replica only its own, so it needs no index."""
     import torch
 
     if os.environ.get(PRETEND_VARIABLE) or not (pool.gpus or pool.resources):
-        return torch.device("cpu")
+        return "cpu"
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if pool.gpus and (fault := gpu_fault()):
         raise ConfigError(f"{key}.gpus: it was given a GPU and cannot use it. {fault}")
-    return accelerator or torch.device("cpu")
+    return accelerator.type if accelerator else "cpu"
 
 
 def gpu_fault() -> str | None:

@@ -7,7 +7,7 @@ _THRESHOLD = 700
 
 
 class Sweeper:
-    """Make one once the model is loaded."""
+    """Collects garbage only when no stream would notice. Make one once the model is loaded."""
 
     def __init__(self) -> None:
         # Objects from start-up never become garbage, and scanning them would pause every stream.

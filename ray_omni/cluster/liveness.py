@@ -17,12 +17,16 @@ class Liveness:
     """Pings the replicas of one pool. A ping is answered beside the stage's step, however long that is."""
 
     def __init__(self, app: str, pool: str) -> None:
-        #: Those that have long not answered, while another does.
+        #: The replicas that have long not answered, while another does.
         self.silent: set[str] = set()
-        self._app, self._pool = app, pool
+        self._app = app
+        self._pool = pool
         self._known: set[str] = set()
+        #: The unanswered ping to each replica.
         self._pings: dict[str, asyncio.Task[Any]] = {}
+        #: For how many checks each of those has been unanswered.
         self._missed: Counter[str] = Counter()
+        #: The calls that are being watched, each with its replica's address if that is known.
         self._waits: dict[asyncio.Timeout, str | None] = {}
 
     @property
@@ -32,7 +36,8 @@ class Liveness:
     async def check(self) -> None:
         has_spare = False
         for address in [address for address, ping in self._pings.items() if ping.done()]:
-            has_spare |= bool(self._pings.pop(address).result())
+            if self._pings.pop(address).result():
+                has_spare = True
             del self._missed[address]
         # With nowhere to go a request is better off waiting, and a stall of all replicas is no fault of one.
         if has_spare:

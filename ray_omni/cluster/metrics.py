@@ -1,17 +1,18 @@
 """Every metric, named once. Ray exports each with the prefix `ray_omni_`, and adds `_total` to counters."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ray.util import metrics
 
-from ray_omni.pipeline.errors import OmniError
+from ray_omni.common.errors import OmniError, error_kinds
 
 _SECONDS = [0.01, 0.025, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2.5, 5, 10, 20, 30, 60, 120, 300]
 _RATIOS = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 5]
 
-# Each maps a key of a report, or of a request's timings, to a name and a description.
+# Each table maps a key of a report, or of a request's timings, to a metric's name and description.
+# A histogram also has the boundaries of its buckets.
 _CHANNEL_COUNTERS = {
     "messages": ("connector_messages", "Messages sent."),
     "inline_bytes": ("connector_inline_bytes", "Bytes sent as msgpack."),
@@ -62,9 +63,10 @@ class _Counter:
         self._counter.inc(sys.float_info.min)
 
     def add(self, amount: float) -> None:
-        self.follow(self._total + amount)
+        self.raise_to(self._total + amount)
 
-    def follow(self, total: float) -> None:
+    def raise_to(self, total: float) -> None:
+        """Match a total that is counted elsewhere."""
         if total > self._total:
             self._counter.inc(total - self._total)
             self._total = total
@@ -74,25 +76,20 @@ def _counters(table: Mapping[str, tuple[str, str]], stage: str) -> dict[str, _Co
     return {key: _Counter(*entry, stage=stage) for key, entry in table.items()}
 
 
-def _make(kind: Any, stage: str, name: str, description: str, *boundaries: list[float]) -> Any:
+def _labelled(kind: Any, stage: str, name: str, description: str, *boundaries: list[float]) -> Any:
+    """A gauge or a histogram that is labelled with its stage."""
     return kind(f"omni_{name}", description, *boundaries, tag_keys=("stage",)).set_default_tags({"stage": stage})
-
-
-def _codes(kind: type[OmniError]) -> Iterator[str]:
-    yield kind.code
-    for child in kind.__subclasses__():
-        yield from _codes(child)
 
 
 class StageMetrics:
     def __init__(self, pool: str) -> None:
         self._counters = _counters(_STAGE_COUNTERS | _CHANNEL_COUNTERS, pool)
-        self._gauges = {key: _make(metrics.Gauge, pool, *entry) for key, entry in _STAGE_GAUGES.items()}
+        self._gauges = {key: _labelled(metrics.Gauge, pool, *entry) for key, entry in _STAGE_GAUGES.items()}
 
     def update(self, report: Mapping[str, Any]) -> None:
         values = {**report, **report["link"]}
         for key, counter in self._counters.items():
-            counter.follow(values.get(key, 0))
+            counter.raise_to(values.get(key, 0))
         for key, gauge in self._gauges.items():
             gauge.set(values.get(key, 0))
 
@@ -102,20 +99,25 @@ class IngressMetrics:
         self._channel = _counters(_CHANNEL_COUNTERS, "ingress")
         self._sums = _counters(_REQUEST_COUNTERS, "ingress")
         self._failovers = {pool: _Counter(*_FAILOVERS, stage=pool) for pool in pools}
-        outcomes = {*_FINISHES, "cancelled", *_codes(OmniError)}
+        outcomes = {*_FINISHES, "cancelled", *(kind.code for kind in error_kinds())}
         self._outcomes = {name: _Counter(*_REQUESTS, stage="ingress", outcome=name) for name in outcomes}
-        self._in_flight = _make(metrics.Gauge, "ingress", *_IN_FLIGHT)
-        self._histograms = {key: _make(metrics.Histogram, "ingress", *row) for key, row in _REQUEST_HISTOGRAMS.items()}
+        self._in_flight = _labelled(metrics.Gauge, "ingress", *_IN_FLIGHT)
+        self._histograms = {
+            key: _labelled(metrics.Histogram, "ingress", *row) for key, row in _REQUEST_HISTOGRAMS.items()
+        }
 
     def update(self, in_flight: int, channel: Mapping[str, float], failovers: Mapping[str, int]) -> None:
         self._in_flight.set(in_flight)
         for key, counter in self._channel.items():
-            counter.follow(channel.get(key, 0))
+            counter.raise_to(channel.get(key, 0))
         for pool, count in failovers.items():
-            self._failovers[pool].follow(count)
+            self._failovers[pool].raise_to(count)
 
     def observe(self, outcome: str, timings: Mapping[str, Any]) -> None:
-        """First text and first audio count whatever the outcome, or callers who gave up would flatter them."""
+        """Record a request that has ended.
+
+        Its first text and first audio count whatever the outcome. Otherwise callers who gave up would flatter them.
+        """
         self._outcomes.get(outcome, self._outcomes[OmniError.code]).add(1)
         for key, counter in self._sums.items():
             counter.add(timings.get(key, 0))

@@ -10,7 +10,8 @@ from ray_omni.cluster import transport
 
 #: While this many pieces are unread, the caller waits.
 _MOST_UNREAD = 64
-_RETRY_S, _SEND_TIMEOUT_S = 0.05, 60
+_RETRY_S = 0.05
+_SEND_TIMEOUT_S = 60
 
 
 class InboxAddress(NamedTuple):
@@ -22,11 +23,15 @@ class PieceInbox:
     """An async iterable of what one caller sends."""
 
     def __init__(self) -> None:
-        self._loop, self._received = asyncio.get_running_loop(), 0
+        self._loop = asyncio.get_running_loop()
+        self._received = 0
         self._pieces: asyncio.Queue[list[Any]] = asyncio.Queue()
 
     def offer(self, number: int, piece: list[Any]) -> bool:
-        """From any thread. `piece` is empty at the end. Ray may deliver a call twice, so each has its number."""
+        """Take the next piece if there is room, from any thread, and say whether that piece has been taken.
+
+        `piece` holds one text, or none at the end. Ray may deliver a call twice, so each piece has its number.
+        """
         if number == self._received and self._pieces.qsize() < _MOST_UNREAD:
             self._received += 1
             self._loop.call_soon_threadsafe(self._pieces.put_nowait, piece)
@@ -52,7 +57,7 @@ def open_inbox(replica: str) -> Iterator[tuple[InboxAddress, PieceInbox]]:
 
 
 async def send_pieces(address: InboxAddress, pieces: AsyncIterable[str]) -> None:
-    """It stops early if the request is over."""
+    """Send each piece and then the end. It stops early if the request is over."""
     number = 0
 
     async def send(*piece: str) -> bool:
@@ -69,4 +74,5 @@ async def send_pieces(address: InboxAddress, pieces: AsyncIterable[str]) -> None
 
 
 def _offer(name: str, number: int, piece: list[Any]) -> bool | None:
-    return inbox.offer(number, piece) if (inbox := _inboxes.get(name)) else None
+    inbox = _inboxes.get(name)
+    return inbox.offer(number, piece) if inbox else None

@@ -12,8 +12,8 @@ from ray.serve.handle import DeploymentHandle
 from ray_omni.cluster import transport
 from ray_omni.cluster.liveness import CHECK_PERIOD_S, Liveness
 from ray_omni.cluster.periodic import repeat
-from ray_omni.models.family import PoolSpec
-from ray_omni.pipeline.errors import StageLost
+from ray_omni.common.errors import StageLost
+from ray_omni.parts.stage_spec import PoolSpec
 from ray_omni.pipeline.protocol.graph import Affinity
 from ray_omni.pipeline.protocol.messages import Lease
 
@@ -34,7 +34,8 @@ class ServeReplicas:
     async def lease(
         self, pool: str, key: str, ingress: str, alone: bool, affinity: Affinity
     ) -> AsyncGenerator[Lease, None]:
-        liveness, address = self._liveness[pool], None
+        liveness = self._liveness[pool]
+        address = None
         affinity = affinity if pool in self._sticky else Affinity()
         # A first turn has no prefix anywhere, and goes where there is least load.
         homes = await self._find(liveness, affinity.previous_turn) if affinity.previous_turn else []

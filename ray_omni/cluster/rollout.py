@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import ray
-from ray.exceptions import RaySystemError
 
+from ray_omni.cluster import ray_internals
 from ray_omni.pipeline.settings import Placement
 
 _PLAIN_OPTIONS = {"num_cpus", "num_gpus", "resources", "accelerator_type"}
@@ -32,7 +32,5 @@ def has_room(options: Mapping[str, Any], nodes: Iterable[Mapping[str, float]]) -
 
 def _free_resources() -> list[Mapping[str, float]]:
     """With no cluster to ask, there is room only for a replica that reserves nothing."""
-    try:
-        return list(ray._private.state.available_resources_per_node().values()) if ray.is_initialized() else [{}]
-    except RaySystemError:  # Through Ray Client.
-        return [{}]
+    free = ray_internals.free_resources() if ray.is_initialized() else None
+    return [{}] if free is None else list(free.values())

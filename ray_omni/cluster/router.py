@@ -13,7 +13,9 @@ class LeaseRouter(RequestRouter):
     ) -> list[list[RunningReplica]]:
         wishes = {}
         if pending_request:
-            wishes, pending_request.routing_context.should_backoff = pending_request.kwargs, True
+            wishes = pending_request.kwargs
+            # Without this, Serve would try again at once when every replica is full.
+            pending_request.routing_context.should_backoff = True
         by_address = {replica.replica_id.to_full_id_str(): replica for replica in candidate_replicas}
         usable = [replica for address, replica in by_address.items() if address not in wishes.get("avoid", ())]
         preferred = [replica for address, replica in by_address.items() if address in wishes.get("prefer", ())]

@@ -44,11 +44,13 @@ class _Spans(RequestTrace):
     def __init__(self, tracer: Tracer, model: str, request_id: str) -> None:
         caller = TraceContextTextMapPropagator().extract(trace_headers.get() or {}, Context())
         attributes = {"gen_ai.request.model": model, "ray_omni.request_id": request_id}
-        self._tracer, self._whole = tracer, tracer.start_span("request", caller, SpanKind.SERVER, attributes)
+        self._tracer = tracer
+        self._whole = tracer.start_span("request", caller, SpanKind.SERVER, attributes)
 
     def visited(self, visit: Visit) -> None:
         values = {"replica": visit.replica, "attempt": visit.attempt, "outcome": visit.outcome, **visit.totals}
-        parent, start = set_span_in_context(self._whole), _nanoseconds(visit.start)
+        parent = set_span_in_context(self._whole)
+        start = _nanoseconds(visit.start)
         span = self._tracer.start_span(visit.pool, parent, attributes=_attributes(values), start_time=start)
         if visit.first_output:
             span.add_event("first_output", timestamp=_nanoseconds(visit.first_output))

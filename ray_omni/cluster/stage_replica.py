@@ -15,10 +15,12 @@ from ray import serve
 
 from ray_omni.cluster import devices, transport
 from ray_omni.cluster.garbage import Sweeper
+from ray_omni.cluster.logs import configure_logging
 from ray_omni.cluster.metrics import StageMetrics
 from ray_omni.cluster.periodic import repeat
+from ray_omni.cluster.replica_channel import open_channel
 from ray_omni.engines.torch import heap
-from ray_omni.models.family import Family
+from ray_omni.parts.family import Recipe
 from ray_omni.pipeline.protocol.messages import Lease
 from ray_omni.pipeline.settings import Settings
 from ray_omni.pipeline.worker.loop import Worker
@@ -36,15 +38,16 @@ def default_threads(core_share: float) -> int:
 
 
 class StageReplica:
-    async def __init__(self, family_class: type[Family], settings: Settings, pool: str) -> None:  # type: ignore[misc]
+    async def __init__(self, recipe: Recipe, settings: Settings, pool: str) -> None:  # type: ignore[misc]
         started = time.monotonic()
         devices.claim_cards(ray.get_runtime_context().get_node_id(), f"{serve.get_replica_context().app_name}-{pool}")
-        channel = transport.open_channel(settings.connector)
-        family = family_class(settings)
+        configure_logging()
+        channel = open_channel(settings.connector)
+        family = recipe(settings)
         pool_id, stage, own = family.pools[pool]
         threads = own.threads or default_threads(stage.core_share)
         torch.set_num_threads(threads)
-        device = devices.choose_device(own, pool_id.config_key)
+        device = torch.device(devices.choose_device(own, pool_id.config_key))
         logger.debug("Loading the %s on %s...", pool, device)
         self._worker = Worker(family.build_stage(pool, device, threads), channel)
         heap.after_loading()

@@ -8,63 +8,87 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ray.serve import Deployment
-from ray.serve._private.config import DeploymentConfig
-
-from ray_omni.models.family import Family
-from ray_omni.models.readers import keys_read_by
+from ray_omni.engines.settings import UNSHARED_KEYS
+from ray_omni.parts.family import Family
+from ray_omni.parts.stage_spec import StageSpec
 from ray_omni.pipeline.protocol.graph import INGRESS
-from ray_omni.pipeline.settings import Settings
+from ray_omni.pipeline.settings import ReadBy, Settings
 
-#: Serve applies these to a running deployment.
+#: Serve applies these keys to a running deployment, so they are no part of its version.
 _LIVE_KEYS = {"replicas": True, "rolling": True}
 _PACKAGE = Path(__file__).parents[1]
 
 
 def version_of(family: Family, reader: str) -> str:
-    """A digest of the settings, the files and the code that a stage's replicas, or the ingress's, start from."""
-    settings, stages = family.settings, {pool.stage.name: pool.stage.settings for pool in family.pools.values()}
-    blocks = {name: own.model_dump(exclude=_LIVE_KEYS | {"prefill": _LIVE_KEYS}) for name, own in stages.items()}
-    read = {name: keys for name, block in blocks.items() if (keys := keys_read_by(reader, name, block))}
-    if reader == INGRESS:
-        inputs = settings.model_dump(exclude={INGRESS: _LIVE_KEYS})
-        inputs["has_several"] = {name: pool.settings.replicas.max > 1 for name, pool in family.pools.items()}
-    else:
-        inputs = settings.model_dump(include=set(Settings.model_fields))
-    of_others = set(_strings(blocks)) - {settings.model, *_strings(read)}
-    inputs |= {"stages": read, "revisions": {k: v for k, v in settings.revisions.items() if k not in of_others}}
-    files = [_stamps(name) for name in sorted({settings.model, *_strings(read), inputs.get("turn_model") or ""})]
+    """A digest of the settings, the files and the code that `reader` starts from. It is a stage, or the ingress."""
+    inputs = _inputs_of(family, reader)
+    files = [_file_stamps(name) for name in sorted(set(_strings(inputs)))]
     digest = hashlib.sha256(json.dumps([inputs, files], sort_keys=True, default=str).encode())
-    modules = [sys.modules.get(name) for name in (type(family).__module__, settings.connector.partition(":")[0])]
-    sources = {*_PACKAGE.rglob("*.py"), *(Path(module.__file__) for module in modules if module and module.__file__)}
-    for source in sorted(sources):
+    for source in sorted(_source_files(family)):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 
 
-def with_version(deployment: Deployment, version: str) -> Deployment:
-    """Serve has no public way to set it. Its own is random, or a digest of all of the application's `args`."""
-    config = deployment._deployment_config
-    fixed = _FixedVersion.model_construct(config.model_fields_set, **dict(config) | {"version": version})
-    return Deployment(deployment.name, fixed, deployment._replica_config, _internal=True)
+def _inputs_of(family: Family, reader: str) -> dict[str, Any]:
+    """The part of the config that `reader` depends on."""
+    settings = family.settings
+    if reader == INGRESS:
+        inputs = settings.model_dump(exclude={INGRESS: _LIVE_KEYS})
+        # The ingress watches a pool only if it may have several replicas.
+        inputs["has_several"] = {name: pool.settings.replicas.max > 1 for name, pool in family.pools.items()}
+    else:
+        inputs = settings.model_dump(include=set(Settings.model_fields))
+
+    inputs["stages"] = {}
+    for pool in family.pools.values():
+        if keys := _keys_read_by(reader, pool.stage):
+            inputs["stages"][pool.stage.name] = keys
+
+    # The ingress reads every part's model, and a stage reads that of its own part.
+    inputs["models"] = []
+    for part in family.parts:
+        stage_names = [stage.name for stage in part.stages()]
+        if reader in (INGRESS, *stage_names) or part.config.model == settings.model:
+            inputs["models"].append(part.config.model)
+        else:
+            inputs["revisions"].pop(part.config.model, None)
+    return inputs
 
 
-class _FixedVersion(DeploymentConfig):
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "version":
-            super().__setattr__(name, value)
+def _keys_read_by(reader: str, stage: StageSpec) -> dict[str, Any]:
+    block = stage.settings.model_dump(exclude=_LIVE_KEYS | {"prefill": _LIVE_KEYS})
+    if reader == stage.name:
+        return block
+    fields = type(stage.settings).model_fields
+    read = {}
+    for key, value in block.items():
+        mark = next((item for item in fields[key].metadata if isinstance(item, ReadBy)), None)
+        is_read = reader in mark.readers if mark else key not in UNSHARED_KEYS
+        if is_read:
+            read[key] = value
+    return read
+
+
+def _source_files(family: Family) -> set[Path]:
+    """This package's files, and those of any family, part or connector from outside it."""
+    names = [type(owner).__module__ for owner in (family, *family.parts)]
+    names.append(family.settings.connector.partition(":")[0])
+    modules = [sys.modules.get(name) for name in names]
+    return {*_PACKAGE.rglob("*.py"), *(Path(module.__file__) for module in modules if module and module.__file__)}
 
 
 def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    elif isinstance(value, Mapping):
+        yield from _strings(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
             yield from _strings(item)
 
 
-def _stamps(name: str) -> list[tuple[str, int, int]]:
-    """If this names a file or a folder: what shows that it has been written again."""
+def _file_stamps(name: str) -> list[tuple[str, int, int]]:
+    """If `name` is a file or a folder, the sizes and times that show whether it has been written again."""
     path = os.path.expanduser(name)
     files = sorted(Path(path).iterdir()) if os.path.isdir(path) else [Path(path)]
     return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if os.path.isfile(file)]

@@ -4,20 +4,16 @@ An engine knows nothing of stop tokens or text. It samples until the stage remov
 does between two steps. An engine that has launched a step ahead may still give one output for a stalled request.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import torch
 
 from ray_omni.engines.footprint import Footprint
 from ray_omni.engines.prompt import Prompt
+from ray_omni.engines.settings import EngineSettings, ThinkerSettings
 from ray_omni.pipeline.protocol.request import Sampling
-
-if TYPE_CHECKING:
-    from ray_omni.engines.settings import EngineSettings, ThinkerSettings
 
 #: The KV cache and hidden states of every prompt position but the last, on the host, in the engine's own layout.
 Prefilled = dict[str, torch.Tensor]
@@ -36,7 +32,7 @@ class EngineSpec:
     #: normed one, and n is the input of layer n. None if the talker reads none.
     capture_layer: int | None
     revision: str | None = None
-    #: For vLLM on a GPU.
+    #: The memory that was planned for a replica on a GPU. vLLM is sized by it.
     footprint: Footprint | None = None
 
 
@@ -44,7 +40,7 @@ class EngineSpec:
 class Generation:
     key: str
     prompt: Prompt
-    #: With no None left but `max_tokens`. Only the temperature, top-k, top-p, penalties and seed matter here.
+    #: No field is None but `max_tokens`. Only the temperature, top-k, top-p, penalties and seed matter here.
     sampling: Sampling
     #: The answer's first tokens. They count as output, both for penalties and for the position of each draw.
     forced: list[int] = field(default_factory=list)
@@ -52,7 +48,7 @@ class Generation:
     prefill_only: bool = False
     #: What a prefill pool computed. It may be read-only. An engine lets go of it once it is loaded.
     prefilled: Prefilled | None = None
-    #: Each of its steps comes with a mask, which depends on the token before.
+    #: Whether each of its steps comes with a mask, which depends on the token before.
     is_masked: bool = False
     #: How many of the likeliest tokens to report beside each one that is drawn. None reports nothing.
     logprobs: int | None = None
@@ -70,9 +66,9 @@ class Output:
     #: captured too. By the time a token comes, so have the hidden states of all positions before it.
     hidden_states: torch.Tensor | None = None
     prefilled: Prefilled | None = None
-    #: The request failed, by itself.
+    #: Why the request failed, if it did. The others in its batch go on.
     error: Exception | None = None
-    #: (token, log-probability) for `token`, then for the likeliest in order. Taken after the mask, and before the rest.
+    #: (token, log-probability) for `token`, then for the likeliest in order. The mask is applied, but no penalty.
     logprobs: list[tuple[int, float]] | None = None
     #: How many of the request's first positions this engine has always found in its prefix cache, and never computed.
     cached_tokens: int = 0

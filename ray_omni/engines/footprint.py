@@ -11,29 +11,32 @@ _CACHE_FILL = 0.85
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes."""
+    """Every size is in bytes."""
 
     weights: int
     #: A bound on a step's activations and graphs.
     stepping: int
-    #: The same for encoding media, which vLLM's own measurement leaves out.
+    #: A bound on the memory for encoding media, which vLLM's own measurement leaves out.
     encoding: int = 0
-    #: Of the KV cache, for each position.
+    #: What each position takes of the KV cache.
     token_bytes: int = 0
+    #: The smallest KV cache that holds the largest request.
     least_tokens: int = 0
+    #: The largest KV cache that could be of any use.
     most_tokens: int = 0
-    #: The config's share for the weights and the cache. What it leaves stands in for the bounds above.
+    #: If the config sets it, the weights and the cache get this part of the share. The rest replaces the bounds above.
     memory_fraction: float | None = None
     #: Whether it may go to a CPU when the GPUs have no room.
     suits_cpu: bool = False
 
     @property
     def working(self) -> int:
+        """The memory that is neither weights nor KV cache."""
         return PROCESS_BYTES + self.stepping + self.encoding
 
     @property
     def need(self) -> float:
-        """The least with which it can start, and serve its largest request."""
+        """The least memory in which a replica can start, and serve its largest request."""
         held = self.weights + self.least_tokens * self.token_bytes
         return held / self.memory_fraction if self.memory_fraction else held + self.working
 

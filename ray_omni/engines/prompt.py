@@ -26,7 +26,8 @@ class MediaItem:
     indices: list[int]
     #: Differs whenever the embeddings would.
     digest: bytes
-    #: For each colour, if `values` are the pixels' own bytes. So they take a quarter of the room until they are used.
+    #: A picture's `values` are its pixels' own bytes, which take a quarter of the room of floats. These two have a
+    #: number for each colour, by which `features` normalises them.
     mean: list[float] = field(default_factory=list)
     deviation: list[float] = field(default_factory=list)
 
@@ -39,7 +40,7 @@ class MediaItem:
         return values
 
     def slices(self) -> Iterator["MediaItem"]:
-        """Stretches of time between which no encoder attends. One at a time, they take bounded memory."""
+        """Cut the item where no encoder attends across. Encoded one at a time, the slices take bounded memory."""
         if self.kind == "audio":
             frames = self.values.shape[1]
             edges = [0, *range(SLICE_FRAMES, frames - SLICE_FRAMES + 1, SLICE_FRAMES), frames]

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
-from ray_omni.pipeline.settings import Pool, Splittable
+from ray_omni.pipeline.protocol.graph import INGRESS
+from ray_omni.pipeline.settings import Pool, ReadBy, Splittable
 
 
 class GraphSettings(Pool):
@@ -31,6 +32,10 @@ class ThinkerSettings(SplitEngineSettings):
     engine: Literal["torch", "vllm"] | None = None
     quantization: Literal["int8"] | None = None
     #: Replaces keys of the checkpoint's generation_config.json.
-    generation_config: dict[str, Any] = Field(default_factory=dict)
+    generation_config: Annotated[dict[str, Any], ReadBy(INGRESS)] = Field(default_factory=dict)
     #: Passed on to vLLM's EngineArgs.
     vllm_args: dict[str, Any] = Field(default_factory=dict)
+
+
+#: The keys of placement and of the engines. Only their own stage reads them, unless they are marked with `ReadBy`.
+UNSHARED_KEYS = frozenset(ThinkerSettings.model_fields)

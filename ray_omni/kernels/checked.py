@@ -13,7 +13,7 @@ from ray_omni.kernels.reference import Kernels
 
 #: The arguments that an operation changes, by name.
 _WRITTEN = {"rotate_and_store": ("cache",), "gated_mlp": ("x",), "experts": ("add_to",), "sample": ("history", "out")}
-#: Of the largest error, relative to the largest value. Rounding gives less, and one wrong term far more.
+#: The largest error that is allowed, relative to the largest value. Rounding gives less, and one wrong term far more.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
@@ -28,7 +28,8 @@ class CheckedKernels(Kernels):
         self._passed: set[Any] = set()
 
     def warm_up(self, work: Callable[[], object]) -> None:
-        """Meanwhile each call with new shapes runs both versions."""
+        """While `work` runs, each call with new shapes runs both versions. A kernel that differs is replaced."""
+        # An attribute of the instance hides the class's method of that name.
         vars(self).update({name: partial(self._compare, name) for name in self.operations})
         try:
             work()
@@ -39,11 +40,13 @@ class CheckedKernels(Kernels):
                     vars(self)[name] = getattr(self._reference, name)
 
     def _compare(self, name: str, *args: Any, **kwargs: Any) -> torch.Tensor:
-        tuned, plain = getattr(type(self), name), getattr(self._reference, name)
+        tuned = getattr(type(self), name)
+        plain = getattr(self._reference, name)
         given = inspect.signature(plain).bind(*args, **kwargs).arguments
         if f"{name} kernel" in self.fallbacks:
             return plain(**given)
-        if (shapes := (name, _shapes(tuple(given.values())))) in self._passed:
+        shapes = (name, _shapes(tuple(given.values())))
+        if shapes in self._passed:
             return tuned(self, **given)
         if name == "rotate_and_store":  # There is no room for a copy of a whole cache.
             given["cache"] = given["cache"][: int(given["slot_mapping"].max()) // BLOCK_SIZE + 1]

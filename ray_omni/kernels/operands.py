@@ -30,6 +30,7 @@ class Convolution:
 
     @property
     def reach(self) -> int:
+        """How much shorter the output is than the input."""
         return (self.taps - 1) * self.dilation
 
 
@@ -73,13 +74,13 @@ class Snake:
 class Batch(NamedTuple):
     """Where a step's tokens are. They come sequence after sequence, and are the last of each. Tensors are int32."""
 
-    #: (sequences, blocks)
+    #: (sequences, blocks): each sequence's blocks of the KV cache, in order.
     block_table: torch.Tensor
-    #: (sequences,), this step's tokens included.
+    #: (sequences,): each sequence's length, this step's tokens included.
     seq_lens: torch.Tensor
     #: (sequences + 1,): each sequence's first token in the step.
     query_start: torch.Tensor
-    #: (tokens,): block * BLOCK_SIZE + offset.
+    #: (tokens,): each token's slot in the cache, which is block * BLOCK_SIZE + offset.
     slot_mapping: torch.Tensor
     max_query_len: int
 
@@ -93,8 +94,15 @@ class Draws(NamedTuple):
     integers: torch.Tensor
 
 
+#: The columns of `Draws.reals`, and how many there are.
+TEMPERATURE, TOP_P, REPETITION, PRESENCE, FREQUENCY, REAL_COLUMNS = range(6)
+#: The columns of `Draws.integers`, and how many there are.
+TOP_K, DRAW_ID, HISTORY_ROW, INTEGER_COLUMNS = range(4)
+
 #: A history table is int32 (requests, vocabulary). Each entry is these flags, plus `OUTPUT` for each use in the output.
-IN_PROMPT, BANNED, OUTPUT = 1, 2, 4
+IN_PROMPT = 1
+BANNED = 2
+OUTPUT = 4
 #: Spreads one draw id into a different one for each code of a frame.
 STREAM_STRIDE = 0x9E3779B97F4A7
 #: The multiplier of the hash behind the noise. It is small enough for no product to overflow int64.

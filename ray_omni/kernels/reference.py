@@ -5,6 +5,7 @@ Activations are contiguous and have the type `Kernels.dtype`. An `add_to` is cha
 
 import logging
 from collections.abc import Callable
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -22,8 +23,9 @@ Capture = Callable[[Step, tuple], Callable[[], tuple[torch.Tensor, ...]]]
 def round_to_int8(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Whole numbers, and a float32 scale for each output."""
     rows = weight.detach().flatten(0, -2)
-    whole, scales = rows.new_empty(rows.shape, dtype=torch.int8), rows.new_empty(len(rows), 1, dtype=torch.float32)
-    # In pieces that stay in the processor's cache, so that a large matrix is never held in float32.
+    whole = rows.new_empty(rows.shape, dtype=torch.int8)
+    scales = rows.new_empty(len(rows), 1, dtype=torch.float32)
+    # This goes in pieces that stay in the processor's cache, so that a large matrix is never held in float32.
     count = max(1, 2**17 // rows.shape[1])
     for piece, into, scale in zip(rows.split(count), whole.split(count), scales.split(count), strict=True):
         piece = piece.to(torch.float32, copy=True)
@@ -36,7 +38,8 @@ class Kernels:
     name = "torch"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+        self.device = device
+        self.dtype = dtype
         #: Each kernel or graph that is not in use, and why.
         self.fallbacks: dict[str, str] = {}
 
@@ -59,7 +62,8 @@ class Kernels:
             whole, scales = round_to_int8(weight)
             weight = whole * scales[..., None]
         if gain is not None:
-            weight, bias = weight * gain.float()[:, None], None if bias is None else bias * gain.float()
+            weight = weight * gain.float()[:, None]
+            bias = None if bias is None else bias * gain.float()
         bias = None if bias is None else bias.to(self.dtype)
         return Linear(weight.to(self.dtype).contiguous(), bias, weight.shape[-1], weight.shape[-2])
 
@@ -110,7 +114,7 @@ class Kernels:
         """From (rows, time, channels) to (rows, time - reach, outputs)."""
         if conv.taps == 1:
             return self.linear(x, conv.linear, add_to)
-        # As a channels-last 2-D one, which libraries run without reordering the signal.
+        # It runs as a channels-last 2-D convolution, which libraries run without reordering the signal.
         weight = conv.linear.weight.view(conv.linear.outputs, 1, conv.taps, -1).permute(0, 3, 1, 2)
         y = F.conv2d(x[:, None].permute(0, 3, 1, 2), weight, conv.linear.bias, dilation=(1, conv.dilation))
         y = y.permute(0, 2, 3, 1)[:, 0]
@@ -138,14 +142,13 @@ class Kernels:
         `rotation` is float32 (tokens, 2, dim / 2): cosines, then sines.
         """
         kv_heads = cache.shape[2]
-        *turned, value = qkv.float().split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+        query, key, value = qkv.float().split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
         if norm:
-            turned = [F.rms_norm(x, x.shape[-1:], gain, norm.eps) for x, gain in zip(turned, norm.gain, strict=True)]
+            query = F.rms_norm(query, query.shape[-1:], norm.gain[0], norm.eps)
+            key = F.rms_norm(key, key.shape[-1:], norm.gain[1], norm.eps)
         if rotation is not None:
-            cos, sin = rotation.split(1, 1)
-            halves = (x.chunk(2, -1) for x in turned)
-            turned = [torch.cat([low * cos - high * sin, high * cos + low * sin], -1) for low, high in halves]
-        query, key = turned
+            query = _rotate(query, rotation)
+            key = _rotate(key, rotation)
         for stored, new in zip(self.keys_and_values(cache), (key, value), strict=True):
             stored[slot_mapping // BLOCK_SIZE, slot_mapping % BLOCK_SIZE] = new.to(cache.dtype)
         return query.to(qkv.dtype).contiguous()
@@ -167,12 +170,13 @@ class Kernels:
         A `softcap` c turns each scaled score s into c * tanh(s / c).
         `sinks` is float32 (heads,): the score of one more key, whose value is zero.
         """
-        outputs, starts = [], batch.query_start.tolist()
-        for blocks, length, first, last in zip(
-            batch.block_table, batch.seq_lens.tolist(), starts[:-1], starts[1:], strict=True
-        ):
-            reach, past = window or length, length - (last - first)
+        outputs = []
+        query_spans = pairwise(batch.query_start.tolist())
+        for blocks, length, (first, last) in zip(batch.block_table, batch.seq_lens.tolist(), query_spans, strict=True):
+            reach = window or length
+            past = length - (last - first)
             seen = torch.arange(max(past - reach + 1, 0), length, device=query.device)
+            # This is how far back from each query each key lies.
             back = torch.arange(past, length, device=query.device)[:, None] - seen
             keys, values = (x[blocks[seen // BLOCK_SIZE], seen % BLOCK_SIZE] for x in self.keys_and_values(cache))
             q, k, v = (x.transpose(0, 1).float() for x in (query[first:last], keys, values))
@@ -215,7 +219,7 @@ class Kernels:
         return out
 
     def snake(self, x: torch.Tensor, layer: Snake, before: torch.Tensor | None = None) -> torch.Tensor:
-        """For a signal (rows, time, channels). `before`, whose rows may lie apart, is put in front as it is."""
+        """Activate a signal (rows, time, channels). `before`, whose rows may lie apart, is put in front as it is."""
         y = (x + layer.gain * (layer.frequency * x).sin().square()).to(x.dtype)
         return y if before is None else torch.cat([before, y], 1)
 
@@ -226,9 +230,16 @@ class Kernels:
             shifted = (signal[:, (centres + n).clamp(0, signal.shape[1] - 1)] for n in range(len(taps)))
             return sum(map(torch.mul, shifted, taps.view(-1, 1)))  # type: ignore[return-value]
 
-        (up, down), moments = filters, torch.arange(x.shape[1], device=x.device)
+        up, down = filters
+        moments = torch.arange(x.shape[1], device=x.device)
         doubled = torch.stack([filtered(x, up[0::2], moments - 3), filtered(x, up[1::2], moments - 2)], 2)
         return filtered(Kernels.snake(self, doubled.flatten(1, 2), layer), down, 2 * moments - 5).to(x.dtype)
+
+
+def _rotate(x: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor:
+    cos, sin = rotation.split(1, 1)
+    low, high = x.chunk(2, -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
 
 def _attend_by_scores(

@@ -41,7 +41,8 @@ def penalise(logits: torch.Tensor, draws: Draws, history: torch.Tensor | None) -
 def draw(scores: torch.Tensor, draws: Draws, stream: int) -> torch.Tensor:
     """Top-k and then top-p each set a least score, so equal scores stand or fall together."""
     temperature, top_p = draws.reals[:, :2, None].unbind(1)
-    top_k, ids = draws.integers[:, :1], draws.integers[:, 1]
+    top_k = draws.integers[:, :1]
+    ids = draws.integers[:, 1]
     scores = scores / temperature
     ranked = scores.sort(descending=True).values
     least = ranked.gather(1, top_k - 1)

@@ -7,8 +7,8 @@ from typing import Any
 
 import av
 
+from ray_omni.common.errors import BadRequest
 from ray_omni.media.limits import Limits
-from ray_omni.pipeline.errors import BadRequest
 
 # Playlist formats such as hls and concat are left out: they make FFmpeg open other files and URLs.
 _CONTAINERS = "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,amr,mov,matroska,avi,asf,flv,mpeg,mpegts,gif"

@@ -6,12 +6,12 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 
+from ray_omni.common.errors import BadRequest
 from ray_omni.media.fetch import read_inline
+from ray_omni.media.items import Audio, Image, Video
 from ray_omni.media.limits import Limits
 from ray_omni.media.sound import decode_audio
 from ray_omni.media.video import decode_video
-from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.protocol.request import Audio, Image, Video
 
 _IMAGES = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 

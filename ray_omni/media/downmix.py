@@ -10,6 +10,7 @@ class Downmix:
     """Takes the mean of blocks (samples, channels). Joined recordings may change their number of channels."""
 
     def __init__(self) -> None:
+        #: By the number of channels: the sum of the products of each pair of channels.
         self._products: dict[int, np.ndarray] = {}
         self._signs: dict[int, np.ndarray] = {}
 
@@ -22,7 +23,7 @@ class Downmix:
 
     @np.errstate(all="ignore")
     def invert_opposed_channels(self) -> bool:
-        """From now on, going by all the blocks so far. Returns whether there are any."""
+        """Invert, in later blocks, each channel that has so far opposed the loudest. Returns whether there is any."""
         for channels, products in self._products.items():
             energy = products.diagonal()
             opposed = products[energy.argmax()] < _OPPOSED * np.sqrt(energy * energy.max())

@@ -67,15 +67,18 @@ class Encoder:
         self._header_due = format == "wav"
         self._whole = whole
         self._held: list[bytes] = []
-        self._rate_in, self._is_empty = rate, True
+        self._rate_in = rate
+        self._is_empty = True
 
     def end_of_reading(self) -> bytes:
         """The last push. Clients take a reading with no sound for a failure, so one with no words is a pause."""
-        return self.push(np.zeros(round(PAUSE_S * self._rate_in) if self._is_empty else 0), last=True)
+        pause = round(PAUSE_S * self._rate_in) if self._is_empty else 0
+        return self.push(np.zeros(pause), last=True)
 
     def push(self, samples: np.ndarray = _NOTHING, *, last: bool = False) -> bytes:
         samples = np.ascontiguousarray(samples, np.float32)
-        self._is_empty &= not len(samples)
+        if len(samples):
+            self._is_empty = False
         if self._tempo:
             samples = self._tempo.push(samples, last)
         if self._resampler:
@@ -87,10 +90,13 @@ class Encoder:
         self._held.append(pcm.tobytes())
         if self._whole and not last:
             return b""
-        pieces, self._held = self._held, []
-        header = _wav_header(self.rate, sum(map(len, pieces)) if self._whole else None) if self._header_due else b""
-        self._header_due = False
-        return b"".join([header, *pieces])
+        pieces = self._held
+        self._held = []
+        if self._header_due:
+            self._header_due = False
+            size = sum(map(len, pieces)) if self._whole else None
+            pieces.insert(0, _wav_header(self.rate, size))
+        return b"".join(pieces)
 
 
 def _wav_header(rate: int, size: int | None) -> bytes:
@@ -102,7 +108,9 @@ def _wav_header(rate: int, size: int | None) -> bytes:
 
 def _frame(samples: np.ndarray, format: str, rate: int, position: int) -> av.AudioFrame:
     frame = av.AudioFrame.from_ndarray(samples[None], format=format, layout="mono")
-    frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), position
+    frame.sample_rate = rate
+    frame.time_base = Fraction(1, rate)
+    frame.pts = position
     return frame
 
 
@@ -121,7 +129,9 @@ class _Muxer:
         self._container = av.open(self._file, "w", spec.container, container_options=options)
         stream = self._container.add_stream(spec.codec, rate, layout="mono", bit_rate=spec.bit_rate)
         assert isinstance(stream, av.AudioStream)
-        self._stream, self._rate, self._position = stream, rate, 0
+        self._stream = stream
+        self._rate = rate
+        self._position = 0
 
     def push(self, pcm: np.ndarray, last: bool) -> bytes:
         if len(pcm):
@@ -148,7 +158,8 @@ class _Tempo:
         factors = [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2
         filters = [self._graph.add("atempo", str(factor)) for factor in factors]
         self._graph.link_nodes(source, *filters, self._graph.add("abuffersink")).configure()
-        self._rate, self._position = rate, 0
+        self._rate = rate
+        self._position = 0
 
     def push(self, samples: np.ndarray, last: bool) -> np.ndarray:
         if len(samples):

@@ -11,8 +11,8 @@ from urllib.parse import unquote_to_bytes
 
 import httpx
 
+from ray_omni.common.errors import BadRequest
 from ray_omni.media.limits import Limits
-from ray_omni.pipeline.errors import BadRequest
 
 Resolver = Callable[[str], Awaitable[list[str]]]
 

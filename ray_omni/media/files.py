@@ -4,11 +4,11 @@ import os
 import sys
 from pathlib import Path
 
+from ray_omni.common.errors import BadRequest
 from ray_omni.media.decode import decode_audio
 from ray_omni.media.encode import FORMATS, Encoder
+from ray_omni.media.items import Audio
 from ray_omni.media.limits import Limits
-from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.protocol.request import Audio
 
 #: Limits protect a server from its clients, and these files are the caller's own.
 UNLIMITED = Limits(max_audio_seconds=sys.maxsize, max_decoded_bytes=sys.maxsize)

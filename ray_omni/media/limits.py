@@ -2,8 +2,8 @@
 
 from pydantic import PositiveFloat, PositiveInt
 
-from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.settings import Section
+from ray_omni.common.errors import BadRequest
+from ray_omni.common.section import Section
 
 
 class Limits(Section):

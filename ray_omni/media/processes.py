@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
-from ray_omni.pipeline.errors import BadRequest, OmniError
+from ray_omni.common.errors import BadRequest, OmniError
 
 T = TypeVar("T")
 

@@ -7,14 +7,14 @@ from typing import Any
 import av
 import numpy as np
 
+from ray_omni.common.errors import BadRequest
 from ray_omni.media.amr import decode_amr, is_amr
 from ray_omni.media.containers import check_complete, decode_packets, open_track
 from ray_omni.media.downmix import Downmix
 from ray_omni.media.gaps import Gaps
+from ray_omni.media.items import Audio
 from ray_omni.media.limits import Limits
 from ray_omni.media.timeline import Timeline
-from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.protocol.request import Audio
 
 #: These formats store when each packet is to be played. For the others, FFmpeg only estimates it.
 _TIMED_FORMATS = {"mov", "matroska", "avi", "asf", "flv", "mpeg", "mpegts", "ogg"}

@@ -11,8 +11,8 @@ from typing import Any
 
 import av
 
+from ray_omni.common.errors import BadRequest
 from ray_omni.media.limits import Limits
-from ray_omni.pipeline.errors import BadRequest
 
 #: Timestamps of a clean file are off by up to this many seconds, from rounding and from a codec's priming.
 JITTER_S = 0.1

@@ -8,19 +8,19 @@ import av
 import numpy as np
 import soxr
 
+from ray_omni.common.errors import BadRequest
+from ray_omni.media import silero, smart_turn
 from ray_omni.media.encode import FORMATS, PCM_RATE
-from ray_omni.models import silero, smart_turn
-from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.protocol.request import Audio
+from ray_omni.media.items import Audio
 
-# A click or a knock is shorter than this, and should not interrupt an answer.
+#: A click or a knock is shorter than this, and should not interrupt an answer.
 _MIN_SPEECH_S = 0.09
-# One silent frame is a pause, since the detector lags the speech by two or three.
-# The turn's audio ends there, so that work on it can begin before it is confirmed.
+#: One silent frame is a pause, since the detector lags the speech by two or three.
+#: The turn's audio ends there, so that work on it can begin before it is confirmed.
 _PAUSE_S = 0.03
-# How much of a pause Smart Turn was trained to hear.
+#: How much of a pause Smart Turn was trained to hear.
 _JUDGED_PAUSE_S = 0.2
-# How much is kept while nobody speaks, for the padding and for a client that commits anyway.
+#: How much is kept while nobody speaks, for the padding and for a client that commits anyway.
 _IDLE_S = 10
 
 
@@ -29,7 +29,7 @@ class TurnRules:
     threshold: float
     padding_s: float
     silence_s: float
-    #: Asked after `silence_s`. If it says no, the turn ends only after `longest_silence_s`.
+    #: This is asked after `silence_s`. If it says no, the turn ends only after `longest_silence_s`.
     has_finished: Callable[[Audio], bool] | None = None
     longest_silence_s: float = 0
 
@@ -42,7 +42,7 @@ class Boundary:
     seconds: float
     #: When the speech was last heard.
     speech_end: float = 0
-    #: Of an ended turn.
+    #: The whole turn, if it has ended.
     audio: Audio | None = None
 
 
@@ -55,20 +55,22 @@ class InputBuffer:
         self._rate = rate or FORMATS[format].rate or PCM_RATE
         self._max_seconds = max_seconds
         self._pcm = bytearray()
-        self._first = round(start * self._rate)
+        self._first_sample = round(start * self._rate)
         self._detector: _Detector | None = None
         #: When the detector last agreed with `is_speaking`.
-        self._agreed = start
+        self._last_agreement = start
+        #: When the current pause began, if the speaker is pausing.
         self._paused_at: float | None = None
+        #: Whether Smart Turn has said that the turn goes on after this pause.
         self._is_unfinished = False
 
     @property
     def start(self) -> float:
-        return self._first / self._rate
+        return self._first_sample / self._rate
 
     @property
     def end(self) -> float:
-        return (self._first + len(self._pcm) // 2) / self._rate
+        return (self._first_sample + len(self._pcm) // 2) / self._rate
 
     def append(self, data: bytes, rules: TurnRules | None = None) -> list[Boundary]:
         if self.format != "pcm" and data:
@@ -78,33 +80,40 @@ class InputBuffer:
         if rules is None:
             self._detector = None
         elif self._detector is None:
-            self._detector, self._agreed, self._paused_at = _Detector(self._rate, self.end), self.end, None
+            self._detector = _Detector(self._rate, self.end)
+            self._last_agreement = self.end
+            self._paused_at = None
         seen = len(self._pcm) // 2 * 2  # A message may end in the middle of a sample.
         self._pcm += data
         if rules is None or self._detector is None:
             return []
         boundaries: list[Boundary] = []
         for now, score in self._detector.scores(_floats(self._pcm[seen:])):
-            boundaries += (self._follow_turn if self.is_speaking else self._wait_for_speech)(now, score, rules)
+            follow = self._follow_turn if self.is_speaking else self._wait_for_speech
+            boundaries += follow(now, score, rules)
         if not self.is_speaking:
             self._cut(self.end - min(_IDLE_S, self._max_seconds / 2))
         return boundaries
 
     def read(self, until: float, since: float = 0) -> Audio | None:
-        first, last = self._count(since), self._count(until)
+        first = self._count(since)
+        last = self._count(until)
         return Audio(_floats(self._pcm[2 * first : 2 * last]), self._rate) if last > first else None
 
     def take(self) -> Audio | None:
-        """Everything that is held."""
-        self.is_speaking, self._agreed, self._paused_at = False, self.end, None
+        """Empty the buffer, and return its sound."""
+        self.is_speaking = False
+        self._last_agreement = self.end
+        self._paused_at = None
         return self._cut(self.end)
 
     def _wait_for_speech(self, now: float, score: float, rules: TurnRules) -> Iterator[Boundary]:
         if score < rules.threshold:
-            self._agreed = now
-        elif now - self._agreed >= _MIN_SPEECH_S:
-            self._cut(self._agreed - rules.padding_s)
-            self.is_speaking, self._agreed = True, now
+            self._last_agreement = now
+        elif now - self._last_agreement >= _MIN_SPEECH_S:
+            self._cut(self._last_agreement - rules.padding_s)
+            self.is_speaking = True
+            self._last_agreement = now
             yield Boundary("started", self.start)
 
     def _follow_turn(self, now: float, score: float, rules: TurnRules) -> Iterator[Boundary]:
@@ -112,31 +121,40 @@ class InputBuffer:
         if score >= 0.7 * rules.threshold:
             if self._paused_at is not None:
                 yield Boundary("resumed", now)
-            self._agreed, self._paused_at = now, None
+            self._last_agreement = now
+            self._paused_at = None
             return
-        silence = now - self._agreed
+        silence = now - self._last_agreement
         if self._paused_at is None and silence >= min(_PAUSE_S, rules.silence_s):
-            self._paused_at, self._is_unfinished = now, False
-            yield Boundary("paused", now, self._agreed)
-        if self._paused_at is None or silence < (rules.longest_silence_s if self._is_unfinished else rules.silence_s):
+            self._paused_at = now
+            self._is_unfinished = False
+            yield Boundary("paused", now, self._last_agreement)
+        ends_after_s = rules.longest_silence_s if self._is_unfinished else rules.silence_s
+        if self._paused_at is None or silence < ends_after_s:
             return
         if rules.has_finished and not self._is_unfinished:
-            until = self._agreed + _JUDGED_PAUSE_S
-            if (ending := self.read(until, until - smart_turn.HEARS_S)) and not rules.has_finished(ending):
+            until = self._last_agreement + _JUDGED_PAUSE_S
+            ending = self.read(until, since=until - smart_turn.HEARS_S)
+            if ending and not rules.has_finished(ending):
                 self._is_unfinished = True
                 yield Boundary("unfinished", now)
                 return
         if audio := self._cut(self._paused_at):
-            yield Boundary("ended", now, self._agreed, audio)
-        self.is_speaking, self._agreed, self._paused_at = False, now, None
+            yield Boundary("ended", now, self._last_agreement, audio)
+        self.is_speaking = False
+        self._last_agreement = now
+        self._paused_at = None
 
     def _count(self, until: float) -> int:
-        return min(max(0, round(until * self._rate) - self._first), len(self._pcm) // 2)
+        """How many of the held samples come before this time."""
+        return min(max(0, round(until * self._rate) - self._first_sample), len(self._pcm) // 2)
 
     def _cut(self, until: float) -> Audio | None:
-        audio, count = self.read(until), self._count(until)
+        """Remove the sound before this time, and return it."""
+        audio = self.read(until)
+        count = self._count(until)
         del self._pcm[: 2 * count]
-        self._first += count
+        self._first_sample += count
         return audio
 
 
@@ -161,5 +179,6 @@ def _floats(pcm: bytearray) -> np.ndarray:
 def _expand_g711(data: bytes, codec: str) -> bytes:
     decoder = av.CodecContext.create(codec, "r")
     assert isinstance(decoder, av.AudioCodecContext)
-    decoder.sample_rate, decoder.layout = 8_000, "mono"
+    decoder.sample_rate = 8_000
+    decoder.layout = "mono"
     return b"".join(frame.to_ndarray().tobytes() for frame in decoder.decode(av.Packet(data)))

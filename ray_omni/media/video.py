@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ray_omni.common.errors import BadRequest
 from ray_omni.media.containers import check_complete, decode_packets, open_track
+from ray_omni.media.items import Video
 from ray_omni.media.limits import Limits
 from ray_omni.media.sound import decode_audio
 from ray_omni.media.timeline import JITTER_S, Timeline
-from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.protocol.request import Video
 
 
 def decode_video(data: bytes, limits: Limits, fps: float, *, sound: bool = False) -> Video:

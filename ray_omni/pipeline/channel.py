@@ -9,8 +9,8 @@ from typing import Any, get_args
 
 import msgspec
 
+from ray_omni.common.errors import StageLost
 from ray_omni.pipeline.connector import Connector, Parcel
-from ray_omni.pipeline.errors import StageLost
 from ray_omni.pipeline.protocol.messages import Chunk, Failed, StageMessage
 
 logger = logging.getLogger("ray_omni")
@@ -31,16 +31,17 @@ def unpack(connector: Connector, parcel: Parcel) -> list[StageMessage]:
 class Channel:
     def __init__(self, address: str, connector: Connector, transport: Transport) -> None:
         self.address = address
-        #: Set by the owner. Called from any thread.
+        #: The owner sets this, to be given the messages that arrive. It is called from any thread.
         self.deliver: Callable[[list[StageMessage]], None] = lambda messages: None
-        self.counters: Any = Counter()  # Of seconds too, which its annotations forbid.
+        #: Its type is `Any` because it also counts seconds, and a `Counter` is typed for whole numbers.
+        self.counters: Any = Counter()
         self._connector = connector
         self._transport = transport
-        # Many, since a fetch from a frozen replica holds its thread until that replica is gone.
+        # There are many threads, since a fetch from a frozen replica holds its thread until that replica is gone.
         self._fetchers = ThreadPoolExecutor(64, thread_name_prefix="ray_omni-fetch")
 
     def send(self, address: str, messages: Sequence[StageMessage]) -> float:
-        """Send messages as one message, and return the seconds that took."""
+        """Send messages in one parcel, and return the seconds that this took."""
         started = time.perf_counter()
         parcel = pack(self._connector, messages)
         self._transport(address, list({message.key for message in messages}), parcel)

@@ -22,7 +22,10 @@ class Parcel:
 
 
 class Connector(Protocol):
-    """Built with no arguments, and called from several threads. What a parcel holds is freed with the parcel."""
+    """It is built with no arguments, and called from several threads.
+
+    What a parcel holds is freed with the parcel.
+    """
 
     def pack(self, value: Any) -> Parcel:
         """`value` is made of dataclasses, tensors and what msgpack takes. Later changes do not reach the parcel."""
@@ -58,7 +61,8 @@ class InlineConnector:
                 content = len(parcel.references)
                 parcel.references.append(self.store(data))
                 parcel.referenced_bytes += len(data)
-            return msgpack.Ext(_TENSOR, msgpack.encode((str(item.dtype).removeprefix("torch."), item.shape, content)))
+            dtype = str(item.dtype).removeprefix("torch.")
+            return msgpack.Ext(_TENSOR, msgpack.encode((dtype, item.shape, content)))
 
         parcel.body = msgpack.encode(value, enc_hook=encode)
         return parcel
@@ -69,7 +73,9 @@ class InlineConnector:
             dtype = getattr(torch, name)
             if isinstance(content, int):
                 return self.fetch(parcel.references[content], dtype, shape)
-            return torch.frombuffer(content, dtype=dtype).view(shape) if content else torch.empty(shape, dtype=dtype)
+            if not content:  # `frombuffer` refuses an empty buffer.
+                return torch.empty(shape, dtype=dtype)
+            return torch.frombuffer(content, dtype=dtype).view(shape)
 
         return msgpack.decode(parcel.body, ext_hook=decode)
 
@@ -84,6 +90,7 @@ def _as_builtin(item: Any) -> Any:
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.detach().cpu().reshape(-1)
+    # A subclass, such as a tensor in the object store, and a strided view cannot be seen as bytes without a copy.
     if type(flat) is not torch.Tensor or flat.stride() != (1,):
         flat = torch.empty(flat.shape, dtype=flat.dtype).copy_(flat)
     return flat.view(torch.uint8)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from ray_omni.pipeline.errors import OmniError, OutOfMemory
+from ray_omni.common.errors import OmniError, OutOfMemory
 
 logger = logging.getLogger("ray_omni")
 T = TypeVar("T")

@@ -3,11 +3,11 @@
 from collections.abc import AsyncGenerator, AsyncIterable, Sequence
 from typing import Any
 
+from ray_omni.common.errors import Unavailable
 from ray_omni.pipeline.channel import Channel
 from ray_omni.pipeline.connector import InlineConnector, Parcel
 from ray_omni.pipeline.control.coordinator import Coordinator
 from ray_omni.pipeline.control.frontend import Frontend
-from ray_omni.pipeline.errors import Unavailable
 from ray_omni.pipeline.protocol.events import Reply, collect
 from ray_omni.pipeline.protocol.graph import INGRESS, Affinity
 from ray_omni.pipeline.protocol.messages import Lease

@@ -1,36 +1,30 @@
 """The config keys that every model has. docs/configuration.md explains each."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
     field_validator,
     model_validator,
 )
 
-from ray_omni.pipeline.errors import ConfigError
+from ray_omni.common.section import NULL_IS_EMPTY, Section, parse_section
 from ray_omni.pipeline.protocol.graph import PoolId
 
-S = TypeVar("S", bound="Section")
 
+class ReadBy:
+    """Marks a key of a stage's block with who reads it besides the stage: other stages, or `INGRESS`.
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    A change to the key restarts only its readers. A model's own key that has no mark is taken to be read by all.
+    """
 
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_block(cls, value: Any) -> Any:
-        """YAML reads a key with nothing under it as null."""
-        return {} if value is None else value
+    def __init__(self, *readers: str) -> None:
+        self.readers = readers
 
 
 class ReplicaRange(Section):
@@ -46,7 +40,9 @@ class ReplicaRange(Section):
     def _from_count(cls, value: Any) -> Any:
         if isinstance(value, int | str):
             return {"min": value, "max": value}
-        return {"max": value["min"], **value} if isinstance(value, dict) and "min" in value else value
+        if isinstance(value, dict) and "min" in value:
+            return {"max": value["min"], **value}
+        return value
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -61,7 +57,7 @@ class Placement(Section):
     replicas: ReplicaRange = ReplicaRange()
     cpus: NonNegativeFloat = 0
     accelerator_type: str | None = None
-    resources: dict[str, PositiveFloat] = {}
+    resources: dict[str, PositiveFloat] = Field(default_factory=dict)
     #: Serve takes no more than 100.
     max_replicas_per_node: Annotated[int, Field(ge=1, le=100)] | None = None
     #: Whether a new replica starts before the one that it replaces stops. None does so if the cluster has room.
@@ -82,6 +78,9 @@ class Pool(Placement):
         if gpus and gpus > 1 and gpus != int(gpus):
             raise ValueError("above 1, it must be a whole number")
         return gpus
+
+
+P = TypeVar("P", bound=Pool)
 
 
 class Splittable(Pool):
@@ -112,11 +111,11 @@ class Settings(Section):
     #: A branch, a tag or a commit of `model` on the hub.
     revision: str | None = None
     #: The same for any hub id that the model uses. It comes before `revision`.
-    revisions: dict[str, str] = {}
+    revisions: dict[str, str] = Field(default_factory=dict)
     #: None is float32 on a CPU and bfloat16 on a GPU.
     dtype: Literal["float32", "bfloat16"] | None = None
     #: A block for each stage, which the model's family checks against that stage's own settings.
-    stages: Annotated[dict[str, dict[str, Any] | None], BeforeValidator(lambda v: {} if v is None else v)] = {}
+    stages: Annotated[dict[str, dict[str, Any] | None], NULL_IS_EMPTY] = Field(default_factory=dict)
     flow: Flow = Flow()
     #: A `Connector` class, as "module:Class".
     connector: Annotated[str, Field(pattern=r"^[\w.]+:\w+$")] = "ray_omni.cluster.object_store:ObjectStoreConnector"
@@ -124,23 +123,22 @@ class Settings(Section):
     def revision_of(self, name: str) -> str | None:
         return self.revisions.get(name, self.revision if name == self.model else None)
 
+    def stage_settings(self, stage: str, kind: type[P], without: Collection[str] = ()) -> P:
+        """Check a stage's block against `kind`, leaving out the keys in `without`."""
+        block = {key: value for key, value in (self.stages.get(stage) or {}).items() if key not in without}
+        return parse_section(kind, block, f"stages.{stage}", unknown="this model has no such setting")
+
+    def leaves_out(self, stage: str) -> bool:
+        """Whether the stage's block asks for no model."""
+        return self.stages.get(stage) == {"model": None}
+
     def with_pool_key(self, key: str, values: Mapping[PoolId, Any]) -> Self:
         """A copy in which `key` is set for each of these pools."""
         stages = copy.deepcopy(self.stages)
         for pool, value in values.items():
-            block = stages[pool.stage] = stages.get(pool.stage) or {}
-            (block[pool.role] if pool.role else block)[key] = value
+            block = stages.get(pool.stage) or {}
+            stages[pool.stage] = block
+            if pool.role:
+                block = block[pool.role]
+            block[key] = value
         return self.model_copy(update={"stages": stages})
-
-
-def parse_section(kind: type[S], values: Any, key: str = "", unknown: str = "unknown key") -> S:
-    """Raises a ConfigError that names each key at fault, below `key`."""
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        faults = [
-            ".".join(map(str, [*filter(None, [key]), *fault["loc"]]))
-            + f": {unknown if fault['type'] == 'extra_forbidden' else fault['msg']}"
-            for fault in error.errors()
-        ]
-        raise ConfigError("; ".join(faults)) from None

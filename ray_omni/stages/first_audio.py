@@ -20,7 +20,7 @@ from ray_omni.stages.vocoder import Segment, Vocoder
 
 
 @dataclass(eq=False)
-class _Taken:
+class _FirstFrame:
     """All that delivery needs, so that it outlasts the request's stay in the talker."""
 
     job: Job
@@ -32,33 +32,33 @@ class FirstAudio:
     def __init__(self, vocoder: Vocoder, stage: Stage) -> None:
         self._vocoder = vocoder
         self._stage = stage
-        self._taken: list[_Taken] = []
+        self._pending: list[_FirstFrame] = []
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="ray_omni-first-audio")
 
     def take(self, task: Task, frame: list[int]) -> None:
         if task.key in self._stage.tasks and self._stage.send_now:
-            self._taken.append(_Taken(task.job, frame, dict(task.depends_on)))
+            self._pending.append(_FirstFrame(task.job, frame, dict(task.depends_on)))
 
     def submit(self) -> Future[None] | None:
         """Decode the frames of this step, off the step loop."""
-        batch, self._taken = self._taken, []
+        batch = self._pending
+        self._pending = []
         return self._thread.submit(self._serve, batch) if batch else None
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     @torch.inference_mode()
-    def _serve(self, batch: Sequence[_Taken]) -> None:
+    def _serve(self, batch: Sequence[_FirstFrame]) -> None:
         assert self._stage.send_now
-        unserved = {taken.job.key: taken.job for taken in batch}
+        unserved = {first.job.key: first.job for first in batch}
         try:
             outbox: Outbox = defaultdict(list)
-            for taken, (samples, _) in zip(
-                batch, self._vocoder.decode([_first_segment(t) for t in batch]), strict=True
-            ):
+            results = self._vocoder.decode([_first_segment(first) for first in batch])
+            for first, (samples, _) in zip(batch, results, strict=True):
                 if samples.sum().isfinite():
-                    chunk = Chunk(taken.job.key, AUDIO, 0, samples, depends_on=taken.depends_on)
-                    outbox[taken.job.ingress].append(chunk)
+                    chunk = Chunk(first.job.key, AUDIO, 0, samples, depends_on=first.depends_on)
+                    outbox[first.job.ingress].append(chunk)
             for address, chunks in outbox.items():
                 self._stage.send_now(address, chunks)
                 self._stage.counters["first_audio"] += len(chunks)
@@ -72,7 +72,7 @@ class FirstAudio:
                     self._stage.send_now(job.ingress, [Failed(key, self._stage.pool, shown.code, shown.message)])
 
 
-def _first_segment(taken: _Taken) -> Segment:
+def _first_segment(first: _FirstFrame) -> Segment:
     codes = Stream()
-    codes.accept(Chunk(taken.job.key, CODES, 0, [taken.frame]))
-    return Segment(taken.job, codes, 0, 1, None)
+    codes.accept(Chunk(first.job.key, CODES, 0, [first.frame]))
+    return Segment(first.job, codes, 0, 1, None)

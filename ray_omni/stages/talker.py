@@ -1,18 +1,18 @@
 """The talker stage of a model with a thinker, which reads the thinker's prompt and then speaks its tokens."""
 
-from __future__ import annotations
-
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import torch
 
+from ray_omni.common.errors import HandoffError
 from ray_omni.engines.prompt import Prompt
+from ray_omni.engines.settings import EngineSettings
 from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.engines.torch.scheduler import Seq
 from ray_omni.engines.torch.transfer import move
-from ray_omni.pipeline.errors import HandoffError
 from ray_omni.pipeline.protocol.graph import PoolId
 from ray_omni.pipeline.protocol.request import Sampling
 from ray_omni.pipeline.worker.stage import Task
@@ -20,9 +20,6 @@ from ray_omni.stages.first_audio import FirstAudio
 from ray_omni.stages.frames import FrameModel, FrameStage, Speech
 from ray_omni.stages.streams import ANSWER_HIDDEN_STATES, CODES, PROMPT_HIDDEN_STATES, SPEECH_TEXT
 from ray_omni.stages.vocoder import Vocoder
-
-if TYPE_CHECKING:
-    from ray_omni.engines.settings import EngineSettings
 
 
 @dataclass(eq=False)
@@ -69,9 +66,13 @@ class TalkerStage(FrameStage[TalkerParams, Speech, TalkerModel]):
             self.first_audio.close()
 
     def _open(self, task: _TalkerTask) -> None:
-        sampling, length, model = task.params.sampling, task.params.prompt_length, self.model
-        frames, room = list(task.job.replay(CODES).items), self.context - length
+        sampling = task.params.sampling
+        length = task.params.prompt_length
+        model = self.model
+        frames = list(task.job.replay(CODES).items)
+        room = self.context - length
         limit = min(sampling.max_tokens or room, room)
+        # The prompt's last position takes the opening frame and the first token, as any position of speech would.
         task.state = Speech(sampling, length - 1, frames, limit, [model.opening_frame], prompt_codes=model.prompt_codes)
         self.emit(task, CODES, list(frames))
 
@@ -85,7 +86,9 @@ class TalkerStage(FrameStage[TalkerParams, Speech, TalkerModel]):
         return batch
 
     def _read_text(self, task: _TalkerTask) -> None:
-        if (state := task.state).has_all_text:
+        """A token can be used once its hidden state has come too, if the model reads those."""
+        state = task.state
+        if state.has_all_text:
             return
         streams = [task.inputs[name] for name in (SPEECH_TEXT, ANSWER_HIDDEN_STATES) if name in task.inputs]
         lengths = [stream.length for stream in streams]
@@ -97,29 +100,29 @@ class TalkerStage(FrameStage[TalkerParams, Speech, TalkerModel]):
             state.has_all_text = True
 
     def _settled_finish(self, task: _TalkerTask) -> str | None:
-        if task.inputs[SPEECH_TEXT].complete and not task.inputs[SPEECH_TEXT].length:
+        text = task.inputs[SPEECH_TEXT]
+        if text.complete and not text.length:
             return "stop"
-        return task.job.replay(CODES).finish or ("length" if len(task.state.frames) >= task.state.limit else None)
+        if finished_before_crash := task.job.replay(CODES).finish:
+            return finished_before_crash
+        return "length" if len(task.state.frames) >= task.state.limit else None
 
     def _admit(self, task: _TalkerTask) -> Seq:
         prompt = task.params.prompt
         kept, positions = self.model.prompt_layout(prompt)
-        kv = task.inputs.get(self.pool_id.kv_stream)
-        seq = Seq(task.key, 0, positions, prefilled=kv.take()[0] if kv else None)
-        if not kv:
-            states: Any = task.inputs[PROMPT_HIDDEN_STATES].read() if PROMPT_HIDDEN_STATES in task.inputs else []
-            if len(states) != len(prompt.captured_positions):
-                raise HandoffError(
-                    f"The talker got {len(states)} hidden states for {len(prompt.captured_positions)} prompt positions."
-                )
-            identity = {position: prompt.token_ids[position] for position in kept}
-            for position, state in zip(prompt.captured_positions, states, strict=True):
-                digest = hashlib.blake2b(state.view(torch.uint8).numpy().data, digest_size=7).digest()
-                identity[position] = -1 - int.from_bytes(digest, "little")
-            seq.identity = list(identity.values())
-            kernels = self.model.decoder.kernels
-            on_device = move(states.to(kernels.dtype), kernels.device) if len(states) else None
-            task.state.prompt_inputs = self.model.prompt_inputs(task.params, on_device)
+        if kv := task.inputs.get(self.pool_id.kv_stream):
+            return Seq(task.key, 0, positions, prefilled=kv.take()[0])
+
+        states: Any = task.inputs[PROMPT_HIDDEN_STATES].read() if PROMPT_HIDDEN_STATES in task.inputs else []
+        wanted = len(prompt.captured_positions)
+        if len(states) != wanted:
+            raise HandoffError(f"The talker got {len(states)} hidden states for {wanted} prompt positions.")
+        kernels = self.model.decoder.kernels
+        on_device = move(states.to(kernels.dtype), kernels.device) if wanted else None
+        task.state.prompt_inputs = self.model.prompt_inputs(task.params, on_device)
+
+        seq = Seq(task.key, 0, positions)
+        seq.identity = _identity(prompt, kept, states)
         return seq
 
     def _send_frame(self, task: _TalkerTask, frame: list[int]) -> None:
@@ -130,3 +133,12 @@ class TalkerStage(FrameStage[TalkerParams, Speech, TalkerModel]):
     def _end(self, task: _TalkerTask, finish: str) -> None:
         self.emit(task, CODES, [], finish)
         self.finish(task)
+
+
+def _identity(prompt: Prompt, kept: list[int], states: Sequence[torch.Tensor]) -> list[int]:
+    """For the prefix cache: each position's token, or a digest of its hidden state if the talker reads that."""
+    identity = {position: prompt.token_ids[position] for position in kept}
+    for position, state in zip(prompt.captured_positions, states, strict=True):
+        digest = hashlib.blake2b(state.view(torch.uint8).numpy().data, digest_size=7).digest()
+        identity[position] = -1 - int.from_bytes(digest, "little")  # No token id is negative.
+    return list(identity.values())

@@ -15,9 +15,9 @@ from ray_omni.pipeline.protocol.graph import PoolId
 from ray_omni.pipeline.protocol.request import Sampling
 from ray_omni.pipeline.worker.stage import Stage, Task
 from ray_omni.stages.answer import Answer
-from ray_omni.stages.answer_format import AnswerFormat
-from ray_omni.stages.grammar import Matcher, TokenTable
 from ray_omni.stages.streams import ANSWER, ANSWER_HIDDEN_STATES, PROMPT_HIDDEN_STATES, SPEECH_TEXT
+from ray_omni.text.chat.answer_format import AnswerFormat
+from ray_omni.text.chat.grammar import Matcher, TokenTable
 
 #: The key under which a prefill pool sends its count of cached tokens, beside the KV cache.
 _CACHED_TOKENS = "cached_tokens"
@@ -34,28 +34,31 @@ class ThinkerParams:
 
 
 @dataclass
-class _Writing:
+class _ThinkerState:
     answer: Answer
+    #: Whether the request has been added to the engine.
     in_engine: bool = False
+    #: Follows the answer through its grammar, if it has one. It is compiled on another thread.
     matcher: Future[Matcher] | None = None
     #: By token index, the hidden states that have not been sent and may yet be spoken.
     held_states: dict[int, torch.Tensor] = field(default_factory=dict)
+    #: How many of the answer's hidden states the engine has given.
     states_seen: int = 0
     #: The prefill pool's count of cached tokens, if there is one. It has computed all the rest of the prompt.
     cached_by_prefill: int | None = None
 
 
-_ThinkerTask = Task[ThinkerParams, _Writing]
+_ThinkerTask = Task[ThinkerParams, _ThinkerState]
 
 
-def _cache_hit(state: _Writing, output: Output) -> dict[str, int]:
+def _cache_hit(state: _ThinkerState, output: Output) -> dict[str, int]:
     """The count of cached tokens goes with the answer's first token, so the journal keeps it through a failover."""
     count = output.cached_tokens if state.cached_by_prefill is None else state.cached_by_prefill
     is_first = not state.answer.sampled
     return {"cached_tokens": count} if count and is_first else {}
 
 
-class ThinkerStage(Stage[ThinkerParams, _Writing]):
+class ThinkerStage(Stage[ThinkerParams, _ThinkerState]):
     params_type = ThinkerParams
 
     def __init__(
@@ -74,7 +77,8 @@ class ThinkerStage(Stage[ThinkerParams, _Writing]):
         self.engine = engine
         # The hidden state of the last answer token takes one more step, and so one more position.
         self.context: int = engine.context - 1
-        self._decode, self._vocabulary = decode, vocabulary
+        self._decode = decode
+        self._vocabulary = vocabulary
         self._eos_tokens = eos_tokens
         self._stop_strings = stop_strings
         self._suppressed_tokens = list(suppressed_tokens)
@@ -87,27 +91,37 @@ class ThinkerStage(Stage[ThinkerParams, _Writing]):
         self.engine.close()
 
     def _open(self, task: _ThinkerTask) -> None:
-        sampling, given = task.params.sampling, task.params.given_answer
-        if given is None:
-            stop_tokens = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._eos_tokens)}
-            stop_strings = [*sampling.stop, *(() if sampling.ignore_eos else self._stop_strings)]
-            room = self.context - len(task.params.prompt.token_ids)
-            limit = min(sampling.max_tokens or room, room)
-            answer = Answer(self._decode, stop_tokens, stop_strings, limit, form=task.params.form)
-        else:
-            answer = Answer(self._decode, (), (), len(given), "stop")
-        tokens = given or [item[0] for item in task.job.replay(ANSWER).items]
+        params = task.params
+        answer = self._new_answer(params)
+        # After a crash, the journal's tokens bring the answer and its grammar back to where they were.
+        tokens = params.given_answer or [item[0] for item in task.job.replay(ANSWER).items]
         for token in tokens:
             answer.push(token)
-        task.state = _Writing(answer)
-        if (grammar := task.params.form.grammar) and self.pool_id.role != "prefill" and not answer.finish:
-            task.state.matcher = self._vocabulary.compile(grammar, tokens)
+        task.state = _ThinkerState(answer)
+        if params.form.grammar and self.pool_id.role != "prefill" and not answer.finish:
+            task.state.matcher = self._vocabulary.compile(params.form.grammar, tokens)
             task.state.matcher.add_done_callback(lambda _: self.wake())
+
+    def _new_answer(self, params: ThinkerParams) -> Answer:
+        if params.given_answer is not None:
+            return Answer(self._decode, (), (), len(params.given_answer), limit_reason="stop")
+        sampling = params.sampling
+        stop_tokens = set(sampling.stop_token_ids)
+        stop_strings = list(sampling.stop)
+        if not sampling.ignore_eos:
+            stop_tokens.update(self._eos_tokens)
+            stop_strings += self._stop_strings
+        room = self.context - len(params.prompt.token_ids)
+        limit = min(sampling.max_tokens or room, room)
+        return Answer(self._decode, stop_tokens, stop_strings, limit, form=params.form)
 
     def _ready(self, task: _ThinkerTask) -> bool:
         matcher = task.state.matcher
-        # Reading its result raises what went wrong, for this request alone.
-        return task.has_all_input and (matcher is None or (matcher.done() and bool(matcher.result())))
+        if not task.has_all_input or (matcher and not matcher.done()):
+            return False
+        if matcher:
+            matcher.result()  # If the grammar could not be compiled, this fails the request.
+        return True
 
     def _advance(self, tasks: list[_ThinkerTask]) -> list[_ThinkerTask]:
         for task in tasks:
@@ -117,16 +131,18 @@ class ThinkerStage(Stage[ThinkerParams, _Writing]):
         masks = {key: matcher.result().mask for key, matcher in moving.items() if matcher}
         batch = []
         for output in self.engine.step(list(moving), masks):
-            if output.key in self.tasks:
-                batch.append(self.tasks[output.key])
-                self.guard(batch[-1], partial(self._take, output=output))
+            if stepped := self.tasks.get(output.key):
+                batch.append(stepped)
+                self.guard(stepped, partial(self._take, output=output))
         return batch
 
     def _close(self, task: _ThinkerTask) -> None:
         self.engine.remove(task.key)
 
     def _begin(self, task: _ThinkerTask) -> None:
-        params, prefill_only = task.params, self.pool_id.role == "prefill"
+        """Add the request to the engine, unless the journal had all of its answer."""
+        params = task.params
+        prefill_only = self.pool_id.role == "prefill"
         if not prefill_only:
             self._send_text(task)
             if self._finish_if_done(task):
@@ -137,9 +153,18 @@ class ThinkerStage(Stage[ThinkerParams, _Writing]):
         if kv:
             prefilled = dict(kv.take()[0])
             task.state.cached_by_prefill = int(prefilled.pop(_CACHED_TOKENS))
-        options = (prefill_only, prefilled, task.state.matcher is not None, params.logprobs)
-        banned = self._suppressed_tokens
-        self.engine.add(Generation(task.key, params.prompt, params.sampling, forced, *options, banned=banned))
+        generation = Generation(
+            task.key,
+            params.prompt,
+            params.sampling,
+            forced,
+            prefill_only,
+            prefilled,
+            is_masked=task.state.matcher is not None,
+            logprobs=params.logprobs,
+            banned=self._suppressed_tokens,
+        )
+        self.engine.add(generation)
         task.state.in_engine = True
 
     def _take(self, task: _ThinkerTask, output: Output) -> None:
@@ -150,29 +175,45 @@ class ThinkerStage(Stage[ThinkerParams, _Writing]):
             self.emit(task, self.pool_id.kv_stream, [handoff], "stop")
             self.finish(task)
             return
-        state, answer = task.state, task.state.answer
+        state = task.state
+        answer = task.state.answer
         if output.token is not None and not answer.finish:
             answer.push(output.token, **self._logprobs(output), **_cache_hit(state, output))
             self._send_text(task)
             if state.matcher and not answer.finish:
                 state.matcher.result().advance([output.token])
-        if (states := output.hidden_states) is not None:
-            if owed := len(task.params.prompt.captured_positions) - task.sent[PROMPT_HIDDEN_STATES]:
-                self.emit(task, PROMPT_HIDDEN_STATES, states[:owed], "stop" if len(states) >= owed else None)
-            state.held_states.update(enumerate(states[owed:].unbind(), state.states_seen))
-            state.states_seen += len(states[owed:])
-        if held := state.held_states:
-            due = [held[n] for n in answer.spoken_indices[task.sent[ANSWER_HIDDEN_STATES] :] if n in held]
-            self.emit(task, ANSWER_HIDDEN_STATES, torch.stack(due) if due else [])
-            state.held_states = {n: row for n, row in held.items() if n >= answer.judged}
+        if output.hidden_states is not None:
+            self._take_hidden_states(task, output.hidden_states)
+        if state.held_states:
+            self._send_spoken_states(task)
         if self.pool_id.role != "prefill":
             self._finish_if_done(task)
 
+    def _take_hidden_states(self, task: _ThinkerTask, states: torch.Tensor) -> None:
+        """The prompt's states come first, and are sent at once. The answer's are held until judged spoken."""
+        owed = len(task.params.prompt.captured_positions) - task.sent[PROMPT_HIDDEN_STATES]
+        if owed:
+            self.emit(task, PROMPT_HIDDEN_STATES, states[:owed], "stop" if len(states) >= owed else None)
+        for row in states[owed:]:
+            task.state.held_states[task.state.states_seen] = row
+            task.state.states_seen += 1
+
+    def _send_spoken_states(self, task: _ThinkerTask) -> None:
+        answer = task.state.answer
+        held = task.state.held_states
+        unsent = answer.spoken_indices[task.sent[ANSWER_HIDDEN_STATES] :]
+        if due := [held[index] for index in unsent if index in held]:
+            self.emit(task, ANSWER_HIDDEN_STATES, torch.stack(due))
+        task.state.held_states = {index: row for index, row in held.items() if index >= answer.judged}
+
     def _logprobs(self, output: Output) -> dict[str, Any]:
-        allowed = [(token, value) for token, value in output.logprobs or () if value > -math.inf]
-        return (
-            {"logprobs": [[token, self._vocabulary.utf8(token), value] for token, value in allowed]} if allowed else {}
-        )
+        """The `logprobs` of an item of `ANSWER`, without the tokens that a grammar has ruled out."""
+        rows = [
+            [token, self._vocabulary.utf8(token), logprob]
+            for token, logprob in output.logprobs or ()
+            if logprob > -math.inf
+        ]
+        return {"logprobs": rows} if rows else {}
 
     def _send_text(self, task: _ThinkerTask) -> None:
         answer = task.state.answer
@@ -181,8 +222,9 @@ class ThinkerStage(Stage[ThinkerParams, _Writing]):
             self.emit(task, SPEECH_TEXT, answer.spoken[task.sent[SPEECH_TEXT] :], answer.finish)
 
     def _finish_if_done(self, task: _ThinkerTask) -> bool:
-        """The answer has ended, and the talker has every hidden state that it reads."""
-        answer, prompt = task.state.answer, task.params.prompt
+        """Finish the request if its answer has ended and the talker has every hidden state that it reads."""
+        answer = task.state.answer
+        prompt = task.params.prompt
         owed = len(prompt.captured_positions) - task.sent[PROMPT_HIDDEN_STATES]
         if prompt.captures_answer:
             owed += len(answer.spoken) - task.sent[ANSWER_HIDDEN_STATES]

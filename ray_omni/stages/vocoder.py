@@ -1,15 +1,14 @@
 """The vocoder stage: turns each request's frames into sound, in batches, the emptiest playback buffers first."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 
+from ray_omni.common.errors import NumericalError
 from ray_omni.engines.torch.graphs import Graphs
-from ray_omni.pipeline.errors import NumericalError
 from ray_omni.pipeline.faults import isolate
 from ray_omni.pipeline.protocol.graph import PoolId
 from ray_omni.pipeline.protocol.messages import Job
@@ -17,7 +16,7 @@ from ray_omni.pipeline.protocol.stream import Stream
 from ray_omni.pipeline.worker.stage import URGENT_S, Stage, Task, most_urgent
 from ray_omni.stages.streams import AUDIO, CODES
 
-#: Of a vocoder's best speed, what it may promise. A stream's first chunks are short, and so cost more.
+#: A vocoder promises only this share of its best speed, since a stream's first chunks are short and so cost more.
 _BUSY_SHARE = 0.7
 
 
@@ -70,19 +69,23 @@ class Vocoder(Protocol):
 
 
 def streams_fed(vocoder: Vocoder, clock: Callable[[], float] = time.perf_counter) -> int:
-    """How many listeners it can keep ahead of. The best of a few runs counts, since neighbours may be loading."""
+    """How many streams it can feed in real time. The best of a few runs counts, since neighbours may be loading."""
 
     def speed() -> float:
         started = clock()
-        return vocoder.rehearse() * vocoder.frame_samples / vocoder.sample_rate / (clock() - started)
+        sound_s = vocoder.rehearse() * vocoder.frame_samples / vocoder.sample_rate
+        return sound_s / (clock() - started)
 
     return max(int(_BUSY_SHARE * max(speed() for _ in range(3))), 1)
 
 
 @dataclass
 class _Decoding:
+    #: How many frames have been decoded.
     frames: int = 0
+    #: What the vocoder carries over from them.
     carried: Any = None
+    #: The end and the shape of the segment that is ready to be decoded, if one is.
     next: tuple[int, Hashable] | None = None
 
 
@@ -94,7 +97,8 @@ class VocoderStage(Stage[VocoderParams, _Decoding]):
 
     def __init__(self, pool: PoolId, vocoder: Vocoder, graphs: Graphs | None = None) -> None:
         super().__init__(pool)
-        self.vocoder, self._graphs = vocoder, graphs
+        self.vocoder = vocoder
+        self._graphs = graphs
         # A CPU is shared with the other stages, so its speed at start says little.
         if graphs and graphs.kernels.device.type == "cuda":
             self.capacity = streams_fed(vocoder)
@@ -109,32 +113,38 @@ class VocoderStage(Stage[VocoderParams, _Decoding]):
         return task.state.frames
 
     def _ready(self, task: _VocoderTask) -> bool:
-        codes, state = task.inputs[CODES], task.state
-        if state.frames < codes.origin:
+        codes = task.inputs[CODES]
+        state = task.state
+        if state.frames < codes.origin:  # After a crash, the talker has left out frames that were heard.
             state.frames = codes.origin
             task.skip(AUDIO, codes.origin * self.vocoder.frame_samples)
         if state.frames == codes.length:
             state.next = None
             return codes.complete
-        state.next = self.vocoder.next_segment(codes, state.frames, task.due < time.monotonic() + URGENT_S)
+        is_urgent = task.due < time.monotonic() + URGENT_S
+        state.next = self.vocoder.next_segment(codes, state.frames, hurry=is_urgent)
         return state.next is not None
 
     def _advance(self, tasks: list[_VocoderTask]) -> list[_VocoderTask]:
-        batches: dict[Hashable, list[_VocoderTask]] = defaultdict(list)
-        for task in most_urgent(tasks):
-            if task.state.next:
-                batches[task.state.next[1]].append(task)
-        # One batch a step, so that its sound leaves at once and newcomers get their turn.
-        if batch := next(iter(batches.values()), []):
-            frames = self._segment(batch[0]).end - batch[0].state.frames
-            del batch[max(1, self.vocoder.batch_frames // frames) :]
-            isolate(batch, self._decode, self.fail)
+        # A step is one batch, so that its sound leaves at once and newcomers get their turn.
+        batch = self._next_batch(tasks)
+        isolate(batch, self._decode, self.fail)
         for task in tasks:
             codes = task.inputs[CODES]
             if task.key in self.tasks and codes.complete and task.state.frames == codes.length:
                 self.emit(task, AUDIO, [], codes.finish)
                 self.finish(task)
         return batch
+
+    def _next_batch(self, tasks: list[_VocoderTask]) -> list[_VocoderTask]:
+        """The most urgent request that has a segment ready, and as many others of the same shape as fit."""
+        shapes = {task: task.state.next[1] for task in most_urgent(tasks) if task.state.next}
+        if not shapes:
+            return []
+        first = next(iter(shapes))
+        segment = self._segment(first)
+        size = max(1, self.vocoder.batch_frames // (segment.end - segment.start))
+        return [task for task, shape in shapes.items() if shape == shapes[first]][:size]
 
     def _segment(self, task: _VocoderTask) -> Segment:
         state = task.state
@@ -147,7 +157,8 @@ class VocoderStage(Stage[VocoderParams, _Decoding]):
             if not samples.sum().isfinite():
                 self.fail(task, NumericalError("The vocoder's output is not a number."))
                 continue
-            task.state.frames, task.state.carried = segment.end, carried
+            task.state.frames = segment.end
+            task.state.carried = carried
             segment.codes.discard(segment.end - self.vocoder.lookback)
             # After a failover, the caller has the first samples already.
             heard = min(max(task.job.delivered.get(AUDIO, 0) - task.sent[AUDIO], 0), len(samples))

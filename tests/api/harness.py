@@ -15,12 +15,12 @@ from openai.types.realtime import RealtimeServerEvent
 from pydantic import TypeAdapter
 
 from ray_omni.api import create_app
+from ray_omni.common.errors import BadRequest, ContextOverflow
 from ray_omni.config import parse_config
+from ray_omni.media.items import Audio
 from ray_omni.pipeline.control.admission import Admission
-from ray_omni.pipeline.control.service import ModelInfo
-from ray_omni.pipeline.errors import BadRequest, ContextOverflow
+from ray_omni.pipeline.control.model_info import ModelInfo
 from ray_omni.pipeline.protocol.events import AudioDelta, CodesDelta, Done, Started, TextDelta
-from ray_omni.pipeline.protocol.request import Audio
 from ray_omni.pipeline.protocol.transcription import TranscriptDelta, TranscriptSegment
 from ray_omni.pipeline.settings import Flow
 from tests.media.files import tone

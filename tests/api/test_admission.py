@@ -12,8 +12,8 @@ import websockets
 
 from ray_omni import Audio, Message, Overloaded, Request
 from ray_omni.api import loader
+from ray_omni.common.errors import OmniError
 from ray_omni.media.processes import run_in_process
-from ray_omni.pipeline.errors import OmniError
 from tests.api.harness import audio_part, events, eventually, refusal, serving, url_part
 from tests.media.files import audio_file, grey, image_file, tone
 from tests.support.rig import Rig

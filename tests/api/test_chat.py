@@ -5,9 +5,10 @@ import zlib
 import numpy as np
 import pytest
 
+from ray_omni.common.errors import BadRequest
 from ray_omni.media.encode import encode
-from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.protocol.request import Audio, Image, Sampling, Video
+from ray_omni.media.items import Audio, Image, Video
+from ray_omni.pipeline.protocol.request import Sampling
 from tests.api.harness import RATE, SPEECH, STAGES, TEXT, Scripted, audio_part, b64, events, refusal, serving, url_part
 from tests.media.files import audio_file, grey, image_file, play, video_file
 

@@ -7,9 +7,9 @@ import pytest
 import pytest_asyncio
 
 from ray_omni import Audio
+from ray_omni.common.errors import ConfigError
 from ray_omni.local import open_pipeline
 from ray_omni.media.encode import encode
-from ray_omni.pipeline.errors import ConfigError
 from tests.api.harness import b64, refusal, serving
 from tests.support.equality import WAVEFORM_TOLERANCE
 from tests.support.qwen3_tts import reading

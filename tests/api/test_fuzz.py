@@ -7,7 +7,6 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ray_omni.api.chat_messages import audio_id
 from ray_omni.api.chat_request import ChatBody
 from ray_omni.api.realtime import schema as realtime
 from ray_omni.api.responses_request import ResponsesBody
@@ -15,6 +14,7 @@ from ray_omni.api.speech import SpeechBody
 from ray_omni.api.transcription import TranscriptionForm
 from ray_omni.config import parse_config
 from ray_omni.local import open_pipeline
+from ray_omni.schemas.audio_id import audio_id
 from tests.api.harness import RATE, SPEECH, b64, serving
 from tests.media.files import audio_file, grey, image_file, video_file
 

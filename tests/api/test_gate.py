@@ -7,7 +7,7 @@ import openai
 import pytest
 import websockets
 
-from ray_omni.pipeline.errors import OutOfMemory, Overloaded, Unavailable
+from ray_omni.common.errors import OutOfMemory, Overloaded, Unavailable
 from tests.api.harness import RATE, SPEECH, audio_part, events, eventually, refusal, serving, url_part
 from tests.media.files import audio_file
 

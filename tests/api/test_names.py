@@ -7,8 +7,8 @@ from openai.types import AudioModel
 from openai.types.audio import SpeechModel
 from openai.types.shared import ChatModel
 
+from ray_omni.common.errors import ConfigError
 from ray_omni.config import parse_config
-from ray_omni.pipeline.errors import ConfigError
 from tests.api.harness import RATE, SPEECH, Scripted, refusal, serving
 from tests.media.files import audio_file
 

@@ -9,8 +9,8 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import expect
 
-from ray_omni.pipeline.errors import Overloaded, StageLost
-from ray_omni.pipeline.protocol.request import Audio, Image, Video
+from ray_omni.common.errors import Overloaded, StageLost
+from ray_omni.media.items import Audio, Image, Video
 from tests.api.browser import CHROMIUM, READING, Network, chromium, until
 from tests.api.harness import RATE, SPEECH, TEXT, Scripted, eventually, refusal, serving
 from tests.media.files import audio_file, grey, image_file, pitch, play, video_file

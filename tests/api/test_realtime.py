@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import websockets
 
+from ray_omni.common.errors import StageLost
 from ray_omni.media.encode import encode
-from ray_omni.pipeline.errors import StageLost
 from ray_omni.pipeline.protocol.events import Done
 from tests.api.harness import RATE, SPEECH, TEXT, Scripted, b64, eventually, serving
 from tests.media.files import audio_file, grey, image_file, pcm16, pitch

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from ray_omni import Sampling
+from ray_omni.common.errors import StageLost
 from ray_omni.media.encode import FORMATS, Encoder, encode
-from ray_omni.pipeline.errors import StageLost
 from ray_omni.pipeline.protocol.events import Done
 from tests.api.harness import RATE, SPEECH, STAGES, events, refusal
 from tests.media.files import play, tone

@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 import pytest
 import websockets
 
+from ray_omni.common.errors import StageLost
 from ray_omni.local import open_pipeline
 from ray_omni.media.encode import encode
-from ray_omni.pipeline.errors import StageLost
 from ray_omni.text.markdown import visible_text
 from tests.api.harness import RATE, SPEECH, eventually, serving
 

@@ -33,7 +33,7 @@ def real(qwen3, monkeypatch):
     async def serve(written=None):
         rig = Rig(qwen3)
         if written:
-            monkeypatch.setattr(rig.family.chat, "_reasoning", ("<think>", "</think>"))
+            monkeypatch.setattr(rig.family.thinker.chat, "_reasoning", ("<think>", "</think>"))
             script(rig, written)
         rig.start()
         try:

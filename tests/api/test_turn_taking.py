@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from ray_omni import Audio, Request
+from ray_omni.common.errors import Overloaded
+from ray_omni.media import smart_turn
 from ray_omni.media.encode import encode
-from ray_omni.models import smart_turn
-from ray_omni.models.planning import at_rate
-from ray_omni.models.smart_turn import SmartTurn
-from ray_omni.pipeline.errors import Overloaded
+from ray_omni.media.resample import at_rate
+from ray_omni.media.smart_turn import SmartTurn
 from ray_omni.pipeline.protocol.events import Done, TextDelta, ToolCallDelta
 from ray_omni.pipeline.protocol.transcription import TranscriptDelta
 from tests.api.harness import TEXT, Scripted, eventually, serving
@@ -165,7 +165,7 @@ async def test_a_long_turn_is_heard_while_it_is_spoken_and_each_part_once(servic
     pieces = [*(request for request in kept if request is not last), last]
     assert "".join(event.delta for event in call.seen(DELTA)) == whole and len(whole.split()) == len(pieces) > 1
     assert sum(piece.audio.seconds for piece in pieces) == pytest.approx(9 * (len(words) / 48_000 + 0.3), abs=0.1)
-    assert (last.language, last.prompt) == ("fr", whole.rpartition(" ")[0])
+    assert (last.language, last.likely_language, last.prompt) == (None, "fr", whole.rpartition(" ")[0])
 
 
 async def test_a_turn_that_cannot_be_transcribed_is_still_answered(service, words):

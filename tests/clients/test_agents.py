@@ -14,7 +14,7 @@ import pytest
 from tests.support.hearing import hear, word_error_rate
 from tests.support.packages import installed
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 TURNS = {"time": "What time is it?", "week": "How many days are in a week?", "france": "What is the capital of France?"}
 
@@ -48,31 +48,24 @@ def hold_calls(library, url, folder):
     return json.loads((folder / "report.json").read_text())
 
 
-def spoken(folder, call):
-    """What an independent listener hears in each answer that played to its end, the last first."""
-    for path in sorted(folder.glob(f"{call}-*.pcm"), reverse=True):
-        yield hear(np.fromfile(path, "<i2") / 32768, 24_000)
+def assert_last_answer_sounds_like_its_text(folder, call, said):
+    """An independent listener transcribes the last answer that played to its end."""
+    last = max(folder.glob(f"{call}-*.pcm"))
+    heard = hear(np.fromfile(last, "<i2") / 32768, 24_000)
+    # The voice reads a name such as get_time as two words.
+    assert word_error_rate(said[-1].replace("_", " "), heard) < 0.3, (said, heard)
 
 
 @pytest.mark.parametrize("library", ["pipecat", "livekit", "openai_agents"])
 def test_a_library_runs_a_tool_and_holds_three_turns_with_an_interruption(launcher, library, tmp_path):
     """Pipecat's agent is the example. The Agents SDK also reads a text aloud."""
-    unheard = {"realtime", "pipeline"}
-    # The answers are sampled, and all of a call's may be code or symbols, which no listener writes back as they were.
-    for attempt in range(3):
-        (folder := tmp_path / str(attempt)).mkdir()
-        report = hold_calls(library, f"{launcher.running().url}/v1", folder)
-        assert not report["errors"], report
-        for call in "realtime", "pipeline":
-            events, heard, said = (report[call][key] for key in ("events", "heard", "said"))
-            assert events[:3] == ["tool", "sound", "played"], report
-            assert events[-4:] == ["sound", "interrupted", "sound", "played"], report
-            assert word_error_rate(" ".join(TURNS.values()), " ".join(heard)) < 0.15, report
-            rates = (word_error_rate(text, words) for words in spoken(folder, call) for text in filter(None, said))
-            if any(rate < 0.3 for rate in rates):
-                unheard.discard(call)
-        if library == "openai_agents":
-            assert word_error_rate(*report["reading"]["said"], *spoken(folder, "reading")) < 0.3
-        if not unheard:
-            break
-    assert not unheard, report
+    report = hold_calls(library, f"{launcher.running().url}/v1", tmp_path)
+    assert not report["errors"], report
+    for call in "realtime", "pipeline":
+        events, heard, said = (report[call][key] for key in ("events", "heard", "said"))
+        assert events[:3] == ["tool", "sound", "played"], report
+        assert events[-4:] == ["sound", "interrupted", "sound", "played"], report
+        assert word_error_rate(" ".join(TURNS.values()), " ".join(heard)) < 0.15, report
+        assert_last_answer_sounds_like_its_text(tmp_path, call, said)
+    if library == "openai_agents":
+        assert_last_answer_sounds_like_its_text(tmp_path, "reading", report["reading"]["said"])

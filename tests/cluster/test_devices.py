@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ray_omni.cluster import devices
-from ray_omni.pipeline.errors import ConfigError
+from ray_omni.common.errors import ConfigError
 from ray_omni.pipeline.settings import Pool
 
 
@@ -31,7 +31,7 @@ def test_a_stage_that_cannot_use_its_gpu_fails_and_says_why(no_gpu, monkeypatch,
     monkeypatch.setattr(torch.cuda, "init", init)
     with pytest.raises(ConfigError, match=f"^stages.talker.gpus: it was given a GPU and cannot use it.*{cause}"):
         devices.choose_device(Pool(gpus=0.5), "stages.talker")
-    assert devices.choose_device(Pool(gpus=0, resources={"near": 1}), "").type == "cpu"
+    assert devices.choose_device(Pool(gpus=0, resources={"near": 1}), "") == "cpu"
     monkeypatch.setattr(devices, "_GKE_LIBRARIES", str(tmp_path))
     assert ("LD_LIBRARY_PATH" in devices.gpu_fault()) == ("too old" not in said)
     monkeypatch.setattr(torch.version, "cuda", None)

@@ -1,27 +1,31 @@
 """What a replica imports sets how soon it starts."""
 
+import pickle
 import subprocess
 import sys
 
 import pytest
 
 from tests.support.hearing import CPU_DEFAULT
+from tests.support.rig import family_of
 
 pytestmark = pytest.mark.slow
 
-PROGRAM = f"""
+PROGRAM = """
+import pickle
 import sys
 import ray_omni.app
-from ray_omni.config import parse_config
-from ray_omni.models import open_family
 
-open_family(parse_config({{"model": {CPU_DEFAULT!r}}}))
-print(*sorted({{"transformers", "numba", "torch._dynamo", "opentelemetry.exporter.otlp"}} & set(sys.modules)))
+recipe, settings = pickle.load(sys.stdin.buffer)
+recipe(settings)
+print(*sorted({"transformers", "numba", "torch._dynamo", "opentelemetry.exporter.otlp"} & set(sys.modules)))
 """
 
 
-def test_the_default_family_opens_without_what_only_some_replicas_need():
-    assert subprocess.check_output([sys.executable, "-c", PROGRAM], text=True).split() == []
+def test_a_replica_makes_the_default_family_without_what_only_some_replicas_need():
+    family = family_of(CPU_DEFAULT)
+    given = pickle.dumps((family.recipe(), family.settings))
+    assert subprocess.check_output([sys.executable, "-c", PROGRAM], input=given).split() == []
 
 
 def test_a_client_and_serves_proxy_need_no_torch():

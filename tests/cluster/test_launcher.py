@@ -86,7 +86,7 @@ def test_a_killed_talker_changes_nothing(server):
     def status():
         return httpx.get(f"{server.url}/v1/status", timeout=60).json()
 
-    options = {"seed": 4, "max_tokens": 80, "extra_body": {"ignore_eos": True}}
+    options = {"seed": 4, "temperature": 0.7, "max_tokens": 80, "extra_body": {"ignore_eos": True}}
     text, samples, _ = converse(server, "Describe a storm.", **options)
     victims = [psutil.Process(status()["stages"]["talker"]["replicas"][0]["pid"])]
     again, samples_again, _ = converse(server, "Describe a storm.", lambda: victims and victims.pop().kill(), **options)

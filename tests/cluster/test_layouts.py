@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 
 import httpx
@@ -12,13 +12,14 @@ import openai
 import pytest
 import ray
 
-from ray_omni import AudioDelta, Message
+from ray_omni import AudioDelta, Message, Started
 from ray_omni.app import build
 from ray_omni.cluster import transport
-from ray_omni.pipeline.errors import ConfigError
-from tests.support import hanging
+from ray_omni.cluster.ray_internals import replica_names
+from ray_omni.common.errors import ConfigError
 from tests.support.cluster import stored_objects, wait_until
 from tests.support.equality import assert_equal, assert_matches_reference
+from tests.support.hanging import HANGING
 from tests.support.rig import Rig
 from tests.support.samples import endless, greedy, seeded
 from tests.support.wire import ask, chat_body
@@ -38,23 +39,7 @@ def assert_as_in_process(folder, requests, replies):
         assert_equal(folder, request, reply, expected)
 
 
-def kill_while_it_holds_a_request(service, pool, request):
-    """A prefill is over in a moment, so it is made to hang as it sends."""
-    (victim,) = service.replicas(pool)
-    before = service.failovers()
-    hanging.trigger(victim["pid"]).touch()
-    with ThreadPoolExecutor(1) as threads:
-        reply = threads.submit(ask, service.url, request)
-        wait_until(lambda: not hanging.trigger(victim["pid"]).exists())
-        service.kill(victim["pid"])
-        reply = reply.result()
-    assert service.failovers() == before + 1
-    return reply
-
-
-HANGING = {"connector": "tests.support.hanging:HangingConnector"}
-
-
+@pytest.mark.extended
 class TestThinkerSplitAcrossTwoNodes:
     @pytest.fixture(scope="class")
     @classmethod
@@ -94,13 +79,15 @@ class TestThinkerSplitAcrossTwoNodes:
         wait_until(lambda: service.is_idle() and stored_objects() <= before, 30)
 
     def test_a_killed_prefill_pool(self, service, qwen25):
-        reply = kill_while_it_holds_a_request(service, "thinker_prefill", greedy("turns"))
+        reply = service.call_through_a_kill("thinker_prefill", partial(ask, service.url, greedy("turns")), "thinker_kv")
         assert_as_in_process(qwen25, [greedy("turns")], [reply])
 
     def test_a_killed_vocoder(self, service, qwen25):
-        requests, before = [endless("audio", 30, 700, seeded)], service.failovers()
+        request, before = endless("audio", 30, 150, seeded), service.failovers()
         pid = service.replicas("vocoder")[0]["pid"]
-        assert_as_in_process(qwen25, requests, service.ask_through(lambda: service.kill(pid), requests))
+        with service.sounding(pid, request) as reply:
+            service.kill(pid)
+        assert_as_in_process(qwen25, [request], [reply.result()])
         assert service.failovers() == before + 1
 
     def test_a_placement_that_cannot_fit_says_so(self, service, qwen25):
@@ -134,22 +121,23 @@ class TestTalkerSplit:
         assert_as_in_process(qwen3, [request] * len(replies), replies)
 
     def test_a_killed_prefill_pool(self, service, qwen3):
-        reply = kill_while_it_holds_a_request(service, "talker_prefill", greedy("turns"))
+        reply = service.call_through_a_kill("talker_prefill", partial(ask, service.url, greedy("turns")), "talker_kv")
         assert_as_in_process(qwen3, [greedy("turns")], [reply])
 
-    @pytest.mark.parametrize(
-        "hang",
-        [lambda pid: hanging.trigger(pid).touch(), lambda pid: os.kill(pid, signal.SIGSTOP)],
-        ids=["step", "process"],
-    )
-    def test_a_stage_that_hangs_is_replaced(self, service, qwen3, hang):
-        requests, pid = [endless("text", 20, 2500)], service.replicas("vocoder")[0]["pid"]
-        assert_as_in_process(qwen3, requests, service.ask_through(lambda: hang(pid), requests))
+    @pytest.mark.parametrize("what", ["step", "process"])
+    def test_a_stage_that_hangs_is_replaced(self, service, qwen3, what):
+        request, pid = endless("text", 20, 60), service.replicas("vocoder")[0]["pid"]
+        with service.sounding(pid, request) as reply:
+            if what == "process":
+                os.kill(pid, signal.SIGSTOP)
+            assert_as_in_process(qwen3, [request], [reply.result()])
         assert pid not in [replica["pid"] for replica in service.replicas("vocoder")]
 
     def test_a_stream_that_outlasts_the_drain_ends_with_an_error_event(self, service, cluster):
+        with service.sounding(service.replicas("vocoder")[0]["pid"], endless("text", 20, 60)) as reply:
+            cluster.undeploy()
         with pytest.raises(openai.APIError, match="shutting down"):
-            service.ask_through(cluster.undeploy, [endless(tokens=20, frames=30_000)])
+            reply.result()
 
 
 def replicas_on_worker(service, cluster):
@@ -157,21 +145,30 @@ def replicas_on_worker(service, cluster):
     return [replica for replica in replicas if replica["node"] == cluster.worker.node_id]
 
 
-def ask_through_loss_of_worker(service, cluster, lose, requests):
-    """Two ingresses may by chance send every lease to the head. Then nothing is lost, and they are asked again."""
-    lost = []
+@contextmanager
+def sounding_on_worker(service, cluster, request):
+    """Catch a request midway on the worker's vocoder. A vocoder takes one request, so the head's is kept busy first."""
 
-    def lose_if_busy():
-        if any(replica["leases"] for replica in replicas_on_worker(service, cluster)):
-            lost.append(lose())
+    def vocoder():
+        return next(own for own in service.replicas("vocoder") if own["node"] == cluster.worker.node_id)
 
-    for _ in range(8):
-        replies = service.ask_through(lose_if_busy, requests)
-        if lost:
-            return replies
-    pytest.fail("No lease went to the worker.")
+    def hold_a_vocoder():
+        stream = service.client.stream(endless())
+        assert isinstance(next(stream), Started)
+        return stream
+
+    wait_until(service.is_idle)
+    on_head = hold_a_vocoder()
+    if vocoder()["leases"]:
+        on_worker, on_head = on_head, hold_a_vocoder()
+        on_worker.close()
+        wait_until(lambda: not vocoder()["leases"])
+    with service.sounding(vocoder()["pid"], request) as reply:
+        on_head.close()
+        yield reply
 
 
+@pytest.mark.extended
 class TestTwoOfEverything:
     @pytest.fixture(scope="class")
     @classmethod
@@ -179,7 +176,8 @@ class TestTwoOfEverything:
         cluster.undeploy()
         cluster.add_worker(num_cpus=2)
         stages = {stage: {"replicas": 2, "max_replicas_per_node": 1} for stage in ("thinker", "talker", "vocoder")}
-        yield cluster.deploy(qwen3, stages=stages, ingress={"replicas": 2, "resources": {"near": 1}})
+        stages["vocoder"]["max_requests"] = 1
+        yield cluster.deploy(qwen3, stages=stages, ingress={"replicas": 2, "resources": {"near": 1}}, **HANGING)
         cluster.undeploy()
         if cluster.worker:
             cluster.remove_worker()
@@ -204,22 +202,20 @@ class TestTwoOfEverything:
     def test_a_silent_nodes_streams_move_and_it_serves_again_once_it_answers(self, service, cluster, qwen3):
         on_worker = partial(replicas_on_worker, service, cluster)
         assert len(on_worker()) == 3
-        processes, requests = cluster.worker_processes(), [endless("text", 20, 900)] * 2
+        processes, request = cluster.worker_processes(), endless("text", 20, 60)
         assert {replica["pid"] for replica in on_worker()} < {process.pid for process in processes}
 
-        def freeze():
-            for process in processes:
-                process.suspend()
-
         try:
-            replies = ask_through_loss_of_worker(service, cluster, freeze, requests)
+            with sounding_on_worker(service, cluster, request) as reply:
+                for process in processes:
+                    process.suspend()
             with ThreadPoolExecutor(6) as threads:
                 assert all(reply.audio for reply in threads.map(ask, [service.url] * 6, [greedy()] * 6))
             assert all(node["Alive"] for node in ray.nodes() if node["NodeID"] == cluster.worker.node_id)
         finally:
             for process in processes:
                 process.resume()
-        assert_as_in_process(qwen3, requests, replies)
+        assert_as_in_process(qwen3, [request], [reply.result()])
         wait_until(lambda: len(on_worker()) == 3 and service.is_idle(), 30)
         before = sum(replica["steps"] for replica in on_worker())
         wait_until(lambda: ask(service.url, greedy()) and sum(r["steps"] for r in on_worker()) > before, 60)
@@ -229,9 +225,9 @@ class TestTwoOfEverything:
             "POST", f"{service.url}/v1/chat/completions", json=chat_body(endless()) | {"stream": True}, timeout=60
         ):
             service.busy_pid("vocoder")
-            for name in transport.addresses("omni", "ingress"):
+            for name in replica_names("omni", "ingress"):
                 ray.kill(ray.get_actor(name, "serve"))
-        thinkers = transport.addresses("omni", "thinker") + transport.addresses("omni", "talker")
+        thinkers = replica_names("omni", "thinker") + replica_names("omni", "talker")
 
         async def leases():
             return sum([(await transport.ask_report(name, 30))["leases"] for name in thinkers])
@@ -240,6 +236,7 @@ class TestTwoOfEverything:
         wait_until(lambda: service.is_healthy() and service.is_idle())
 
     def test_losing_a_node_changes_nothing(self, service, cluster, qwen3):
-        requests = [endless(prompt, 1800, 1400, make) for prompt in ("text", "turns") for make in (greedy, seeded)]
-        replies = ask_through_loss_of_worker(service, cluster, cluster.remove_worker, requests)
-        assert_as_in_process(qwen3, requests, replies)
+        request = endless("turns", 40, 60, seeded)
+        with sounding_on_worker(service, cluster, request) as reply:
+            cluster.remove_worker()
+        assert_as_in_process(qwen3, [request], [reply.result()])

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from ray_omni.cluster import transport
+from ray_omni.cluster import ray_internals, transport
 from ray_omni.cluster.liveness import Liveness
 
 
@@ -13,7 +13,7 @@ class Pool:
         self.liveness = Liveness("app", "pool")
         self.awake = {address: asyncio.Event() for address in addresses}
         self.thaw(*addresses)
-        monkeypatch.setattr(transport, "addresses", lambda app, pool: addresses)
+        monkeypatch.setattr(ray_internals, "replica_names", lambda app, pool: addresses)
         monkeypatch.setattr(transport, "ask_report", lambda address, timeout_s: self.awake[address].wait())
 
     def thaw(self, *addresses):

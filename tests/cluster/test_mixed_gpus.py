@@ -7,12 +7,12 @@ from ray.serve import scripts
 from ray_omni import Message, Request
 from ray_omni.app import build
 from ray_omni.cluster.planner import plan_on_cluster
+from ray_omni.common.errors import ConfigError
 from ray_omni.config import parse_config
-from ray_omni.models import open_family
-from ray_omni.pipeline.errors import ConfigError
+from ray_omni.models.registry import open_family
 from tests.support.toy import assert_woven
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 STAGES = {"shouter": {"gibibytes": 40}, "counter": {"gibibytes": 12}, "weaver": {"gibibytes": 2, "replicas": 2}}
 
@@ -31,8 +31,8 @@ def nodes(cluster):
 def test_replicas_land_where_the_plan_says_and_leave_no_room_for_another_application(cluster, nodes, toy, caplog):
     def planned(stages):
         config = parse_config({"model": str(toy), "stages": stages})
-        seats = plan_on_cluster(open_family(config), config.ingress).seats
-        return sorted((s.demand.name, nodes[s.node.id], s.cards[0].id) for s in seats if s.cards)
+        assignments = plan_on_cluster(open_family(config), config.ingress).assignments
+        return sorted((s.demand.name, nodes[s.node.id], s.cards[0].id) for s in assignments if s.cards)
 
     plan = planned(STAGES)
     assert plan == [("counter", "small", "0"), ("shouter", "mixed", "1"), *[("weaver", "mixed", "0")] * 2]

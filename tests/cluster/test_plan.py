@@ -12,12 +12,14 @@ from ray.serve.schema import ServeDeploySchema
 
 from ray_omni.cli import main
 from ray_omni.cli.options import serve_args
-from ray_omni.cluster.nodes import WHOLE, Demand, Node
-from ray_omni.cluster.placement import NoRoom, place
-from ray_omni.cluster.planner import plan_on, plan_on_cards
+from ray_omni.cluster.pinning import actor_options
+from ray_omni.common.errors import ConfigError
 from ray_omni.engines.footprint import GIB, Footprint
-from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.settings import Placement
+from ray_omni.placement.nodes import WHOLE, Demand, Node
+from ray_omni.placement.packing import NoRoom
+from ray_omni.placement.planner import plan_on, plan_on_cards
+from ray_omni.placement.search import place
 from tests.ops.helm import CHART, ROOT, Release
 
 QWEN3, SMALL, LARGE = "Qwen/Qwen3-Omni-30B-A3B-Instruct", "Qwen/Qwen2.5-Omni-3B", "Qwen/Qwen2.5-Omni-7B"
@@ -31,12 +33,16 @@ def node(name, *sizes, free=None, **resources):
 
 
 def cards_of(plan):
-    return {seat.demand.name: seat.node.id + seat.cards[0].id for seat in plan.seats if seat.cards}
+    return {
+        assignment.demand.name: assignment.node.id + assignment.cards[0].id
+        for assignment in plan.assignments
+        if assignment.cards
+    }
 
 
 def assert_spare(plan):
-    for seat in (seat for seat in plan.seats if seat.cards):
-        assert seat.demand.need <= 0.9 * seat.memory, seat.demand.name
+    for assignment in (assignment for assignment in plan.assignments if assignment.cards):
+        assert assignment.demand.need <= 0.9 * assignment.memory, assignment.demand.name
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "deployments").glob("*.yaml")), ids=lambda path: path.stem)
@@ -47,7 +53,7 @@ def test_each_deployment_file_fits_the_cards_that_it_names(published, path):
     named = re.search(f"ray-omni plan deployments/{path.name} --gpu-memory (.+)", path.read_text())
     assert bool(named) == (path.stem != "cpu")
     plan = plan_on(family, Placement(), [node("a", *(map(float, named[1].split(",")) if named else ()))])
-    type(family)(family.settings.with_pool_key("gpus", plan.gpus(family))).check()
+    family.with_gpus(plan.gpus(family)).check()
     assert_spare(plan)
     assert not named or cards_of(plan).keys() == family.pools.keys()
 
@@ -102,14 +108,16 @@ def test_a_model_that_cannot_fit_is_told_what_would_help(published, args, sizes,
 def test_the_advice_to_split_a_thinker_works(published):
     plan = plan_on_cards(published({"model": QWEN3, "stages.thinker.gpus": 2}), [44.3, 44.3, 22.0])
     assert sorted(
-        (seat.demand.name, seat.gpus == 2) for seat in plan.seats if seat.cards and seat.cards[0].id != "2"
+        (assignment.demand.name, assignment.gpus == 2)
+        for assignment in plan.assignments
+        if assignment.cards and assignment.cards[0].id != "2"
     ) == [("thinker", True)]
 
 
 def test_more_replicas_than_cards_leave_none_idle(published):
     family = published({"model": SMALL, "stages.talker.replicas": 2, "stages.vocoder.replicas": 2})
     plan = plan_on_cards(family, [22.0] * 4)
-    assert len({card for seat in plan.seats for card in seat.cards}) == 4
+    assert len({card for assignment in plan.assignments for card in assignment.cards}) == 4
     assert {str(pool): gpus for pool, gpus in plan.gpus(family).items()}["thinker"] == 1
 
 
@@ -144,7 +152,7 @@ def test_a_placement_that_cannot_fit_names_its_key(published, qwen3, stages, key
 
 def test_ray_is_told_only_what_it_needs_to_know(published):
     def options(model, *nodes):
-        return plan_on(published({"model": model}), Placement(), nodes).actor_options()
+        return actor_options(plan_on(published({"model": model}), Placement(), nodes))
 
     assert not any(options(SMALL, node("a", 22, 22), node("b", 22)).values())
     pinned = options(QWEN3, node("a", 22), node("b", 79.1))
@@ -179,27 +187,42 @@ def test_on_any_cluster_no_card_is_over_committed_and_no_stage_is_left_on_a_cpu(
         sizes = [size for own in nodes for size in list(own.cards.values())[: int(own.resources["GPU"])]]
         are_simple = all(d.gpus is None and d.placement.replicas.min == 1 for d in demands)
         try:
-            seats = place(demands, nodes)
+            assignments = place(demands, nodes)
         except NoRoom:
             outcomes["refused"] += 1
             assert not (are_simple and sum(d.need for d in demands) < 0.99 * max(sizes, default=0)), seed
             continue
-        assert Counter(seat.demand for seat in seats) == {d: d.placement.replicas.min for d in demands}, seed
+        assert Counter(assignment.demand for assignment in assignments) == {
+            d: d.placement.replicas.min for d in demands
+        }, seed
         held = Counter()
-        for seat in seats:
-            assert len(seat.cards) == (1 if seat.demand.gpus is None else math.ceil(seat.demand.gpus)), seed
-            assert seat.gpus == next(other.gpus for other in seats if other.demand is seat.demand), seed
-            for card in seat.cards:
-                assert card.node is seat.node and seat.demand.need <= card.size * seat.share / WHOLE, seed
-                footprint = seat.demand.footprint
-                cache = footprint.cache_tokens(seat.memory) * footprint.token_bytes
+        for assignment in assignments:
+            assert len(assignment.cards) == (
+                1 if assignment.demand.gpus is None else math.ceil(assignment.demand.gpus)
+            ), seed
+            assert assignment.gpus == next(other.gpus for other in assignments if other.demand is assignment.demand), (
+                seed
+            )
+            for card in assignment.cards:
+                assert (
+                    card.node is assignment.node and assignment.demand.need <= card.size * assignment.share / WHOLE
+                ), seed
+                footprint = assignment.demand.footprint
+                cache = footprint.cache_tokens(assignment.memory) * footprint.token_bytes
                 held[card] += footprint.weights + footprint.working + cache
         assert all(used <= card.size for card, used in held.items()), seed
         for own in nodes:
-            assert sum(seat.gpus for seat in seats if seat.node is own) <= own.resources["GPU"] + 1e-9, seed
-            counts = Counter(seat.demand for seat in seats if seat.node is own)
+            assert (
+                sum(assignment.gpus for assignment in assignments if assignment.node is own)
+                <= own.resources["GPU"] + 1e-9
+            ), seed
+            counts = Counter(assignment.demand for assignment in assignments if assignment.node is own)
             assert all(count <= (d.placement.max_replicas_per_node or count) for d, count in counts.items()), seed
-        sharing = [seat.demand.need for seat in seats if sum(other.cards == seat.cards for other in seats) > 1]
+        sharing = [
+            assignment.demand.need
+            for assignment in assignments
+            if sum(other.cards == assignment.cards for other in assignments) > 1
+        ]
         outcomes["shared" if sharing else "apart"] += 1
         used = {(card.node, card.id) for card in held}
         whole = [own for own in nodes if own.resources["GPU"] == len(own.cards)]

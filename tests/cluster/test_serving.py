@@ -13,6 +13,7 @@ from ray import serve
 from ray_omni import AudioDelta, BadRequest, Done, Started, TextDelta, TimedOut, cli
 from tests.support.cluster import wait_until
 from tests.support.equality import assert_equal, assert_matches_reference
+from tests.support.hanging import HANGING
 from tests.support.samples import clip, endless, greedy, varied
 from tests.support.wire import ask, chat_body, read_wav, wav_bytes
 
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def service(deploy, qwen3):
-    service = deploy(qwen3)
+    service = deploy(qwen3, **HANGING)
     yield service
     wait_until(service.is_idle, 30)
 

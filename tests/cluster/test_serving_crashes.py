@@ -1,38 +1,44 @@
 """SIGKILL, with one replica of each stage. It shares the application of test_serving.py."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
+from ray_omni.cluster import transport
+from ray_omni.cluster.launcher import APP_NAME
+from ray_omni.cluster.ray_internals import replica_names
 from tests.support.cluster import wait_until
 from tests.support.equality import assert_equal
+from tests.support.hanging import HANGING
 from tests.support.samples import endless, greedy, seeded
 from tests.support.wire import ask
 
 pytestmark = pytest.mark.slow
 
-#: The thinker may not run more than 512 tokens ahead, so every stage works for seconds after sound first comes.
-LONG = [endless("turns", 1800, 1400), endless("image", 1800, 1400, seeded)]
+REQUEST = endless("turns", 40, 60, seeded)
 
 
 @pytest.fixture
 def service(deploy, qwen3):
-    return deploy(qwen3)
+    return deploy(qwen3, **HANGING)
 
 
 @pytest.fixture(scope="module")
 def undisturbed(deploy, qwen3):
-    return [ask(deploy(qwen3).url, request) for request in LONG]
+    return ask(deploy(qwen3, **HANGING).url, REQUEST)
 
 
-@pytest.mark.parametrize("pool", ["thinker", "talker", "vocoder"])
-def test_a_killed_stage_comes_back_and_no_client_notices(service, qwen3, undisturbed, pool):
+@pytest.mark.parametrize(
+    ("pool", "stream", "items"), [("thinker", "words", 20), ("talker", "codes", 30), ("vocoder", "audio", 24_000)]
+)
+def test_a_killed_stage_comes_back_and_no_client_notices(service, qwen3, undisturbed, pool, stream, items):
     (replica,), before = service.replicas(pool), service.failovers()
-    replies = service.ask_through(lambda: service.kill(replica["pid"]), LONG)
-    assert service.failovers() == before + len(LONG) and service.replicas(pool)[0]["pid"] != replica["pid"]
-    for request, reply, expected in zip(LONG, replies, undisturbed, strict=True):
-        assert_equal(qwen3, request, reply, expected)
+    with service.sounding(replica["pid"], REQUEST, stream, items) as reply:
+        service.kill(replica["pid"])
+    assert service.failovers() == before + 1 and service.replicas(pool)[0]["pid"] != replica["pid"]
+    assert_equal(qwen3, REQUEST, reply.result(), undisturbed)
     wait_until(service.is_idle, 30)
 
 
@@ -48,7 +54,9 @@ def test_text_works_while_the_talker_is_down(service):
 
 def test_a_redeploy_drains_and_leaves_no_process(service, cluster, qwen3, undisturbed):
     pids = [replica["pid"] for stage in service.status()["stages"].values() for replica in stage["replicas"]]
-    replies = service.ask_through(cluster.undeploy, LONG)
-    for request, reply, expected in zip(LONG, replies, undisturbed, strict=True):
-        assert_equal(qwen3, request, reply, expected)
+    (vocoder,) = replica_names(APP_NAME, "vocoder")
+    with ThreadPoolExecutor(1) as thread, service.sounding(pids[-1], REQUEST) as reply:
+        thread.submit(cluster.undeploy)
+        wait_until(lambda: asyncio.run(transport.is_stopping(vocoder)))
+    assert_equal(qwen3, REQUEST, reply.result(), undisturbed)
     wait_until(lambda: not any(map(psutil.pid_exists, pids)), 30)

@@ -12,6 +12,7 @@ import pytest
 
 from ray_omni import BadRequest, Message, Request, TextDelta
 from ray_omni.cluster import transport
+from ray_omni.cluster.ray_internals import replica_names
 from tests.support.cluster import wait_until
 from tests.support.collector import TRACEPARENT, Collector
 from tests.support.connectors import failed_starts
@@ -56,7 +57,7 @@ def test_it_is_batched_and_traced(service, collector):
 
 def test_it_is_held_to_its_credit_and_survives_a_kill(service):
     def ahead():
-        (shouter,), (weaver,) = (transport.addresses("omni", pool) for pool in ("shouter", "weaver"))
+        (shouter,), (weaver,) = (replica_names("omni", pool) for pool in ("shouter", "weaver"))
         # In this order, time between the two can only make the difference smaller.
         sent = asyncio.run(transport.ask_report(shouter, 30))["sent_shouted"]
         return sent - asyncio.run(transport.ask_report(weaver, 30))["sent_woven"]
@@ -118,7 +119,7 @@ def test_the_slow_stage_scales_up_and_back_alone(service):
             chat(service)
 
     def weavers_at_work():
-        shouters.update(transport.addresses("omni", "shouter"))
+        shouters.update(replica_names("omni", "shouter"))
         return sum(bool(replica["leases"]) for replica in service.replicas("weaver"))
 
     with ThreadPoolExecutor(12) as threads:
@@ -129,5 +130,5 @@ def test_the_slow_stage_scales_up_and_back_alone(service):
             enough.set()
         list(results)
     # One request at a time is little work, so the second replica goes while requests still run.
-    wait_until(lambda: chat(service, TEXT[:100]) or len(transport.addresses("omni", "weaver")) == 1, 180)
+    wait_until(lambda: chat(service, TEXT[:100]) or len(replica_names("omni", "weaver")) == 1, 180)
     assert len(shouters) == 1

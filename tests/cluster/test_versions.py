@@ -49,7 +49,7 @@ def test_a_part_of_a_cascade_restarts_without_the_rest():
     def of(listener="openai/whisper-base", **args):
         return versions(CPU_DEFAULT, revisions={listener: "main"}, **{"stages.listener.model": listener}, **args)
 
-    assert restarted(of(), of("openai/whisper-tiny")) == {"listener"}
+    assert restarted(of(), of("openai/whisper-tiny")) == {"ingress", "listener"}
     assert restarted(of(), of(**{"stages.talker.voices": ["en_US-john-medium"]})) == {"ingress", "talker", "vocoder"}
 
 

@@ -5,9 +5,9 @@ import torch
 from transformers.models.mistral import modeling_mistral
 
 from ray_omni import Sampling
+from ray_omni.common.errors import ConfigError
 from ray_omni.engines.base import Generation
 from ray_omni.engines.prompt import Prompt
-from ray_omni.pipeline.errors import ConfigError
 from tests.support.chat_models import EXPERTS, GROUPED, engine_for, write_chat_model
 
 #: Longer than the sequence that is compared with transformers at start, so only the probe can find it.

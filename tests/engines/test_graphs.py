@@ -6,7 +6,7 @@ import torch
 from ray_omni.engines.torch import runner
 from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.kernels import load_kernels
-from ray_omni.models.replica import Replica
+from ray_omni.parts.replica import Replica
 from tests.support.equality import assert_equal, assert_same
 from tests.support.recording import record_operators
 from tests.support.rig import CPU, Rig

@@ -57,4 +57,5 @@ async def test_batch_mates_chunks_prefixes_preemptions_and_crashes_change_no_bit
     for call, expected in zip(calls, alone, strict=True):
         assert_same(call.result(), expected)
     assert rig.failovers["thinker"] and rig.failovers["talker"]
-    assert all(len(versions) > 1 and len(set(versions)) == 1 for versions in logits.values())
+    assert not [key for key, versions in logits.items() if len(set(versions)) > 1], "these logits differ"
+    assert not [key for key, versions in logits.items() if len(versions) == 1], "these were computed only once"

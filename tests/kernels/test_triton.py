@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ray_omni.models import replica
+from ray_omni.parts import replica
 from tests.support.equality import assert_best_choices, assert_matches_reference
 from tests.support.kernel_cases import CASES, Maker, check
 from tests.support.rig import Rig
@@ -24,6 +24,7 @@ def _exact(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_each_kernel_matches_its_torch_version(name, dtype):
@@ -33,6 +34,7 @@ def test_each_kernel_matches_its_torch_version(name, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 async def test_a_whole_request_matches_transformers(qwen3, monkeypatch):
     monkeypatch.setattr(replica, "load_kernels", cuda.CudaKernels)
     small = {"kv_cache_tokens": 48, "max_requests": 1}

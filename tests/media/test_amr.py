@@ -8,9 +8,9 @@ import av
 import numpy as np
 import pytest
 
+from ray_omni.common.errors import BadRequest
 from ray_omni.media.decode import decode_audio
 from ray_omni.media.limits import Limits
-from ray_omni.pipeline.errors import BadRequest
 
 NOTE = (Path(__file__).parents[1] / "data/voice_note.amr").read_bytes()
 

@@ -10,9 +10,9 @@ import numpy as np
 import PIL.Image
 import pytest
 
+from ray_omni.common.errors import BadRequest
 from ray_omni.media.decode import decode_audio, decode_image, decode_video
 from ray_omni.media.limits import Limits
-from ray_omni.pipeline.errors import BadRequest
 from tests.media.files import LOSSLESS, LOSSY, Unseekable, audio_file, grey, image_file, pcm16, pitch, tone, video_file
 
 LIMITS = Limits()

@@ -8,9 +8,9 @@ from urllib.parse import quote
 import httpx
 import pytest
 
+from ray_omni.common.errors import BadRequest
 from ray_omni.media.fetch import fetch, read_inline
 from ray_omni.media.limits import Limits
-from ray_omni.pipeline.errors import BadRequest
 
 DATA = bytes(range(256))
 PLAIN = base64.b64encode(DATA).decode()

@@ -7,9 +7,9 @@ import av
 import numpy as np
 import pytest
 
+from ray_omni.common.errors import BadRequest
 from ray_omni.media.decode import decode_video
 from ray_omni.media.limits import Limits
-from ray_omni.pipeline.errors import BadRequest
 
 #: Each quarter has its own brightness, so all eight orientations differ.
 STORED = np.kron([[0, 80], [160, 240]], np.ones((16, 24)))[..., None].repeat(3, axis=2).astype(np.uint8)

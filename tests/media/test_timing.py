@@ -9,11 +9,11 @@ import av
 import numpy as np
 import pytest
 
+from ray_omni.common.errors import BadRequest
 from ray_omni.media.decode import decode_audio, decode_video
 from ray_omni.media.files import UNLIMITED
 from ray_omni.media.gaps import Gaps
 from ray_omni.media.limits import Limits
-from ray_omni.pipeline.errors import BadRequest
 from tests.media.files import grey, play, tone
 from tests.media.movies import CODECS, RATE, STEP, movie, without
 

@@ -12,11 +12,11 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from ray_omni import BadRequest, Message, Request, Tool, ToolCall
-from ray_omni.models.chat.grammar_trial import find_fault
 from ray_omni.pipeline.protocol.events import joined_calls
 from ray_omni.stages.answer import Answer
-from ray_omni.stages.grammar import TokenTable
 from ray_omni.stages.streams import text_delta
+from ray_omni.text.chat.grammar import TokenTable
+from ray_omni.text.chat.grammar_trial import find_fault
 from tests.support.answers import CLOCK, SCHEMAS, TEMPLATES, WEATHER, chat_format, record
 
 QUESTION = Message("user", "Will it rain?")

@@ -9,11 +9,12 @@ import torch
 import transformers
 
 from ray_omni import BadRequest, Message, Request, Sampling
-from ray_omni.models.piper.voice import Voice, load_onnxruntime
-from ray_omni.models.whisper.listener import WINDOW_S
-from ray_omni.models.whisper.recogniser import SAMPLE_RATE
+from ray_omni.loading.onnx import load_onnxruntime
+from ray_omni.models.piper import halves
+from ray_omni.models.piper.voice_file import VoiceFile
 from ray_omni.pipeline.protocol.messages import Chunk
 from ray_omni.stages.pauses import split_at_pauses
+from ray_omni.stages.recogniser import SAMPLE_RATE, Recogniser
 from ray_omni.stages.streams import CODES
 from tests.support.chat_models import GROUPED, tiny_engine, write
 from tests.support.hearing import CPU_DEFAULT, word_error_rate
@@ -52,18 +53,23 @@ def test_long_audio_is_cut_at_pauses_with_nothing_dropped():
     samples = torch.randn(70 * SAMPLE_RATE)
     for second in (20, 41, 60):
         samples[second * SAMPLE_RATE :][: SAMPLE_RATE // 2] = 0
-    windows = split_at_pauses(samples, SAMPLE_RATE, WINDOW_S)
+    windows = split_at_pauses(samples, SAMPLE_RATE, Recogniser.window_s)
     assert torch.equal(torch.cat(windows), samples) and len(windows) == 4
     assert not any(window[-100:].any() for window in windows[:-1])
 
 
+def vocode(voice, latents):
+    return halves.vocoder_half(voice.file(".onnx"), 1)(latents, speaker=0)
+
+
 @pytest.mark.slow
 def test_pipers_halves_equal_the_whole():
-    voice, ids = Voice("en_US-ljspeech-medium"), np.array([[1, 0, 20, 0, 59, 0, 24, 0, 120, 0, 27, 0, 100, 0, 2]])
+    voice, ids = VoiceFile("en_US-ljspeech-medium"), np.array([[1, 0, 20, 0, 59, 0, 24, 0, 120, 0, 27, 0, 100, 0, 2]])
     given = {"input": ids, "input_lengths": np.array([15]), "scales": np.array([0, 1, 0], np.float32)}
     (whole,) = load_onnxruntime().InferenceSession(voice.file(".onnx")).run(None, given)
-    latents = voice.talker_half(1)(*given.values(), np.ones((1, 2, 3), np.float32), np.ones((1, 192, 3), np.float32))
-    np.testing.assert_allclose(voice.vocoder_half(1)(latents), whole, rtol=0, atol=1e-5)
+    noises = np.ones((1, 2, 3), np.float32), np.ones((1, 192, 3), np.float32)
+    latents = halves.talker_half(voice.file(".onnx"), 1)(*given.values(), *noises, speaker=0)
+    np.testing.assert_allclose(vocode(voice, latents), whole, rtol=0, atol=1e-5)
 
 
 @pytest.mark.slow
@@ -78,16 +84,15 @@ async def test_the_cpu_default_in_process():
     rig.tamper = keep_latents
     text = "Well, the quick brown fox jumps over the lazy dog near the quiet river bank today."
     first = await rig.one(Request(say=text, speak=True, seed=1))
-    half = Voice(rig.info.voices[0]).vocoder_half(1)
-    one_piece = np.concatenate([half(latents).flatten() for latents in utterances])
+    one_piece = np.concatenate([vocode(VoiceFile(rig.info.voices[0]), latents).flatten() for latents in utterances])
     assert len(utterances) > 1 and not rig.stage("thinker").stats()["computed_tokens"]
-    assert (first.text, first.token_ids) == (text, rig.family.chat.tokenize(text))
+    assert (first.text, first.token_ids) == (text, rig.family.thinker.chat.tokenize(text))
     np.testing.assert_allclose(first.audio.samples, one_piece, rtol=0, atol=1e-4)
 
     again, other, silent, cut, refused = await rig.run(
         Request(say=text, speak=True, seed=1),
         Request(say=text, speak=True, seed=2),
-        Request(say="** --- **", speak=True),
+        Request(say="( ... )", speak=True),
         Request(say=text, speak=True, talker=Sampling(max_tokens=50)),
         Request([Message("user", ["See", picture()])]),
     )
@@ -133,10 +138,13 @@ def test_int8_computes_exactly_what_its_rounded_weights_do(tmp_path, model_type)
 
 @pytest.mark.slow
 def test_a_voices_graph_is_cut_once_and_needs_no_cache(tmp_path, monkeypatch):
-    voice, latents = Voice("en_US-john-medium"), np.random.default_rng(0).normal(size=(1, 192, 4)).astype(np.float32)
+    voice, latents = (
+        VoiceFile("en_US-john-medium"),
+        np.random.default_rng(0).normal(size=(1, 192, 4)).astype(np.float32),
+    )
     monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
-    uncached = voice.vocoder_half(1)(latents)
+    uncached = vocode(voice, latents)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    voice.vocoder_half(1)
-    monkeypatch.delattr(Voice, "_graph")
-    np.testing.assert_array_equal(voice.vocoder_half(1)(latents), uncached)
+    vocode(voice, latents)
+    monkeypatch.delattr(halves, "_load_graph")
+    np.testing.assert_array_equal(vocode(voice, latents), uncached)

@@ -11,12 +11,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from ray_omni import Message, Request, Sampling
+from ray_omni.common.errors import ConfigError
 from ray_omni.engines.prompt import Prompt
-from ray_omni.models.cascade.chat_model import chat_footprint
-from ray_omni.models.planning import plan_thinking
-from ray_omni.models.replica import Replica
-from ray_omni.pipeline.errors import ConfigError
-from ray_omni.pipeline.protocol.graph import PoolId
 from ray_omni.pipeline.protocol.messages import Chunk, Job
 from ray_omni.stages.streams import ANSWER
 from tests.support.chat_models import GROUPED, write_chat_model
@@ -52,7 +48,7 @@ def update(path, **keys):
 
 
 def written_prompt(folder, messages):
-    chat = family_of(folder).chat
+    chat = family_of(folder).thinker.chat
     return chat.tokenizer.decode(chat.prompt(messages))
 
 
@@ -61,8 +57,7 @@ def answer(folder, seed=0, overrides=None, **sampling):
     """The thinker's tokens, with no listener and no voice."""
     family = family_of(folder, stages={"thinker": {"generation_config": overrides or {}, "kv_cache_tokens": 64}})
     request = Request(QUESTION, seed=seed, thinker=Sampling(max_tokens=COUNT, **sampling))
-    prompt = Prompt(family.chat.prompt(QUESTION))
-    plan = plan_thinking(request, prompt, family.thinker_defaults(), family.chat, family.settings.flow)
+    plan = family.thinker.plan_prompt(request, Prompt(family.thinker.chat.prompt(QUESTION)))
     with closing(family.build_stage("thinker", CPU)) as stage:
         stage.add(Job("a", "a", "ingress", plan.work["thinker"].params, {ANSWER: ["ingress"]}))
         messages = []
@@ -95,7 +90,9 @@ def test_without_a_generation_config_the_end_tokens_are_those_of_the_model_confi
 @pytest.mark.parametrize("key", ["suppress_tokens", "stop_strings"])
 def test_suppressed_tokens_and_stop_strings_act_as_in_transformers(folder, key):
     plain = by_transformers(folder)
-    letters = [text for text in map(family_of(folder).chat.decode, ([token] for token in plain[:-1])) if text.isascii()]
+    letters = [
+        text for text in map(family_of(folder).thinker.chat.decode, ([token] for token in plain[:-1])) if text.isascii()
+    ]
     values = {"suppress_tokens": [plain[1], 10**6], "stop_strings": letters[-1]}
     update(folder / "generation_config.json", do_sample=False, **{key: values[key]})
     assert answer(folder) == by_transformers(folder) != plain
@@ -170,10 +167,10 @@ def test_a_mistral_folder_gives_the_prompt_of_mistral_common(tmp_path, beside):
     makers = transformers.MistralCommonBackend.from_pretrained(tmp_path)
     expected = makers.apply_chat_template([{"role": role, "content": text} for role, text in turns])["input_ids"]
     if beside != "nothing":
-        family_of(tmp_path).chat.tokenizer.save_pretrained(tmp_path)
+        family_of(tmp_path).thinker.chat.tokenizer.save_pretrained(tmp_path)
     if beside == "tokenizer.json":
         (tmp_path / "chat_template.jinja").unlink()
-    assert family_of(tmp_path).chat.prompt([Message(*turn) for turn in turns]) == expected
+    assert family_of(tmp_path).thinker.chat.prompt([Message(*turn) for turn in turns]) == expected
 
 
 @pytest.mark.parametrize("custom", ["config", "model"])
@@ -184,12 +181,8 @@ def test_custom_code_is_refused_in_one_line_with_no_question(folder, monkeypatch
     # transformers knows the second type's config, and has no model for it.
     update(folder / "config.json", auto_map=classes, model_type={"config": "own", "model": "encoder-decoder"}[custom])
     update(folder / "config.json", encoder={"model_type": "bert"}, decoder={"model_type": "bert"})
-    family = family_of(folder)
     with pytest.raises(ConfigError, match=r"^model: [^\n]* needs custom code[^\n]*$"):
-        if custom == "config":
-            family.check_files()
-        else:
-            chat_footprint(family.checkpoint, Replica(PoolId("thinker"), family.thinker, CPU, torch.float32), None)
+        family_of(folder)
     assert not questions
 
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from ray_omni.common.errors import ConfigError
 from ray_omni.config import parse_config
-from ray_omni.models import open_family
-from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.pipeline.errors import ConfigError
+from ray_omni.loading.checkpoint import Checkpoint
+from ray_omni.models.registry import open_family
 from tests.support.equality import assert_equal
 from tests.support.full_size import full_size_folder, stored_shapes
 from tests.support.rig import CPU, Rig, edited_copy, family_of

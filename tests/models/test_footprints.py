@@ -10,13 +10,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ray_omni.common.errors import ConfigError
 from ray_omni.engines.base import EngineSpec
 from ray_omni.engines.footprint import GIB, PROCESS_BYTES
 from ray_omni.engines.prompt import SLICE_FRAMES
 from ray_omni.engines.vllm.memory import memory_arguments
-from ray_omni.models.checkpoint import Checkpoint, without_weights
-from ray_omni.models.family import StageSpec
-from ray_omni.pipeline.errors import ConfigError
+from ray_omni.loading.checkpoint import Checkpoint, without_weights
+from ray_omni.parts.stage_spec import StageSpec
 from tests.support.full_size import full_size_folder
 from tests.support.hearing import CPU_DEFAULT
 from tests.support.rig import CPU, family_of
@@ -141,7 +141,7 @@ def full_size(request, tmp_path):
 @pytest.mark.slow
 @torch.inference_mode()
 def test_the_bounds_hold_for_the_largest_steps_at_the_published_sizes(full_size):
-    tracing = pytest.importorskip("bench.tracing", reason="Triton is for Linux alone")
+    tracing = pytest.importorskip("tests.support.gpu_tracing", reason="Triton is for Linux alone")
     family, config = full_size, full_size.config
     bounds = {name: family.footprint(name) for name in family.pools}
     is_qwen3 = hasattr(config, "code2wav_config")
@@ -176,7 +176,8 @@ def test_the_bounds_hold_for_the_largest_steps_at_the_published_sizes(full_size)
 @pytest.mark.slow
 @torch.inference_mode()
 def test_the_bound_holds_for_the_largest_image_and_slice_of_sound(full_size):
-    config, (_, _, build_audio, build_vision) = full_size.config.thinker_config, full_size._thinker_modules()
+    config = full_size.config.thinker_config
+    build_audio, build_vision = full_size.thinker._build_audio, full_size.thinker._build_vision
     audio, vision, text = config.audio_config, config.vision_config, config.text_config
     planes = 1 + len(getattr(vision, "deepstack_visual_indexes", ()))
     bound = full_size.footprint("thinker").encoding - text.max_position_embeddings * planes * text.hidden_size * 2

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from ray_omni import Message
+from ray_omni.common.errors import HandoffError
 from ray_omni.pipeline.connector import InlineConnector
-from ray_omni.pipeline.errors import HandoffError
 from ray_omni.pipeline.protocol.messages import Chunk
 from ray_omni.stages.streams import ANSWER_HIDDEN_STATES, PROMPT_HIDDEN_STATES, SPEECH_TEXT
 from tests.support import samples

@@ -9,10 +9,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants, file_download
 
+from ray_omni.common.errors import ConfigError
 from ray_omni.config import parse_config
-from ray_omni.models import open_family, pin_revisions
-from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.pipeline.errors import ConfigError
+from ray_omni.loading.checkpoint import Checkpoint
+from ray_omni.models.registry import open_family, pin_revisions
 from tests.support.hearing import CPU_DEFAULT
 from tests.support.rig import CPU
 
@@ -74,7 +74,7 @@ def start(config):
     family.frontend()
     for pool in family.pools:
         family.build_stage(pool, CPU)
-    return family.thinker_defaults().temperature
+    return family.thinker.generation.sampling.temperature
 
 
 def test_a_replica_that_starts_later_gets_the_same_commit_and_needs_no_hub(hub):
@@ -88,7 +88,7 @@ def test_a_replica_that_starts_later_gets_the_same_commit_and_needs_no_hub(hub):
 
 def test_a_revision_is_honoured(hub):
     config = pin_revisions(parse_config({"model": NAME, "revision": "next"}))
-    assert config.revisions == {NAME: SECOND} and open_family(config).thinker_defaults().temperature == 0.123
+    assert config.revisions == {NAME: SECOND} and open_family(config).thinker.generation.sampling.temperature == 0.123
     with pytest.raises(ConfigError, match=r"^revision: .* has no revision nowhere"):
         pin_revisions(parse_config({"model": NAME, "revision": "nowhere"}))
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from ray_omni import Audio, BadRequest, Message, Request, Video
-from ray_omni.models.qwen import frontend
-from ray_omni.models.qwen.prompts import PromptWriter
-from ray_omni.pipeline.errors import ContextOverflow
+from ray_omni.common.errors import ContextOverflow
+from ray_omni.models.shared.qwen_omni import frontend
+from ray_omni.models.shared.qwen_omni.prompts import PromptWriter
 from ray_omni.pipeline.worker import stage
 from tests.support.rig import CPU, Rig, family_of, prompt_of
 from tests.support.samples import clip, film, greedy, picture
@@ -51,20 +51,20 @@ assert plan(Request([Message("user", [Video(np.ones((200, 360, 640, 3), "uint8")
 
 def test_a_text_of_many_characters_and_few_tokens_is_not_refused(qwen3):
     family = family_of(qwen3)
-    count = family.chat.context - 100
+    count = family.thinker.chat.context - 100
     assert len(prompt_of(family, [Message("user", "assistant" * count)]).token_ids) > count
 
 
 def test_too_much_sound_is_refused_before_any_features_are_made(qwen):
     silence = Audio(np.zeros(1800 * 8000, "float32"), 8000)
-    with mock.patch.object(PromptWriter, "_hear") as hear, pytest.raises(ContextOverflow):
+    with mock.patch.object(PromptWriter, "_audio_items") as hear, pytest.raises(ContextOverflow):
         prompt_of(family_of(qwen), [Message("user", [silence] * 3)])
     hear.assert_not_called()
 
 
 def test_too_much_video_is_refused_before_any_features_are_made(qwen):
     video = Video(np.broadcast_to(np.uint8(0), (1200, 360, 640, 3)), 2)
-    with mock.patch.object(PromptWriter, "_see") as see, pytest.raises(ContextOverflow):
+    with mock.patch.object(PromptWriter, "_picture_cells") as see, pytest.raises(ContextOverflow):
         prompt_of(family_of(qwen, stages={"thinker": {"max_video_tokens": 10**6}}), [Message("user", [video])])
     see.assert_not_called()
 
@@ -76,7 +76,7 @@ def test_a_large_video_is_scaled_to_its_bound_and_keeps_its_length_in_time(qwen,
     (prompt, free) = (prompt_of(family, [Message("user", [video])]) for family in (bounded, family_of(qwen)))
     (item,), (whole,) = prompt.media, free.media
     assert 128 <= len(item.indices) <= 320 < len(whole.indices)
-    assert len(item.indices) == bounded.frontend()._writer._picture_tokens(video)
+    assert len(item.indices) == bounded.thinker.writer._picture_tokens(video)
     last, true_last = (own.positions[0, media.indices[-1]] for own, media in ((prompt, item), (free, whole)))
     assert last == true_last if frames < 10 else true_last * (1 - 1 / item.grid[0]) <= last <= true_last
 
@@ -84,7 +84,7 @@ def test_a_large_video_is_scaled_to_its_bound_and_keeps_its_length_in_time(qwen,
 def test_a_large_image_is_scaled_to_its_bound(qwen):
     family = family_of(qwen, stages={"thinker": {"max_image_tokens": 20}})
     (item,) = prompt_of(family, [Message("user", [picture(0, 900, 333)])]).media
-    assert 14 <= len(item.indices) == family.frontend()._writer._picture_tokens(picture(0, 900, 333)) <= 20
+    assert 14 <= len(item.indices) == family.thinker.writer._picture_tokens(picture(0, 900, 333)) <= 20
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_qwen25_gets_its_trained_system_prompt_when_it_speaks_and_has_none(qwen2
 
     def prompt(*messages, speak=True):
         plan = family.frontend().plan(Request([*messages, Message("user", "Hi")], speak=speak))
-        return family.chat.tokenizer.decode(plan.work["thinker"].params.prompt.token_ids)
+        return family.thinker.chat.tokenizer.decode(plan.work["thinker"].params.prompt.token_ids)
 
     assert prompt().startswith("<|im_start|>system\nYou are Qwen, a virtual human")
     assert "Qwen" not in prompt(speak=False) + prompt(Message("system", "Be brief."))
@@ -116,8 +116,8 @@ def test_qwen25_gets_its_trained_system_prompt_when_it_speaks_and_has_none(qwen2
 def test_pictures_are_counted_and_prepared_as_the_processor_would_in_one_piece(qwen, part):
     family = family_of(qwen)
     (item,) = prompt_of(family, [Message("user", [part])]).media
-    assert len(item.indices) == family.frontend()._writer._picture_tokens(part)
-    options, processor = {"return_tensors": "pt", "input_data_format": "channels_last"}, family.processor
+    assert len(item.indices) == family.thinker.writer._picture_tokens(part)
+    options, processor = {"return_tensors": "pt", "input_data_format": "channels_last"}, family.thinker.processor
     if item.kind == "image":
         whole = processor.image_processor(images=[part.pixels], **options)["pixel_values"]
     else:
@@ -130,7 +130,7 @@ def test_pictures_are_counted_and_prepared_as_the_processor_would_in_one_piece(q
 def test_a_clips_tokens_are_never_overestimated(qwen, seconds):
     family = family_of(qwen)
     (item,) = prompt_of(family, [Message("user", [clip(seconds)])]).media
-    assert 0 <= len(item.indices) - family.frontend()._writer._least_tokens(clip(seconds)) <= 1
+    assert 0 <= len(item.indices) - family.thinker.writer._least_tokens(clip(seconds)) <= 1
 
 
 async def test_a_recording_beyond_the_context_is_transcribed_in_windows(qwen, monkeypatch):

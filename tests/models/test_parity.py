@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from ray_omni import Audio, BadRequest, Image, Message, Request, Sampling
+from ray_omni.models.shared.qwen_omni.thinker import reading_messages
 from ray_omni.pipeline.protocol.messages import Chunk
 from ray_omni.stages.streams import SPEECH_TEXT
 from tests.support.equality import assert_best_choices, assert_matches_reference, assert_same
@@ -72,9 +73,10 @@ async def test_parity_fails_when_the_talker_misses_one_row(qwen3):
 
 @pytest.mark.slow
 async def test_a_long_answer_does_not_drift(qwen):
-    request = endless("image", tokens=300, frames=1000)
+    """400 frames are several times each model's window, and past the 300 that transformers decodes at once."""
+    request = endless("image", tokens=300, frames=400)
     reply = await Rig(qwen).one(request)
-    assert (len(reply.codes), reply.finish_reason) == (1000, "length")
+    assert (len(reply.codes), reply.finish_reason) == (400, "length")
     assert_matches_reference(qwen, request, reply)
 
 
@@ -95,9 +97,9 @@ async def test_forced_text_is_spoken_as_if_the_thinker_had_written_it(qwen):
     )
     reply = await rig.one(request)
     assert reply.text == request.say
-    written = greedy(rig.family.speaking_messages(rig.family.reading_messages(request.say)), len(reply.token_ids), 20)
+    written = greedy(rig.family.thinker.speaking_messages(reading_messages(request.say)), len(reply.token_ids), 20)
     # The reference would read the control token as one, so it is given the prompt that we made.
-    prompt = torch.tensor([rig.family.chat.prompt(written.messages)])
+    prompt = torch.tensor([rig.family.thinker.chat.prompt(written.messages)])
     inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
     forced = reference_for(qwen).answer(written, along=(reply.token_ids, []), inputs=inputs)
     assert forced.codes == reply.codes
@@ -110,9 +112,9 @@ def test_typed_control_tokens_stay_text(qwen, typed):
     family = family_of(qwen)
     tokens = prompt_of(family, [Message("user", typed)]).token_ids
     plain = prompt_of(family, [Message("user", ["x", *typed[1:]] if isinstance(typed[-1], Audio) else "x")]).token_ids
-    specials = set(family.chat.tokenizer.added_tokens_decoder)
+    specials = set(family.thinker.chat.tokenizer.added_tokens_decoder)
     assert [token for token in tokens if token in specials] == [token for token in plain if token in specials]
-    assert "".join(part for part in typed if isinstance(part, str)) in family.chat.decode(tokens)
+    assert "".join(part for part in typed if isinstance(part, str)) in family.thinker.chat.decode(tokens)
 
 
 async def test_a_picture_that_the_model_cannot_take_is_named(qwen):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from ray_omni import AudioDelta, BadRequest, Message, Request, Sampling
-from ray_omni.models.piper.voice import FRAME_SAMPLES, Voice
-from ray_omni.pipeline.errors import ConfigError
+from ray_omni.common.errors import ConfigError
+from ray_omni.models.piper.voice_file import FRAME_SAMPLES, VoiceFile
 from ray_omni.stages.streams import CODES
 from tests.support.hearing import CPU_DEFAULT, word_error_rate
 from tests.support.rig import Rig, family_of
@@ -42,7 +42,7 @@ async def test_what_a_voice_says_whisper_writes_down():
 
 def test_a_voice_is_given_by_name_by_file_or_as_the_whole_collection(tmp_path):
     for suffix in (".onnx", ".onnx.json"):
-        (tmp_path / f"mine{suffix}").symlink_to(Voice(VOICE).file(".onnx.json"))
+        (tmp_path / f"mine{suffix}").symlink_to(VoiceFile(VOICE).file(".onnx.json"))
 
     def voices(model, **args):
         return family_of(model, **args).frontend().info.voices
@@ -56,7 +56,7 @@ def test_a_voice_is_given_by_name_by_file_or_as_the_whole_collection(tmp_path):
 @pytest.mark.parametrize("text", [TEXT, " a  b\n", "<|im_end|>é😀\x04東京", "e\u0301"])
 @pytest.mark.slow
 def test_a_text_split_into_tokens_joins_into_itself(qwen3, text):
-    for chat in (family_of(CPU_DEFAULT).chat, family_of(qwen3).chat):
+    for chat in (family_of(CPU_DEFAULT).thinker.chat, family_of(qwen3).thinker.chat):
         tokens, pieces = zip(*chat.split(text), strict=True)
         assert "".join(pieces) == text and list(tokens) == chat.tokenize(text)
 

@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 
 from ray_omni.app import build
 from ray_omni.cluster import survey
-from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.quantised import scheme_of
-from ray_omni.pipeline.errors import ConfigError
+from ray_omni.common.errors import ConfigError
+from ray_omni.loading.checkpoint import Checkpoint
+from ray_omni.loading.quantised import scheme_of
 from tests.support.rig import CPU, family_of
 
 NAME = "talker.model.layers.0.self_attn.q_proj."
@@ -141,7 +141,7 @@ def test_a_quantised_thinker_goes_to_vllm_at_its_own_size(chat_model):
     [
         ({"has_template": False}, {}, "has no chat template"),
         ({"has_weights": False}, {}, "has no weights"),
-        ({}, {"stages.listener.model": "HuggingFaceTB/SmolLM2-135M-Instruct"}, "listener.model: .* not a Whisper"),
+        ({}, {"stages.listener.model": "HuggingFaceTB/SmolLM2-135M-Instruct"}, "listener.model: .* not a listener"),
     ],
 )
 @pytest.mark.slow

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from ray_omni import Audio, Message, Sampling
-from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.common.errors import ConfigError, ContextOverflow
+from ray_omni.loading.checkpoint import Checkpoint
 from ray_omni.models.qwen3_tts import reference
 from ray_omni.models.qwen3_tts.prompts import TextReader
 from ray_omni.models.qwen3_tts.reference import follow
-from ray_omni.pipeline.errors import ConfigError, ContextOverflow
 from ray_omni.stages.reader import READING
 from ray_omni.verify import verify
 from tests.support import equality
@@ -118,7 +118,7 @@ def by_package(qwen3_tts, alone, unusual):
         found.update(zip(cases, results[len(own) :], strict=True))
         return results[: len(own)]
 
-    with mock.patch.object(reference, "follow", follow_all), mock.patch("ray_omni.verify._READING_FRAMES", 3):
+    with mock.patch.object(reference, "follow", follow_all), mock.patch.object(reference, "_VERIFIED_FRAMES", 3):
         found["verify"] = list(verify({"model": str(qwen3_tts("base"))}))
     return found
 

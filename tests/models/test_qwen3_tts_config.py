@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
+from ray_omni.common.errors import ConfigError
 from ray_omni.models.qwen3_tts import config, reference
-from ray_omni.pipeline.errors import ConfigError
 from tests.support.qwen3_tts import reading, write_configs
 from tests.support.rig import Rig, family_of
 

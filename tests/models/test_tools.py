@@ -12,9 +12,9 @@ from transformers import Qwen3OmniMoeThinkerForConditionalGeneration
 
 from ray_omni import BadRequest, Message, Reply, Request, Sampling
 from ray_omni.pipeline.protocol.messages import Chunk
-from ray_omni.stages import grammar
-from ray_omni.stages.answer_format import AnswerFormat
 from ray_omni.stages.streams import ANSWER_HIDDEN_STATES, SPEECH_TEXT
+from ray_omni.text.chat import grammar
+from ray_omni.text.chat.answer_format import AnswerFormat
 from tests.support.answers import CLOCK, SCHEMAS, WEATHER, script
 from tests.support.equality import assert_same
 from tests.support.rig import Rig, prompt_of
@@ -127,8 +127,8 @@ async def test_others_go_on_while_a_grammar_compiles(rig, monkeypatch):
 
 async def test_the_talker_gets_only_the_words_and_each_words_own_hidden_state(qwen, monkeypatch):
     rig, sent = Rig(qwen), {SPEECH_TEXT: [], ANSWER_HIDDEN_STATES: []}
-    monkeypatch.setattr(rig.family.chat, "_reasoning", ("<think>", "</think>"))
-    tokenizer, thought = rig.family.chat.tokenizer, "<think>Hm.</think>\n"
+    monkeypatch.setattr(rig.family.thinker.chat, "_reasoning", ("<think>", "</think>"))
+    tokenizer, thought = rig.family.thinker.chat.tokenizer, "<think>Hm.</think>\n"
     written = f"{thought}Wait é.{CALL}Done."
     request = Request(QUESTION, speak=True, seed=0, tools=[WEATHER, CLOCK], talker=Sampling(max_tokens=20))
 
@@ -147,7 +147,7 @@ async def test_the_talker_gets_only_the_words_and_each_words_own_hidden_state(qw
         # With no markup to look for, the same tokens are all spoken, and so give a state for every position.
         sent[ANSWER_HIDDEN_STATES].clear()
         with monkeypatch.context() as patch:
-            patch.setattr(rig.family.chat, "answer_format", lambda *_: AnswerFormat())
+            patch.setattr(rig.family.thinker.chat, "answer_format", lambda *_: AnswerFormat())
             await rig.one(request)
         first, every = len(tokenizer.encode(thought)), sent[ANSWER_HIDDEN_STATES]
         assert len(every) == len(tokenizer.encode(written))

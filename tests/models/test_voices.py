@@ -13,10 +13,10 @@ from onnx import helper
 from piper import PiperConfig, PiperVoice, SynthesisConfig
 
 from ray_omni import BadRequest, Request
+from ray_omni.common.errors import ConfigError
 from ray_omni.local import open_pipeline
 from ray_omni.models.piper.phonemes import Phonemiser
-from ray_omni.models.piper.voice import Voice
-from ray_omni.pipeline.errors import ConfigError
+from ray_omni.models.piper.voice_file import VoiceFile
 from tests.api.harness import events, refusal, serving
 from tests.api.test_speech_stream import connected
 from tests.support.rig import Rig, family_of
@@ -52,7 +52,7 @@ def voice_file(folder, **config):
     ],
 )
 def test_a_voice_gets_the_kind_of_phonemes_that_it_was_trained_on(tmp_path, config, text, ids):
-    (utterance,) = Phonemiser(Voice(voice_file(tmp_path, **config))).utterances(text)
+    (utterance,) = Phonemiser(VoiceFile(voice_file(tmp_path, **config))).utterances(text)
     assert utterance[2:-1:2] == ids
 
 
@@ -60,7 +60,7 @@ def test_a_voice_whose_phonemes_cannot_be_made_is_refused_at_start(tmp_path):
     with pytest.raises(ConfigError, match=r'^model: mine has phoneme_type "pinyin"'):
         family_of(voice_file(tmp_path, phoneme_type="pinyin")).frontend()
     with pytest.raises(ConfigError, match="espeak-ng does not have the language of mine"):
-        Phonemiser(Voice(voice_file(tmp_path, espeak={"voice": "qq"})))
+        Phonemiser(VoiceFile(voice_file(tmp_path, espeak={"voice": "qq"})))
 
 
 @pytest.mark.slow
@@ -77,23 +77,23 @@ async def test_a_recogniser_hears_the_words_that_a_person_would_say():
 
 
 def test_an_arabic_voice_gets_the_phonemes_that_piper_tts_gives_it(tmp_path):
-    config = Voice(VOICE).config | {"espeak": {"voice": "ar"}, "language": {"code": "ar_JO"}}
+    config = VoiceFile(VOICE).config | {"espeak": {"voice": "ar"}, "language": {"code": "ar_JO"}}
     text = "ذهب الولد إلى المدرسة"
     makers = PiperVoice(session=None, config=PiperConfig.from_dict(config))
     expected = makers.phonemes_to_ids(makers.phonemize(text)[0])
-    assert Phonemiser(Voice(voice_file(tmp_path, **config))).utterances(text) == [expected]
+    assert Phonemiser(VoiceFile(voice_file(tmp_path, **config))).utterances(text) == [expected]
     makers.use_tashkeel = False
     assert makers.phonemes_to_ids(makers.phonemize(text)[0]) != expected
 
 
 def test_a_voice_that_reads_letters_leaves_out_those_that_it_lacks(tmp_path):
-    script = Voice(voice_file(tmp_path, phoneme_type="text", language={"code": "uk_UA"})).script
+    script = VoiceFile(voice_file(tmp_path, phoneme_type="text", language={"code": "uk_UA"})).script
     assert script.left_out("Да, **Wi** 42! Да <!-- x --> Wi") == ["Wi 42", "Wi"]
 
 
 def with_three_speakers(folder):
     """The default voice with no noise, and a speaker's id that shifts a signal in each half of its graph."""
-    voice = Voice(VOICE)
+    voice = VoiceFile(VOICE)
     model = onnx.load(voice.file(".onnx"))
     # In a voice with one speaker, the exporter has given the name `sid` to a tensor of weights.
     for node in model.graph.node:

@@ -15,7 +15,7 @@ from ray_omni.api.transcript import Transcript
 from ray_omni.media.decode import decode_audio
 from ray_omni.media.encode import encode
 from ray_omni.media.limits import Limits
-from ray_omni.models.whisper import alignment, listener
+from ray_omni.models.whisper import alignment
 from ray_omni.models.whisper.recogniser import _before_repeats
 from ray_omni.pipeline.control.admission import confirmation
 from ray_omni.pipeline.protocol.transcription import Transcription, Word
@@ -84,7 +84,7 @@ async def test_short_turns_are_heard_together_as_they_are_alone_and_never_repeat
     assert [call.args[0].shape[1] < 400 for call in encode.call_args_list] == [True] * 6
     assert not any(word_error_rate(clip.text, one.text) for clip, one in zip(clips, together, strict=True))
     assert stage.counters["stepped_requests"] > stage.counters["steps"]
-    stage._remembered.clear()
+    stage._cache.clear()
     assert (await hear(rig(), clips[-1].audio))[0].text == together[-1].text
 
 
@@ -129,7 +129,7 @@ async def test_a_checkpoint_that_cannot_translate_refuses_to(published):
         family = published({"model": model})
         with pytest.raises(BadRequest, match=reason):
             family.frontend().plan_transcription(request)
-        assert not family.info.translates
+        assert not family.frontend().info.translates
 
 
 @trained
@@ -191,9 +191,9 @@ async def test_a_greeting_of_two_words_is_heard_as_often_as_with_the_full_window
 
 @trained
 async def test_times_streaming_and_a_crash_in_a_recording_of_several_windows(rig, monkeypatch):
-    rig()  # It is built with the usual number of rows.
-    monkeypatch.setattr(listener, "WINDOW_S", 5)
-    monkeypatch.setattr(listener, "ROWS", 14)  # So that one request gets one row at a time.
+    recogniser = rig().stage("listener").recogniser
+    monkeypatch.setattr(recogniser, "window_s", 5)
+    monkeypatch.setattr(recogniser, "rows", 14)  # It was built with 8, so one request now gets one row at a time.
     clips, pause = [speech.prompt(name) for name in ("vm-youhave", "conf-muted", "auth-thankyou")], np.zeros(2 * RATE)
     samples = np.concatenate([part for clip in clips for part in (pause, clip.audio.samples)])
     worker, transcript, seen = rig().workers["listener"], Transcript(), []
@@ -202,7 +202,7 @@ async def test_times_streaming_and_a_crash_in_a_recording_of_several_windows(rig
         async for delta in transcript.follow(rig(), Transcription(Audio(samples, RATE), times="word")):
             if not seen:
                 assert worker.stage.tasks, "the first text waited for the last"
-                worker.stage._remembered.clear()
+                worker.stage._cache.clear()
                 worker.evict()
             seen.append(delta)
 
@@ -246,7 +246,7 @@ async def test_a_script_of_many_tokens_is_not_cut_off_and_a_loop_is(rig, monkeyp
     monkeypatch.setattr(network, "decode", decode)
     monkeypatch.setattr(network, "attention", attention)
     monkeypatch.setattr(network, "max_tokens", most if most == 448 else len(tokens) - 1)
-    rig().stage("listener")._remembered.clear()
+    rig().stage("listener")._cache.clear()
     (heard,) = await hear(rig(), audio, language="hi")
     assert len(tokens) > 30 * audio.seconds
     if not repeats:

@@ -11,7 +11,7 @@ import pytest
 from tests.ops.helm import EVERYTHING, PRESETS, Refused, Release, need, run, tool
 from tests.support.cluster import free_port, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 
 @pytest.fixture(scope="module")

@@ -8,11 +8,13 @@ import ray
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
-from ray_omni.cluster.nodes import Demand, Node
-from ray_omni.cluster.placement import place
 from ray_omni.config import parse_config
+from ray_omni.placement.nodes import Demand, Node
+from ray_omni.placement.search import place
 from ray_omni.proxy import PROXY_ENVIRONMENT
 from tests.ops.helm import CHART, EVERYTHING, PRESETS, ROOT, Refused, Release, run, tool
+
+pytestmark = pytest.mark.extended
 
 QWEN = ["thinker", "talker", "vocoder"]
 
@@ -251,3 +253,9 @@ def test_a_pod_outlasts_rays_drain_which_outlasts_the_configs(flow):
 def test_the_image_has_the_charts_ray():
     (in_image,) = re.findall(r"^ARG RAY_VERSION=(.+)$", (CHART / "Dockerfile").read_text(), re.MULTILINE)
     assert in_image == Release("cpu").cluster["rayVersion"] == ray.__version__
+
+
+def test_a_part_that_is_left_out_gets_no_group(placements):
+    stages = {"listener": {"model": None}}
+    release = Release(None, args={"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "stages": stages})
+    assert set(release.groups) == set(placements(release)) == {"ingress", *QWEN}

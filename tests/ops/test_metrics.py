@@ -15,8 +15,8 @@ from ray._private.authentication.http_token_authentication import get_auth_heade
 from ray.serve.context import _get_global_client
 
 from ray_omni import AudioDelta, BadRequest, Message
+from ray_omni.cluster.launcher import APP_NAME
 from ray_omni.engines.torch.blocks import BLOCK_SIZE
-from ray_omni.launcher import APP_NAME
 from tests.ops.helm import CHART, ROOT
 from tests.support.cluster import wait_until
 from tests.support.samples import clip, greedy

@@ -7,8 +7,8 @@ import pytest
 
 from ray_omni import Message, Request, TimedOut
 from ray_omni.cluster.spans import SpanSender
+from ray_omni.common.errors import ConfigError
 from ray_omni.config import parse_config
-from ray_omni.pipeline.errors import ConfigError
 from tests.api.harness import serving
 from tests.support.collector import CALLER_ID, TRACE_ID, TRACEPARENT, Collector, attributes
 from tests.support.rig import Rig

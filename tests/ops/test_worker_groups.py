@@ -6,14 +6,15 @@ from ray import serve
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
-from ray_omni.launcher import APP_NAME
+from ray_omni.cluster.launcher import APP_NAME
 from tests.ops.helm import Release
 from tests.support.cluster import Service, free_port, wait_until
 from tests.support.equality import assert_equal, assert_matches_reference
+from tests.support.hanging import HANGING
 from tests.support.samples import endless, greedy
 from tests.support.wire import ask
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 
 def is_running():
@@ -47,7 +48,7 @@ def roll_the_vocoder(release):
 
 def test_the_split_lands_on_its_groups_answers_rolls_and_outlives_a_node(cluster, qwen3, monkeypatch):
     # The GPUs exist in name only, and the reference is in float32.
-    args = {"model": str(qwen3), "dtype": "float32", "stages": {"thinker": {"engine": "torch"}}}
+    args = {"model": str(qwen3), "dtype": "float32", "stages": {"thinker": {"engine": "torch"}}, **HANGING}
     groups = {pool: {"cpus": 1} for pool in ("ingress", "thinker_prefill", "thinker", "talker_prefill", "talker")}
     groups["vocoder"] = {"pods": {"max": 9}}
     values = {"groups": groups, "groupDefaults": {"cpus": 1}, "podMonitor": {"enabled": True}}
@@ -98,10 +99,11 @@ def test_the_split_lands_on_its_groups_answers_rolls_and_outlives_a_node(cluster
         assert running_replicas()["vocoder"][0][1] == nodes["spare"].node_id
 
         # The node that it left stands in for the pod that would replace the lost one.
-        long = endless("turns", 1800, 1400)
-        (reply,) = service.ask_through(lambda: cluster.remove_worker(nodes.pop("spare")), [long])
+        request = endless("turns", 40, 60)
+        with service.sounding(running_replicas()["vocoder"][0][0], request) as reply:
+            cluster.remove_worker(nodes.pop("spare"))
         assert service.failovers() == 1
-        assert_equal(qwen3, long, reply, ask(service.url, long))
+        assert_equal(qwen3, request, reply.result(), ask(service.url, request))
     finally:
         cluster.undeploy()
         for node in nodes.values():

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from ray_omni import OmniError, Reply
+from ray_omni.common.errors import CrashesStage, NumericalError, OutOfMemory
 from ray_omni.engines.torch import sampler
-from ray_omni.pipeline.errors import CrashesStage, NumericalError, OutOfMemory
 from ray_omni.pipeline.protocol.messages import Chunk, Job, Replay
 from ray_omni.stages.streams import ANSWER, AUDIO, CODES
 from tests.support.equality import assert_equal, assert_same

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from ray_omni import AudioDelta, BadRequest, Message, Overloaded, Reply, Request, Sampling, TextDelta, TimedOut
+from ray_omni.common.errors import ContextOverflow
 from ray_omni.local import open_pipeline
-from ray_omni.pipeline.errors import ContextOverflow
 from ray_omni.pipeline.protocol.messages import Chunk
 from ray_omni.pipeline.worker.stage import most_urgent
 from ray_omni.stages.streams import SPEECH_TEXT

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ray_omni.pipeline.errors import HandoffError
+from ray_omni.common.errors import HandoffError
 from ray_omni.pipeline.protocol.messages import Chunk
 from ray_omni.pipeline.protocol.stream import Stream
 from ray_omni.pipeline.worker.send_buffer import SendBuffer

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from ray_omni import Message, OmniError, Reply, Request
+from ray_omni.common.errors import CrashesStage
 from ray_omni.pipeline.control import attempt
-from ray_omni.pipeline.errors import CrashesStage
 from ray_omni.pipeline.protocol.messages import Abort, Credit, Job
 from tests.support.rig import Rig
 from tests.support.toy import assert_woven

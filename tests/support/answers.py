@@ -6,7 +6,7 @@ from importlib.metadata import distribution
 import torch
 
 from ray_omni import Tool
-from ray_omni.models.chat.format import ChatFormat
+from ray_omni.text.chat.format import ChatFormat
 from tests.support.checkpoints import MEDIA_TOKENS, build_tokenizer
 
 #: One of each call format, then two whose templates know no tools.
@@ -74,6 +74,6 @@ def chat_format(name):
 def script(pipeline, written):
     """Make the thinker draw these tokens, or this text's, and then stop."""
     stage = pipeline.workers["thinker"].stage
-    tokens = pipeline.family.chat.tokenizer.encode(written) if isinstance(written, str) else written
-    tokens = [*tokens, *[pipeline.family.chat.tokenizer.eos_token_id] * 2]
+    tokens = pipeline.family.thinker.chat.tokenizer.encode(written) if isinstance(written, str) else written
+    tokens = [*tokens, *[pipeline.family.thinker.chat.tokenizer.eos_token_id] * 2]
     stage.engine.sampler = lambda logits, samplings, histories, positions: torch.tensor([tokens[n] for n in positions])

@@ -1,16 +1,15 @@
-"""The Qwen3 models' speech stages with no pipeline around them. They need only torch, transformers and the kernels."""
-
-from types import SimpleNamespace
+"""The Qwen3 models' speech stages with no pipeline around them. They need neither Ray nor the media libraries."""
 
 import torch
 import transformers
 
 from ray_omni import Sampling
 from ray_omni.engines.prompt import Prompt
-from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.engines.settings import EngineSettings
+from ray_omni.loading.checkpoint import Checkpoint
 from ray_omni.models.qwen3_omni.stages import build_talker, build_vocoder
 from ray_omni.models.qwen3_tts import codec, prompts, talker
-from ray_omni.models.replica import Replica
+from ray_omni.parts.replica import Replica
 from ray_omni.pipeline.protocol.graph import PoolId
 from ray_omni.pipeline.protocol.messages import Chunk, Failed, Job
 from ray_omni.stages.reader import READING, ReaderParams
@@ -27,8 +26,7 @@ def is_tts(folder):
 
 
 def speech_stage(folder, name, device, dtype, *, graphs=True, requests=1, positions=256):
-    # In place of `EngineSettings`, which needs pydantic.
-    pool = SimpleNamespace(
+    pool = EngineSettings(
         cuda_graphs=graphs,
         max_requests=requests,
         kv_cache_tokens=requests * positions,

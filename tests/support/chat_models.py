@@ -8,9 +8,9 @@ from ray_omni.engines.base import EngineSpec, Generation
 from ray_omni.engines.prompt import Prompt
 from ray_omni.engines.settings import ThinkerSettings
 from ray_omni.engines.torch.text_engine import TorchEngine
-from ray_omni.models.cascade.chat_model import load_chat_model
-from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.replica import Replica
+from ray_omni.loading.checkpoint import Checkpoint
+from ray_omni.models.causal_lm.text_model import load_chat_model
+from ray_omni.parts.replica import Replica
 from ray_omni.pipeline.protocol.graph import PoolId
 from tests.support.rig import CPU
 

@@ -10,6 +10,8 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -26,7 +28,8 @@ from ray.serve.context import _get_global_client
 from ray_omni.app import build
 from ray_omni.client import Client
 from ray_omni.cluster.devices import PRETEND_VARIABLE
-from ray_omni.launcher import APP_NAME, start_cluster
+from ray_omni.cluster.launcher import APP_NAME, start_cluster
+from tests.support.hanging import hanging
 from tests.support.startup import fork_server
 from tests.support.wire import ask
 
@@ -84,18 +87,35 @@ class Service:
     def failovers(self):
         return sum(self.status()["ingress"]["failovers"].values())
 
-    def ask_through(self, disaster, requests):
-        """Stream the requests over HTTP, and call `disaster` once each has delivered some sound."""
-        sounding = [threading.Event() for _ in requests]
+    @contextmanager
+    def caught_midway(self, pid, call, stream, items):
+        """Start `call`, and hang the replica before it sends more than `items` of a stream. It gives the call's future.
 
-        def listen(request, event):
-            return ask(self.url, request, on_chunk=lambda chunk: chunk.modality == "audio" and event.set())
+        The replica goes on when the block ends. The deployment needs the hanging connector.
+        """
+        with ThreadPoolExecutor(1) as thread, hanging(pid, stream, items) as has_hung:
+            future = thread.submit(call)
+            wait_until(lambda: has_hung() or future.done())
+            assert not future.done(), f"The call ended before the replica hung, with {future.result()!r}."
+            yield future
 
-        with ThreadPoolExecutor(len(requests)) as pool:
-            replies = pool.map(listen, requests, sounding)
-            assert all(event.wait(120) for event in sounding)
-            disaster()
-            return list(replies)
+    @contextmanager
+    def sounding(self, pid, request, stream="audio", items=24_000):
+        """As `caught_midway`, for a request over HTTP. The block starts once its client has heard some sound."""
+        heard = threading.Event()
+        call = partial(ask, self.url, request, on_chunk=lambda chunk: chunk.modality == "audio" and heard.set())
+        with self.caught_midway(pid, call, stream, items) as future:
+            assert heard.wait(120)
+            yield future
+
+    def call_through_a_kill(self, pool, call, stream, items=0):
+        """Kill the pool's one replica before it sends more than `items` of a stream, and return the call's result."""
+        (victim,) = self.replicas(pool)
+        failovers = self.failovers()
+        with self.caught_midway(victim["pid"], call, stream, items) as future:
+            self.kill(victim["pid"])
+        assert self.failovers() == failovers + 1
+        return future.result()
 
     def is_idle(self):
         status = self.status()

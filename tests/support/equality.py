@@ -13,8 +13,8 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from ray_omni.engines.torch.sampler import draw_id, is_greedy
 from ray_omni.kernels.sampling import gumbel
-from ray_omni.models.qwen3_omni.code_predictor import predictor_sampling
-from ray_omni.models.reference import decibels
+from ray_omni.models.shared.qwen3_codec.code_predictor import predictor_sampling
+from ray_omni.parts.verification import decibels
 from tests.support.reference import reference_for
 
 NEAR_TIE = 1e-4

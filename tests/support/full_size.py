@@ -31,6 +31,8 @@ def configs_only(model, root):
         return model
     folder.mkdir(exist_ok=True)
     shutil.copy(DATA / f"{folder.name}.json", folder / "config.json")
+    # The registry refuses a chat model that has no template.
+    (folder / "chat_template.jinja").touch()
     return folder
 
 

@@ -1,20 +1,43 @@
-"""A connector that hangs a stage's step once, when a test asks it to."""
+"""A connector that hangs a stage's step when a test asks it to. A short request can then be caught midway."""
 
 import os
-import threading
+import time
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import gettempdir
 
 from ray_omni.cluster.object_store import ObjectStoreConnector
+from ray_omni.pipeline.protocol.messages import Chunk
+
+#: The `args` of a deployment that has this connector.
+HANGING = {"connector": "tests.support.hanging:HangingConnector"}
 
 
-def trigger(pid):
-    return Path(gettempdir(), f"ray-omni-test-hang-{pid}")
+@contextmanager
+def hanging(pid, stream, items):
+    """Until this ends, the replica hangs rather than send more than `items` of a stream. It gives a test for that."""
+    order, hung = _files(pid)
+    hung.write_text(f"{stream} {items}")
+    hung.rename(order)  # The replica must never read half of the order.
+    try:
+        yield hung.exists
+    finally:
+        order.unlink(missing_ok=True)
+        hung.unlink(missing_ok=True)
+
+
+def _files(pid):
+    return [Path(gettempdir(), f"ray-omni-test-{name}-{pid}") for name in ("hang", "hung")]
 
 
 class HangingConnector(ObjectStoreConnector):
     def pack(self, value):
-        if trigger(os.getpid()).exists():
-            trigger(os.getpid()).unlink()
-            threading.Event().wait()
+        order, hung = _files(os.getpid())
+        if order.exists():
+            stream, items = order.read_text().split()
+            chunks = [message for _, message in value if isinstance(message, Chunk) and message.stream == stream]
+            if any(chunk.offset + len(chunk.items) > int(items) for chunk in chunks):
+                order.rename(hung)
+                while hung.exists():
+                    time.sleep(0.05)
         return super().pack(value)

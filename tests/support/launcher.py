@@ -31,6 +31,8 @@ class Launcher:
         if self._process is None or self._process.poll() is not None:
             port, log = free_port(), self._folder / "log"
             command = [Path(sys.executable).with_name("ray-omni"), "serve", ROOT / "deployments/cpu.yaml"]
+            # An answer is then the same each time, unless its request gives a temperature.
+            command.append("stages.thinker.generation_config.do_sample=false")
             with log.open("w") as file:
                 process = subprocess.Popen(
                     [*command, "--port", str(port)], cwd=self._folder, stdout=file, stderr=file, env=self.environment

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
 from ray_omni import Request, Sampling
-from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.loading.checkpoint import Checkpoint
 from ray_omni.models.qwen3_tts.codec import bundle, decoder_modules
 from ray_omni.models.qwen3_tts.config import model_config
 from ray_omni.models.qwen3_tts.encoder import mimi_modules, speaker_modules

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from ray_omni import Request
 from ray_omni.config import parse_config
-from ray_omni.models import open_family
-from ray_omni.models.qwen.family import QwenFamily
+from ray_omni.models.registry import open_family
+from ray_omni.models.shared.qwen_omni.family import QwenFamily
 from ray_omni.pipeline import channel
 from ray_omni.pipeline.connector import InlineConnector
 from ray_omni.pipeline.local import LocalPipeline
@@ -28,7 +28,9 @@ def family_of(model, **args):
     """Shares the slow parts, the processor and the tokenizer, between tests."""
     family = open_family(parse_config({"model": str(model), **args}))
     if isinstance(family, QwenFamily):
-        family.processor, family.chat = _loaded(str(model)).processor, _loaded(str(model)).chat
+        shared = _loaded(str(model)).thinker
+        family.thinker.processor = shared.processor
+        family.thinker.chat = shared.chat
     return family
 
 

@@ -7,7 +7,6 @@ The shouter picks each letter's case with no seed, and the weaver adds a checksu
 adds up only if nothing was lost, repeated, or picked a second time after a crash.
 """
 
-import json
 import secrets
 import time
 from dataclasses import dataclass
@@ -16,9 +15,10 @@ import torch
 
 from ray_omni import TextDelta
 from ray_omni.engines.footprint import GIB, Footprint
-from ray_omni.models.family import Family, StageSpec
+from ray_omni.parts.family import Family
+from ray_omni.parts.stage_spec import StageSpec
 from ray_omni.pipeline.control.frontend import Frontend
-from ray_omni.pipeline.control.service import ModelInfo
+from ray_omni.pipeline.control.model_info import ModelInfo
 from ray_omni.pipeline.protocol.graph import INGRESS, Plan, StreamSpec, Work
 from ray_omni.pipeline.settings import Pool
 from ray_omni.pipeline.worker.stage import Stage
@@ -53,7 +53,8 @@ class Mapper(Stage):
         return all(stream.start < stream.length or stream.complete for stream in task.inputs.values())
 
     def _advance(self, tasks):
-        time.sleep(self._step_s)
+        if self._step_s:
+            time.sleep(self._step_s)
         for task in tasks:
             self.guard(task, self._map)
         return tasks
@@ -100,7 +101,7 @@ class Toy(Family, Frontend):
         super().__init__(settings)
         self.info = ModelInfo(settings.model, frozenset({"chat"}))
         stages = {"shouter": Shouter, "counter": Counter, "weaver": Weaver}
-        own = {name: self.stage_settings(name, ToySettings) for name in stages}
+        own = {name: settings.stage_settings(name, ToySettings) for name in stages}
         self.declare(
             *(StageSpec(n, own[n], kind, _footprint if own[n].gibibytes else None) for n, kind in stages.items())
         )
@@ -130,11 +131,6 @@ class Toy(Family, Frontend):
         ]
         work = {"shouter": Work(ToyParams()), "counter": Work(ToyParams()), "weaver": Work(ToyParams(limit))}
         return Plan(work, streams, {"letters": letters()})
-
-
-def write_toy(folder):
-    (folder / "config.json").write_text(json.dumps({"model_type": "toy"}))
-    return folder
 
 
 def _checksum(so_far, letter):

@@ -4,6 +4,8 @@ Attention and the experts are plain torch. The scheduler, the model runner and t
 run on a GPU. Only vLLM's own processes import this.
 """
 
+import gc
+
 import torch
 import torch.nn.functional as F
 from vllm.triton_utils.dispatcher import register_kernels
@@ -12,6 +14,12 @@ from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentio
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker as GpuWorker
+
+from tests.support import triton_interpreter
+
+triton_interpreter.speed_up()
+# vLLM collects garbage several times as it starts, which takes seconds if it must walk all that was imported.
+gc.freeze()
 
 
 class Builder(AttentionMetadataBuilder):

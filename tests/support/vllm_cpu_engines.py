@@ -9,7 +9,8 @@ import torch
 from ray_omni.engines.base import EngineSpec
 from ray_omni.engines.settings import ThinkerSettings
 from ray_omni.engines.vllm.engine import VllmEngine
-from ray_omni.pipeline.protocol.request import Audio, Image, Message, Video
+from ray_omni.media.items import Audio, Image, Video
+from ray_omni.pipeline.protocol.request import Message
 
 #: Small enough for prompts to be chunked, and for a few requests to fill the cache.
 SMALL = {"kv_cache_tokens": 512, "max_requests": 4, "max_batch_tokens": 40}

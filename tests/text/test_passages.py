@@ -7,7 +7,7 @@ from tokenizers import Regex
 from tokenizers.pre_tokenizers import Split
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
-from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.loading.checkpoint import Checkpoint
 from ray_omni.models.qwen3_tts.prompts import TextReader
 from ray_omni.text.markdown import visible_text
 from ray_omni.text.passages import Passages

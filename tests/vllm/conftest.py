@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from ray_omni.models import open_family
+from ray_omni.models.registry import open_family
 from ray_omni.pipeline.settings import Settings
 from tests.support.vllm_cpu_engines import start
 
@@ -17,7 +17,7 @@ class Model:
         self.path = str(path)
         self.family = open_family(Settings(model=self.path))
         self.starts = [
-            threads.submit(start, path, self.family.capture_layer, prefill={}, **k) for k in ({}, other_keys)
+            threads.submit(start, path, self.family.thinker.capture_layer, prefill={}, **k) for k in ({}, other_keys)
         ]
         self.torch = self.family.build_stage("thinker", torch.device("cpu")).engine
 

@@ -6,14 +6,14 @@ import itertools
 import pytest
 import torch
 
+from ray_omni.common.errors import BadRequest, ContextOverflow, HandoffError, NumericalError, OmniError
 from ray_omni.engines.base import Generation
 from ray_omni.engines.prompt import Prompt
-from ray_omni.pipeline.errors import BadRequest, ContextOverflow, HandoffError, NumericalError, OmniError
 from ray_omni.pipeline.protocol.request import Sampling
 from tests.support.rig import prompt_of
 from tests.support.vllm_cpu_engines import KINDS, Run, messages
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 GREEDY = Sampling(temperature=0)
 SAMPLED = Sampling(temperature=0.9, top_k=30, top_p=0.9, repetition_penalty=1.3, frequency_penalty=0.8, seed=7)

@@ -13,7 +13,7 @@ from tests.support.equality import assert_equal
 from tests.support.samples import greedy
 from tests.support.vllm_cpu_engines import running, thinker
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 
 async def on_torch(model, request):

@@ -15,7 +15,7 @@ from tests.support.equality import assert_equal
 from tests.support.samples import greedy
 from tests.support.vllm_cpu_engines import messages, thinker
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 REQUESTS = [
     greedy("text", frames=0),

@@ -10,12 +10,12 @@ import pytest
 import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
+from ray_omni.common.errors import ConfigError
 from ray_omni.engines.base import EngineSpec, Generation
 from ray_omni.engines.prompt import Prompt
 from ray_omni.engines.settings import ThinkerSettings
 from ray_omni.engines.vllm.engine import VllmEngine
 from ray_omni.engines.vllm.support import check_supported
-from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.protocol.request import Sampling
 from tests.support.chat_models import SHORT_ROPE_TOKENS, long_rope, write_chat_model
 from tests.support.vllm_cpu_engines import Run, running, start, thinker
@@ -56,6 +56,7 @@ def test_without_vllm_the_error_says_how_to_install_it(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_wrong_hidden_states_are_refused(qwen3):
     children = set(psutil.Process().children())
     with pytest.raises(ConfigError, match=r"cuda_graphs: .* away from an eager pass"):
@@ -64,6 +65,7 @@ def test_wrong_hidden_states_are_refused(qwen3):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_plain_chat_model_runs_split_until_vllm_dies(qwen3, tmp_path):
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -96,6 +98,7 @@ def test_a_plain_chat_model_runs_split_until_vllm_dies(qwen3, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_context_that_would_give_short_requests_the_long_rotation_is_refused(qwen3, tmp_path):
     write_chat_model(tmp_path, "phi3", long_rope("phi3"))
     AutoTokenizer.from_pretrained(qwen3).save_pretrained(tmp_path)
@@ -109,6 +112,7 @@ def is_worker(process):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.timeout(240)
 def test_workers_die_with_the_process_that_started_them(qwen25, pytestconfig):
     """Even workers that hang, and so never notice by themselves."""

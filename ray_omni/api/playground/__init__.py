@@ -14,7 +14,8 @@ _POLICY = {"Content-Security-Policy": "default-src 'self'; img-src blob: data:; 
 
 
 def routes() -> APIRouter:
-    router, folder = APIRouter(), files(__name__)
+    router = APIRouter()
+    folder = files(__name__)
     page = folder.joinpath("index.html").read_bytes()
     assets = {file.name: file.read_bytes() for file in folder.iterdir() if PurePath(file.name).suffix in _TYPES}
 

@@ -1,6 +1,6 @@
 """Refusals that clients expect in the normal course of a call. They know them by OpenAI's codes, and go on."""
 
-from ray_omni.pipeline.errors import BadRequest
+from ray_omni.common.errors import BadRequest
 
 
 class NothingToCancel(BadRequest):

@@ -11,7 +11,10 @@ _NO_RESULT = "(no result yet)"
 
 
 def to_messages(items: list[Item]) -> list[Message]:
-    """Strict templates refuse two messages in a row from one role, and a result that does not follow its call."""
+    """Join each run of items from one role, and put each call just before its result.
+
+    Strict templates refuse two messages in a row from one role, and a result that does not follow its call.
+    """
     messages: list[Message] = []
     for role, group in groupby(_with_results_for_calls(items), lambda item: item.role):
         run = list(group)
@@ -20,7 +23,9 @@ def to_messages(items: list[Item]) -> list[Message]:
         if not results:
             messages.append(Message(role, _joined(run), reasoning=reasoning))
             continue
-        words = messages.pop() if messages and messages[-1].role == "assistant" else Message("assistant", ())
+        # The calls join the assistant's words before them, if there are any.
+        follows_assistant = bool(messages) and messages[-1].role == "assistant"
+        words = messages.pop() if follows_assistant else Message("assistant", ())
         calls = list(dict.fromkeys(result.call for result in results))
         messages.append(Message("assistant", words.content, tool_calls=calls, reasoning=words.reasoning + reasoning))
         messages += [Message("tool", result.parts[0], tool_call_id=result.call.id) for result in results]

@@ -5,17 +5,20 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from ray_omni.api.errors import blaming
-from ray_omni.api.loader import Loader, MediaFile
+from ray_omni.api.loader import Loader
 from ray_omni.api.realtime.schema import NewMessage, WireFormat
+from ray_omni.common.blame import blaming
+from ray_omni.common.errors import BadRequest
 from ray_omni.media.fetch import read_inline
 from ray_omni.media.limits import Limits
 from ray_omni.media.turns import InputBuffer
-from ray_omni.pipeline.errors import BadRequest
 from ray_omni.pipeline.protocol.request import Part, decoded_bytes
 from ray_omni.pipeline.protocol.tools import ToolCall
+from ray_omni.schemas.messages import MediaFile
 
+#: The pace of speech that is assumed until an answer has ended, and its own pace is known.
 _CHARACTERS_PER_SECOND = 15
+_LONGEST_WORD = 20
 #: What the model reads for a turn with no words. Given an empty turn, it would go on with its last answer.
 NO_WORDS = "(silence)"
 
@@ -25,7 +28,7 @@ def new_id(kind: str) -> str:
 
 
 @dataclass(frozen=True)
-class Heard:
+class TurnTranscript:
     """A turn's transcript, up to the end of one of its pieces."""
 
     text: str = ""
@@ -34,24 +37,28 @@ class Heard:
     language: str | None = None
     #: This piece's timings, on the wall clock.
     stages: dict[str, dict[str, float]] = field(default_factory=dict)
+    #: The `error` object for the client, if the transcription failed.
     error: dict[str, Any] | None = None
 
 
 @dataclass(eq=False)
 class Item:
     role: Literal["system", "user", "assistant", "tool"]
-    #: What the model is given, and the protocol's name for each part.
+    #: What the model is given.
     parts: list[Part]
+    #: The protocol's type for each part, such as "input_audio".
     kinds: list[str]
     id: str = field(default_factory=lambda: new_id("item"))
     status: str = "completed"
+    #: The transcripts that the client is shown, by the index of their part.
     transcripts: dict[int, str] = field(default_factory=dict)
-    #: For a spoken turn that is transcribed.
-    heard: asyncio.Task[Heard] | None = None
-    #: How much of an answer's speech was sent, and how fast it reads its text.
+    #: The task that transcribes a spoken turn.
+    transcription: asyncio.Task[TurnTranscript] | None = None
+    #: How much of an answer's speech was sent.
     seconds: float = 0
+    #: How fast that speech reads the answer's text.
     characters_per_second: float = _CHARACTERS_PER_SECOND
-    #: What the model thought before it. Only the model is shown this.
+    #: What the model thought before this item. Only the model is shown it.
     reasoning: str = ""
 
     @property
@@ -73,7 +80,7 @@ class Item:
                 entry[key] = self.transcripts.get(index, part if isinstance(part, str) else None)
         return {"type": "message", "role": self.role, "content": content}
 
-    def hear(self, transcript: str, in_place: bool) -> None:
+    def set_transcript(self, transcript: str, in_place: bool) -> None:
         """With `in_place`, the model is given the transcript from now on, and not the sound."""
         self.transcripts[0] = transcript
         if in_place:
@@ -85,11 +92,15 @@ class Item:
             raise BadRequest("Only a spoken answer can be truncated.", "item_id")
         if seconds > self.seconds + 0.001:
             raise BadRequest(f"The audio is only {int(self.seconds * 1000)} ms long.", "audio_end_ms")
-        text, end = str(self.parts[0]), round(seconds * self.characters_per_second)
-        if end < len(text):
-            start_of_word = text.rfind(" ", 0, end + 1)
-            # Some scripts have no spaces.
-            self.parts[0] = text[: max(0, start_of_word) if end - start_of_word < 20 and " " in text else end]
+        text = str(self.parts[0])
+        end = round(seconds * self.characters_per_second)
+        if end >= len(text):
+            return
+        # The cut moves back to the start of its word, unless the script has no spaces.
+        word_start = text.rfind(" ", 0, end + 1)
+        if " " in text and end - word_start < _LONGEST_WORD:
+            end = max(0, word_start)
+        self.parts[0] = text[:end]
 
 
 @dataclass(eq=False)
@@ -102,7 +113,7 @@ class CallItem(Item):
 
     @property
     def is_for_model(self) -> bool:
-        """One that was cut short was never run."""
+        """A call that was cut short was never run, so the model should not see it."""
         return self.status == "completed"
 
     @property
@@ -116,7 +127,7 @@ class CallItem(Item):
 
 @dataclass(eq=False)
 class ResultItem(Item):
-    """It holds its call too, so that it makes sense whichever other items are dropped."""
+    """A tool's result. It holds its call too, so that it makes sense whichever other items are dropped."""
 
     call: ToolCall = field(kw_only=True)
 

@@ -14,33 +14,39 @@ from ray_omni.api.realtime.history import to_messages
 from ray_omni.api.realtime.items import NO_WORDS, Item
 from ray_omni.api.realtime.retention import retained
 from ray_omni.api.realtime.schema import RetentionRatio, SessionSettings
-from ray_omni.api.tools import tool_fields
-from ray_omni.api.wire import pick_voice
+from ray_omni.common.errors import ContextOverflow
 from ray_omni.pipeline.control.admission import confirmation
-from ray_omni.pipeline.errors import ContextOverflow
 from ray_omni.pipeline.protocol.events import Event, Started, TextDelta
 from ray_omni.pipeline.protocol.request import Message, Request, Sampling
+from ray_omni.schemas.tools import tool_fields
 
-# Older turns are dropped to leave an answer this many tokens, or a quarter of a smaller context.
+#: Older turns are dropped to leave an answer this many tokens, or a quarter of a smaller context.
 _ANSWER_TOKENS = 1024
 
 
 class FittedPrompt:
+    """A conversation as a request, without the oldest turns if they do not fit."""
+
     def __init__(self, connection: Connection, settings: SessionSettings, items: list[Item]) -> None:
-        self._connection, self._settings = connection, settings
+        self._connection = connection
+        self._settings = settings
         self.items = [item for item in items if item.is_for_model]
         #: The items that did not fit.
         self.dropped: list[Item] = []
 
     async def wait_for_transcripts(self) -> None:
         """A turn whose transcription failed stays as sound, which the service then hears by itself."""
-        for item in self.items if self._connection.service.info.reads_transcripts else ():
-            if item.heard and not (heard := await asyncio.shield(item.heard)).error:
-                item.hear(heard.text, in_place=True)
+        if not self._connection.service.info.reads_transcripts:
+            return
+        for item in self.items:
+            if item.transcription:
+                transcript = await asyncio.shield(item.transcription)
+                if not transcript.error:
+                    item.set_transcript(transcript.text, in_place=True)
 
     async def prefill(self) -> None:
         """Leave the items in the thinker's prefix cache, for an answer that will have one more turn."""
-        confirmation.set(asyncio.Event())
+        confirmation.set(asyncio.Event())  # A request that is never confirmed leaves no log line or metric.
         with suppress(Exception):  # The answer itself will tell of anything that is wrong.
             request = self._request([*self.items, Item("user", ["."], ["input_text"])])
             request = replace(request, speak=False, thinker=Sampling(max_tokens=1))
@@ -97,10 +103,14 @@ class FittedPrompt:
 
     def _request(self, items: list[Item]) -> Request:
         settings = self._settings
-        system = [Message("system", settings.instructions)] if settings.instructions else []
-        return Request(
+        messages = to_messages(items)
+        if settings.instructions:
+            messages.insert(0, Message("system", settings.instructions))
+        if not messages:
             # An agent may be asked to speak first, with no instructions.
-            [*system, *to_messages(items)] or [Message("user", NO_WORDS)],
+            messages = [Message("user", NO_WORDS)]
+        return Request(
+            messages,
             thinker=Sampling(max_tokens=settings.max_output_tokens, temperature=settings.temperature),
             chat_template_kwargs=effort_variables(settings.reasoning.effort) | settings.chat_template_kwargs,
             **tool_fields(settings.tools, settings.tool_choice, settings.parallel_tool_calls),
@@ -108,6 +118,7 @@ class FittedPrompt:
         )
 
     def _common_fields(self) -> dict[str, Any]:
-        settings, connection = self._settings, self._connection
-        voice = pick_voice(settings.audio.output.voice, connection.service.info) if settings.speaks else None
+        settings = self._settings
+        connection = self._connection
+        voice = connection.service.info.unaliased(settings.audio.output.voice) if settings.speaks else None
         return {"speak": settings.speaks, "voice": voice, "seed": settings.seed, "request_id": connection.request_id}

@@ -9,8 +9,8 @@ from ray_omni.api.realtime.connection import Connection
 from ray_omni.api.realtime.items import Item
 from ray_omni.api.realtime.prompt import FittedPrompt
 from ray_omni.api.realtime.schema import SessionSettings
+from ray_omni.common.errors import BadRequest
 from ray_omni.media.encode import PAUSE_S
-from ray_omni.pipeline.errors import BadRequest
 from ray_omni.pipeline.protocol.events import AudioDelta, Done, Event, Started
 from ray_omni.pipeline.protocol.request import Request
 
@@ -29,17 +29,20 @@ class VerbatimPrompt(FittedPrompt):
     def __init__(self, connection: Connection, settings: SessionSettings, items: list[Item]) -> None:
         super().__init__(connection, settings, [])
         self._text = "\n".join("".join(map(str, item.parts)) for item in items)
-        if len(self._text) > (most := connection.limits.max_speech_characters):
+        most = connection.limits.max_speech_characters
+        if len(self._text) > most:
             message = f"response.input is over {most:,} characters (limits.max_speech_characters)."
             raise BadRequest(message, "response.input")
 
     async def stream(self) -> AsyncGenerator[Event, None]:
         """The SDK takes a reading with no sound for a failure, so a text with no words gives a pause."""
-        is_silent, rate = self._settings.speaks, self._connection.service.info.sample_rate
+        rate = self._connection.service.info.sample_rate
+        has_sound = False
         async with aclosing(self._read()) as events:
             async for event in events:
-                is_silent &= not (isinstance(event, AudioDelta) and len(event.samples))
-                if isinstance(event, Done) and is_silent:
+                if isinstance(event, AudioDelta) and len(event.samples):
+                    has_sound = True
+                if isinstance(event, Done) and self._settings.speaks and not has_sound:
                     yield AudioDelta(np.zeros(round(PAUSE_S * rate), np.float32), rate)
                 yield event
 

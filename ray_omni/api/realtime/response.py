@@ -13,7 +13,7 @@ from ray_omni.api.realtime.items import Item, new_id
 from ray_omni.api.realtime.output import CallOutput, MessageOutput, ResponseOutput
 from ray_omni.api.realtime.prompt import FittedPrompt
 from ray_omni.api.realtime.schema import ResponseOptions, SessionSettings
-from ray_omni.api.wire import left_out_field
+from ray_omni.api.reply_fields import left_out_field
 from ray_omni.media.encode import Encoder
 from ray_omni.pipeline.control.admission import confirmation
 from ray_omni.pipeline.control.timings import shifted, summary
@@ -37,46 +37,57 @@ class Response:
     ) -> None:
         """Its timings count from `speech_end`, on the wall clock, if it answers a detected turn."""
         self.id = new_id("resp")
-        self._connection, self._settings, self._options = connection, settings, options
+        self._connection = connection
+        self._settings = settings
+        self._options = options
         self._prompt = prompt
         self._recorded = options.conversation == "auto"
         self._outputs: list[ResponseOutput] = []
         self._message: MessageOutput | None = None
         self._calls: dict[int, CallOutput] = {}
-        #: What came before there was an item to put it in.
-        self._reasoning = self._blanks = ""
+        #: Reasoning that came before there was an item to put it in.
+        self._reasoning = ""
+        #: White space that came before the first word. It alone opens no message.
+        self._blanks = ""
+        #: The item that the next output follows, even if the client adds others meanwhile.
+        self._last: Item | None = None
+        #: The task that is telling the client of the latest output.
         self._opening: asyncio.Task[None] | None = None
-        self._input_tokens = self._output_tokens = 0
+        self._input_tokens = 0
+        self._output_tokens = 0
         self._cached_tokens = 0
         self._left_out: Sequence[str] = ()
         self._cancelled_for = "client_cancelled"
-        self._is_turn, self._origin = speech_end is not None, speech_end or time.time()
+        self._is_turn = speech_end is not None
+        #: The time from which the timings count, on the wall clock.
+        self._origin = speech_end or time.time()
         self._timings: dict[str, Any] = {"stages": {}}
         self._released = asyncio.Event()
         self._answering = connection.tasks.create_task(self._answer())
 
     async def release(self) -> None:
+        """Turn the draft into a real response, and start sending it."""
         connection = self._connection
         if self._is_turn:
             self._mark("turn_end_s")
         await connection.send("response.created", response=self._wire("in_progress"))
-        #: The item that the next output follows, even if others are added meanwhile.
-        self._last = connection.conversation.items[-1] if connection.conversation.items else None
+        self._last = connection.conversation.last
         if not self._settings.tools:  # With tools, the answer may have no message.
             await self._open_message()
         self._released.set()
-        # A task of its own, so that a cancel stops the stages at once and cannot cut the closing events short.
+        # Closing has its own task, so that a cancel stops the stages at once and cannot cut the closing events short.
         self._closing = connection.tasks.create_task(self._close())
 
     def drop(self) -> None:
-        """End a draft."""
+        """Abort a draft. The client never learns of it."""
         self._answering.cancel()
 
     @property
     def seconds_left_to_play(self) -> float:
-        """If the client has played it since its first sound."""
-        seconds = self._message.item.seconds if self._message else 0
-        return max(0, self._origin + self._timings.get("first_audio_s", 0) + seconds - time.time())
+        """How much speech is left, if the client began to play it as soon as its first sound was sent."""
+        playback_start = self._origin + self._timings.get("first_audio_s", 0)
+        length = self._message.item.seconds if self._message else 0
+        return max(0, playback_start + length - time.time())
 
     @property
     def items(self) -> list[Item]:
@@ -96,8 +107,9 @@ class Response:
         await asyncio.wait([self._closing])
 
     async def _answer(self) -> dict[str, Any]:
-        """Returns the status details."""
-        output, connection = self._settings.audio.output, self._connection
+        """Stream the answer to the client, and return its `status_details`."""
+        output = self._settings.audio.output
+        connection = self._connection
         confirmation.set(self._released)
         try:
             rate = connection.service.info.sample_rate
@@ -123,7 +135,8 @@ class Response:
         self._timings["stages"] |= shifted(event.timings["stages"], asked - self._origin)
         if event.finish_reason == "length":
             return {"type": "incomplete", "reason": "max_output_tokens"}
-        if (message := self._message) and message.item.seconds:
+        message = self._message
+        if message and message.item.seconds:
             message.item.characters_per_second = len(message.text) / message.item.seconds
         return {"type": "completed"}
 
@@ -135,25 +148,30 @@ class Response:
             await self._connection.announce_deleted(self._connection.conversation.remove(self._prompt.dropped))
 
     def _mark(self, name: str) -> None:
+        """Record the time of a step, unless it has happened before."""
         self._timings.setdefault(name, time.time() - self._origin)
 
     def _time_listener(self) -> None:
-        heard = self._prompt.items[-1].heard if self._prompt.items else None
-        if heard and self._connection.service.info.reads_transcripts:
-            self._timings["stages"] |= shifted(heard.result().stages, -self._origin)
+        """Add the listener's timings for the last turn, which was transcribed by a request of its own."""
+        transcription = self._prompt.items[-1].transcription if self._prompt.items else None
+        if transcription and self._connection.service.info.reads_transcripts:
+            self._timings["stages"] |= shifted(transcription.result().stages, -self._origin)
 
     async def _open(self, output: T) -> T:
-        after, self._last = self._last, output.item
-        output.item.reasoning, self._reasoning = self._reasoning, ""
+        after = self._last
+        self._last = output.item
+        output.item.reasoning = self._reasoning
+        self._reasoning = ""
         self._outputs.append(output)
-        # Shielded, since the closing events must not name an item that the client was never told of.
+        # A cancel must not stop this, or the closing events would name an item that the client was never told of.
         self._opening = self._connection.tasks.create_task(output.open(after))
         await asyncio.shield(self._opening)
         return output
 
     async def _open_message(self) -> MessageOutput:
         if self._message is None:
-            speaks, index = self._settings.speaks, len(self._outputs)
+            speaks = self._settings.speaks
+            index = len(self._outputs)
             self._message = MessageOutput(self._connection, speaks, self.id, index, self._recorded)
             self._message.item.characters_per_second *= self._settings.audio.output.speed
             await self._open(self._message)
@@ -166,10 +184,12 @@ class Response:
             self._outputs[0].item.reasoning += event.reasoning
         else:
             self._reasoning += event.reasoning
-        text, self._blanks = self._blanks + event.text, ""
+        text = self._blanks + event.text
+        self._blanks = ""
         if text.strip() or (text and self._message):
             self._mark("first_text_s")
-            await (await self._open_message()).add_text(text)
+            message = await self._open_message()
+            await message.add_text(text)
         else:
             self._blanks = text
         for delta in event.tool_calls:
@@ -185,29 +205,33 @@ class Response:
     async def _send_audio(self, data: bytes, encoder: Encoder) -> None:
         if data:
             self._mark("first_audio_s")
-            await (await self._open_message()).add_audio(data, encoder.seconds)
+            message = await self._open_message()
+            await message.add_audio(data, encoder.seconds)
 
     async def _close(self) -> None:
-        """Calls end here and no sooner, so that an answer which is interrupted runs none."""
+        """Send the closing events. Calls are completed only here, so that an interrupted answer runs none."""
         await asyncio.wait([self._answering])
         if self._opening:
             await self._opening
         self._mark("total_s")
         cancelled = {"type": "cancelled", "reason": self._cancelled_for}
         details = cancelled if self._answering.cancelled() else self._answering.result()
-        connection, status = self._connection, details["type"]
+        connection = self._connection
+        status = details["type"]
         logger.info("request %s turn %s %s: %s", connection.request_id, self.id, status, summary(self._timings))
         for output in self._outputs:
             await output.close(is_whole=status == "completed")
         ending = {"output": [item.wire() for item in self.items], "usage": self._usage(), "status_details": details}
-        ending |= {"timings": self._timings} if self._settings.return_timings else {}
+        if self._settings.return_timings:
+            ending["timings"] = self._timings
         ending |= left_out_field(self._left_out)
         # A failure is told here alone. After an `error` event, Pipecat would hear nothing more.
         await connection.send("response.done", response=self._wire(status) | ending)
 
     def _usage(self) -> dict[str, Any]:
         """The thinker's tokens, which all count as text."""
-        read, written = self._input_tokens, self._output_tokens
+        read = self._input_tokens
+        written = self._output_tokens
         nothing = {"text_tokens": 0, "audio_tokens": 0, "image_tokens": 0}
         cached_details = nothing | {"text_tokens": self._cached_tokens}
         cached = {"cached_tokens": self._cached_tokens, "cached_tokens_details": cached_details}

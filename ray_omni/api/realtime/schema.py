@@ -1,24 +1,40 @@
 """The settings and events that a realtime client sends."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_serializer, model_validator
 
 from ray_omni.api.answer_options import Effort
-from ray_omni.api.tools import Function, WireChoice
 from ray_omni.api.transcript import TranscriptionHints
-from ray_omni.api.wire import Body, Items, VoiceName
+from ray_omni.media.items import Audio
+from ray_omni.media.smart_turn import SmartTurn
 from ray_omni.media.turns import TurnRules
-from ray_omni.models.smart_turn import SmartTurn
+from ray_omni.schemas.body import Body, Items, VoiceName
+from ray_omni.schemas.tools import Function, WireChoice
 
 Milliseconds = Annotated[int, Field(ge=0, le=10_000)]
 Identifier = Annotated[str, Field(min_length=1, max_length=128)]
-#: The silence before Smart Turn is asked, the chance that it must give, and OpenAI's longest wait if it does not.
-_EAGERNESS = {"high": (0.2, 0.35, 2), "medium": (0.3, 0.5, 4), "auto": (0.3, 0.5, 4), "low": (0.6, 0.8, 8)}
-#: Null turns these off. Any other setting it leaves as it is.
+#: Null turns these settings off. For any other setting, it means no change.
 _SWITCHES = {"turn_detection", "transcription", "idle_timeout_ms"}
-#: An update replaces these objects. Any other it changes key by key.
+#: An update replaces these objects whole. It changes any other object key by key.
 _WHOLE = {"format", "tool_choice", "chat_template_kwargs", "truncation"}
+
+
+class _Eagerness(NamedTuple):
+    #: The silence after which Smart Turn is asked.
+    silence_s: float
+    #: The turn ends if Smart Turn gives more than this chance that it is over.
+    least_chance: float
+    #: Otherwise it ends after this much silence, as OpenAI's turns do.
+    longest_silence_s: float
+
+
+_EAGERNESS = {
+    "high": _Eagerness(0.2, 0.35, 2),
+    "medium": _Eagerness(0.3, 0.5, 4),
+    "auto": _Eagerness(0.3, 0.5, 4),
+    "low": _Eagerness(0.6, 0.8, 8),
+}
 
 
 class WireFormat(Body):
@@ -49,11 +65,16 @@ class TurnDetection(Body):
     interrupt_response: bool = True
 
     def rules(self, model: SmartTurn | None) -> TurnRules:
+        """When a turn starts and ends. With no `model`, a fixed silence ends it."""
         padding_s = self.prefix_padding_ms / 1000
         if model is None:
             return TurnRules(self.threshold, padding_s, self.silence_duration_ms / 1000)
-        silence_s, chance, longest_s = _EAGERNESS[self.eagerness]
-        return TurnRules(self.threshold, padding_s, silence_s, lambda turn: model.finished(turn) > chance, longest_s)
+        eagerness = _EAGERNESS[self.eagerness]
+
+        def has_finished(turn: Audio) -> bool:
+            return model.finished(turn) > eagerness.least_chance
+
+        return TurnRules(self.threshold, padding_s, eagerness.silence_s, has_finished, eagerness.longest_silence_s)
 
 
 class TranscriptionSettings(TranscriptionHints):
@@ -106,8 +127,6 @@ def _checked_truncation(value: Any) -> Any:
 
 
 class SessionSettings(Body):
-    """A session's settings."""
-
     # A client of the beta protocol should learn that its settings have moved.
     model_config = ConfigDict(extra="forbid")
     unsupported: ClassVar = {"prompt": (), "include": ()}
@@ -136,6 +155,7 @@ class SessionSettings(Body):
 
     @field_serializer("tool_choice")
     def _as_given(self, choice: WireChoice) -> Any:
+        """The choice goes back in the form in which the client sent it."""
         return choice if isinstance(choice, str) else choice.model_dump(exclude_defaults=True) | {"type": choice.type}
 
     @property
@@ -147,20 +167,26 @@ class SessionSettings(Body):
         return "audio" in self.output_modalities
 
     def wire(self) -> dict[str, Any]:
+        """The session as a client is shown it. A transcription session has only its input settings."""
         if self.answers:
             return self.model_dump()
         shown = self.model_dump(include={"type": True, "return_timings": True, "audio": {"input"}})
         return shown | {"object": "realtime.transcription_session"}
 
     def changed_by(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """The settings with an update applied, as a dict that is still to be validated."""
         return _merge(self.model_dump(), changes)
 
 
 def _merge(old: Any, new: Any) -> Any:
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return new
-    given = {key: value for key, value in new.items() if value is not None or key in _SWITCHES}
-    return old | {key: value if key in _WHOLE else _merge(old.get(key), value) for key, value in given.items()}
+    merged = dict(old)
+    for key, value in new.items():
+        if value is None and key not in _SWITCHES:
+            continue
+        merged[key] = value if key in _WHOLE else _merge(old.get(key), value)
+    return merged
 
 
 class Content(Body):
@@ -172,7 +198,7 @@ class Content(Body):
 
 
 class NewItem(Body):
-    """What its kinds share."""
+    """The fields that every kind of item has."""
 
     type: Literal["message", "function_call", "function_call_output"] = "message"
     id: Identifier | None = None

@@ -5,7 +5,8 @@ from typing import Any
 
 from fastapi import APIRouter, WebSocket, status
 
-from ray_omni.api.errors import TooLarge, blaming, describe
+from ray_omni.api.abilities import check_model, check_route
+from ray_omni.api.errors import describe
 from ray_omni.api.loader import Loader
 from ray_omni.api.realtime import errors, schema
 from ray_omni.api.realtime.connection import Connection
@@ -15,15 +16,17 @@ from ray_omni.api.realtime.prompt import FittedPrompt
 from ray_omni.api.realtime.reading import VerbatimPrompt, asks_for_reading
 from ray_omni.api.realtime.response import Response
 from ray_omni.api.realtime.turn_taking import TurnTaking
-from ray_omni.api.tools import WireChoice, tool_fields
-from ray_omni.api.wire import check_model, check_route, load_json, parse, pick_voice
+from ray_omni.common.blame import blaming
+from ray_omni.common.errors import BadRequest, TooLarge
 from ray_omni.config import Config
-from ray_omni.models.smart_turn import TurnModel
+from ray_omni.media.smart_turn import TurnModel
 from ray_omni.pipeline.control.admission import shutting_down
-from ray_omni.pipeline.control.service import ModelInfo, Service
-from ray_omni.pipeline.errors import BadRequest
+from ray_omni.pipeline.control.model_info import ModelInfo
+from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.protocol.request import Request
 from ray_omni.pipeline.protocol.tools import ToolCall
+from ray_omni.schemas.body import load_json, parse
+from ray_omni.schemas.tools import WireChoice, tool_fields
 
 ClientEvent = dict[str, Any]
 
@@ -43,25 +46,26 @@ def routes(service: Service, config: Config, turn_model: TurnModel) -> APIRouter
             "audio": {"input": {"turn_detection": {}}, "output": {"voice": next(iter(info.voices), None)}},
             "output_modalities": ["audio" if info.voices else "text"],
         }
-        connection = Connection(
-            socket, service, config.limits, _checked(session, "", info), Conversation(config.limits)
-        )
+        settings = _checked(session, "", info)
+        connection = Connection(socket, service, config.limits, settings, Conversation(config.limits))
         await _Session(connection, turn_model).run()
 
     return router
 
 
 def _checked(values: dict[str, Any], root: str, info: ModelInfo) -> schema.SessionSettings:
+    """Parse a session's settings, and check them against the model. `root` is where they are in the event."""
     settings = parse(schema.SessionSettings, values, root)
     check_model(settings.model, info)
     check_route("chat" if settings.answers else "transcription", info)
-    # Clients set the choice before the tools, so only a response holds one against the other.
+    # Clients may set `tool_choice` before the tools, so it is checked against them only when a response is made.
     _check_tools(settings, "auto", root)
-    voice = pick_voice(settings.audio.output.voice, info)
+    voice = info.unaliased(settings.audio.output.voice)
     if voice and voice.lower() not in map(str.lower, info.voices):
         with blaming(f"{root}.audio.output.voice"):
             raise BadRequest(f"The voices are: {', '.join(info.voices) or 'none'}.")
     if not (settings.answers or settings.audio.input.transcription):
+        # A session that makes no answers always transcribes.
         return parse(schema.SessionSettings, settings.changed_by({"audio": {"input": {"transcription": {}}}}))
     return settings
 
@@ -79,8 +83,10 @@ class _Closed(Exception):
 
 class _Session:
     def __init__(self, connection: Connection, turn_model: TurnModel) -> None:
-        self._connection, self._limits = connection, connection.limits
-        self._info, self._conversation = connection.service.info, connection.conversation
+        self._connection = connection
+        self._limits = connection.limits
+        self._info = connection.service.info
+        self._conversation = connection.conversation
         self._id = new_id("sess")
         self._turns = TurnTaking(connection, turn_model)
         self._handlers = {
@@ -126,15 +132,15 @@ class _Session:
             if not isinstance(event, dict):
                 raise BadRequest("An event must be a JSON object.")
             event_id = event["event_id"] if isinstance(event.get("event_id"), str) else None
-            if (handler := self._handlers.get(str(event.get("type")))) is None:
+            handler = self._handlers.get(str(event.get("type")))
+            if handler is None:
                 raise BadRequest(f"type must be one of: {', '.join(self._handlers)}.", "type")
             if handler != self._append:
                 self._turns.drop_draft()  # Any other event may change what the answer should be.
             await handler(event)
         except Exception as error:
-            await self._connection.send(
-                "error", error=describe(error, self._connection.request_id) | {"event_id": event_id}
-            )
+            details = describe(error, self._connection.request_id)
+            await self._connection.send("error", error=details | {"event_id": event_id})
 
     def _changed(self, changes: dict[str, Any], root: str) -> schema.SessionSettings:
         return _checked(self._connection.settings.changed_by(changes), root, self._info)
@@ -183,22 +189,24 @@ class _Session:
         body = parse(schema.CreateItem, event)
         item = await self._load(body.item, "item", self._loader())
         await self._connection.add(item, body.previous_item_id)
-        self._turns.hear(item)
+        self._turns.transcribe(item)
 
     async def _retrieve(self, event: ClientEvent) -> None:
         item = self._conversation.find(parse(schema.ItemReference, event).item_id, refusal=errors.NothingToRetrieve)
         await self._connection.send("conversation.item.retrieved", item=item.wire())
 
     async def _settled(self, item_id: str, refusal: type[BadRequest]) -> Item:
-        """The item, once nothing is being added to it."""
+        """Find an item, and stop any response that is still adding to it."""
         item = self._conversation.find(item_id, refusal=refusal)
-        if (response := self._turns.response) and item in response.items:
+        response = self._turns.response
+        if response and item in response.items:
             await response.stop()
         return item
 
     async def _truncate(self, event: ClientEvent) -> None:
         body = parse(schema.Truncate, event)
-        (await self._settled(body.item_id, errors.NothingToTruncate)).truncate(body.audio_end_ms / 1000)
+        item = await self._settled(body.item_id, errors.NothingToTruncate)
+        item.truncate(body.audio_end_ms / 1000)
         await self._connection.send("conversation.item.truncated", **body.model_dump())
 
     async def _delete(self, event: ClientEvent) -> None:
@@ -238,8 +246,9 @@ class _Session:
 
     async def _cancel(self, event: ClientEvent) -> None:
         wanted = parse(schema.Cancel, event).response_id
-        if not ((response := self._turns.response) and response.active and wanted in (None, response.id)):
-            # LiveKit knows this one by its first two words.
+        response = self._turns.response
+        if not (response and response.active and wanted in (None, response.id)):
+            # LiveKit recognises this message by its first two words.
             raise errors.NothingToCancel("Cancellation failed: that response is not in progress.")
         await response.stop()
 

@@ -2,184 +2,254 @@
 
 import asyncio
 import time
+from typing import NamedTuple
 
 import numpy as np
 
 from ray_omni.api.realtime.connection import Connection
 from ray_omni.api.realtime.errors import EmptyCommit
-from ray_omni.api.realtime.hearing import LONGEST_PIECE_S, Hearing, PieceQueue
 from ray_omni.api.realtime.items import Item, new_id
 from ray_omni.api.realtime.prompt import FittedPrompt
 from ray_omni.api.realtime.response import Response
 from ray_omni.api.realtime.schema import ResponseOptions, SessionSettings, TurnDetection
+from ray_omni.api.realtime.turn_transcriber import LONGEST_PIECE_S, PieceQueue, TurnTranscriber
 from ray_omni.media.encode import PCM_RATE
 from ray_omni.media.fetch import read_inline
-from ray_omni.media.turns import Boundary, InputBuffer
-from ray_omni.models.smart_turn import TurnModel
-from ray_omni.pipeline.protocol.request import Audio
+from ray_omni.media.items import Audio
+from ray_omni.media.smart_turn import TurnModel
+from ray_omni.media.turns import Boundary, InputBuffer, TurnRules
 
 _DEFAULT_OPTIONS = ResponseOptions.model_validate({})
 
 
+class _DraftAnswer(NamedTuple):
+    """An answer that was started at a pause, in case the turn ends there. The client does not know of it."""
+
+    response: Response
+    #: The user's turn, as it stood at that pause.
+    turn: Item
+
+
 class TurnTaking:
     def __init__(self, connection: Connection, turn_model: TurnModel) -> None:
-        self._connection, self._turn_model = connection, turn_model
+        self._connection = connection
+        self._conversation = connection.conversation
+        self._turn_model = turn_model
         self.buffer = InputBuffer("pcm", connection.limits.max_audio_seconds)
         #: The last response that the client was told of.
         self.response: Response | None = None
-        #: An answer to the turn as it stands at a pause, and that turn. The client knows of neither.
-        self._draft: tuple[Response, Item] | None = None
+        self._draft: _DraftAnswer | None = None
         self._prefilling: asyncio.Task[None] | None = None
         self._queue = PieceQueue(connection.limits.max_items)
+        #: The id that the user's current turn will have.
         self._item_id = new_id("item")
-        self._hearing = self._new_hearing(self._item_id)
-        #: Where in the input the last answer ends as it is played, once that is known, and if a user is still to reply.
-        self._idle_since: float | None = None
+        self._transcriber = self._new_transcriber(self._item_id)
+        #: Whether the user has said nothing since the last answer.
         self._awaits_reply = False
+        #: The input time, in seconds, at which the last answer stops playing. It is None until that answer is whole.
+        self._idle_since: float | None = None
 
     @property
     def is_answering(self) -> bool:
         return self.response is not None and self.response.active
 
     def use(self, settings: SessionSettings) -> None:
-        connection, before = self._connection, self._connection.settings
-        connection.settings = settings
-        if (format := settings.audio.input.format) != before.audio.input.format:
-            self.buffer = InputBuffer(format.name, connection.limits.max_audio_seconds, self.buffer.end, format.rate)
-        if settings.audio.input != before.audio.input:
-            self._hearing.abandon()
-            self._hearing = self._new_hearing(self._item_id)
+        """Switch to new settings."""
+        old_input = self._connection.settings.audio.input
+        new_input = settings.audio.input
+        self._connection.settings = settings
+        if new_input.format != old_input.format:
+            longest_s = self._connection.limits.max_audio_seconds
+            self.buffer = InputBuffer(new_input.format.name, longest_s, self.buffer.end, new_input.format.rate)
+        if new_input != old_input:
+            self._transcriber.cancel()
+            self._transcriber = self._new_transcriber(self._item_id)
 
     def drop_draft(self) -> None:
         if self._draft:
-            self._draft[0].drop()
+            self._draft.response.drop()
             self._draft = None
 
     async def append(self, encoded: str) -> None:
-        buffer, detection = self.buffer, self._connection.settings.audio.input.turn_detection
-        model = await self._turn_model.get() if detection and detection.type == "semantic_vad" else None
-        arrived, rules = time.time(), detection.rules(model) if detection else None
+        """Take more of the microphone's sound, as base64, and act on whatever the detector finds in it."""
+        buffer = self.buffer
+        detection = self._connection.settings.audio.input.turn_detection
+        rules = await self._rules(detection) if detection else None
+        arrived_at = time.time()
         boundaries = await asyncio.to_thread(lambda: buffer.append(read_inline(encoded), rules))
         for boundary in boundaries:
             assert detection
-            # A pause that this same message has ended is not worth any work.
-            if boundary.kind != "paused" or boundary is boundaries[-1]:
-                await self._cross(boundary, detection, arrived - (buffer.end - boundary.speech_end))
-        is_long = buffer.end - buffer.start - self._hearing.seconds > LONGEST_PIECE_S + 1
-        is_open = buffer.is_speaking or not detection
-        if is_long and is_open and self._hears_early and (audio := await asyncio.to_thread(buffer.read, buffer.end)):
-            self.drop_draft()
-            self._hearing.catch_up(audio)
+            if boundary.kind == "paused" and boundary is not boundaries[-1]:
+                continue  # This same message has ended the pause, so it is not worth any work.
+            speech_end = arrived_at - (buffer.end - boundary.speech_end)
+            await self._cross(boundary, detection, speech_end)
+        if buffer.is_speaking or not detection:
+            await self._keep_up_with_long_turn()
         if detection and detection.idle_timeout_ms:
             await self._check_idle(detection.idle_timeout_ms / 1000)
 
     async def commit(self) -> None:
-        if (audio := self.buffer.take()) is None:
+        audio = self.buffer.take()
+        if audio is None:
             raise EmptyCommit("The input audio buffer is empty.")
-        await self._commit(self._item(audio), audio)
+        await self._commit(self._turn_item(audio), audio)
 
     def clear(self) -> None:
         self.buffer.take()
-        self._hearing.abandon()
+        self._transcriber.cancel()
         self._next_turn()
 
-    def hear(self, item: Item) -> None:
-        """Transcribe an item that a client made of one clip, as if it had been spoken."""
-        if self._hears_early and len(item.parts) == 1 and isinstance(audio := item.parts[0], Audio):
-            self._new_hearing(item.id).finish(item, audio)
+    def transcribe(self, item: Item) -> None:
+        """If a client has made an item of one clip, transcribe it as if it had been spoken."""
+        if self._transcribes_early and len(item.parts) == 1 and isinstance(item.parts[0], Audio):
+            self._new_transcriber(item.id).finish(item, item.parts[0])
 
     async def respond(self, response: Response) -> None:
+        """Make this the response that the client is sent."""
         if self.response:
             await self.response.stop()
         await response.release()
-        self.response, self._idle_since, self._awaits_reply = response, None, True
+        self.response = response
+        self._idle_since = None
+        self._awaits_reply = True
 
     @property
-    def _hears_early(self) -> bool:
-        """A model that hears for itself needs transcripts only for show, and those must not hold up its answer."""
+    def _transcribes_early(self) -> bool:
+        """Whether to transcribe a turn before it ends.
+
+        A model that takes sound itself needs transcripts only to show them, and those must not hold up its answer.
+        """
         return self._connection.service.info.reads_transcripts or not self._connection.settings.answers
 
+    async def _rules(self, detection: TurnDetection) -> TurnRules:
+        smart_turn = await self._turn_model.get() if detection.type == "semantic_vad" else None
+        return detection.rules(smart_turn)
+
     async def _cross(self, boundary: Boundary, detection: TurnDetection, speech_end: float) -> None:
-        connection, at = self._connection, round(boundary.seconds * 1000)
-        answers = detection.create_response and connection.settings.answers
-        if boundary.kind == "paused":
-            await self._begin_early(boundary, answers and not self.is_answering, speech_end)
-        elif boundary.kind in ("unfinished", "resumed"):
-            self.drop_draft()
-            if boundary.kind == "resumed":
-                self._hearing.go_on()
-        elif boundary.audio is None:
-            self._awaits_reply = False
-            await connection.send("input_audio_buffer.speech_started", audio_start_ms=at, item_id=self._item_id)
-            await self._interrupt(detection)
-            self._prefill()
-        else:
-            await connection.send("input_audio_buffer.speech_stopped", audio_end_ms=at, item_id=self._item_id)
-            await self._interrupt(detection)
-            (draft, item), self._draft = self._draft or (None, self._item(boundary.audio)), None
-            before = [*connection.conversation.items, item]
-            await self._commit(item, boundary.audio)
-            # A draft that failed may only have come at a busy moment, and adding a turn can drop old ones.
-            if draft and not (draft.active and connection.conversation.items == before):
-                draft.drop()
-                draft = None
-            if answers and not self.is_answering:
-                await self.respond(draft or self._answer(connection.conversation.items, speech_end))
-
-    def _prefill(self) -> None:
-        """Once for a session, since each answer leaves its own prompt in the cache."""
-        connection, settings = self._connection, self._connection.settings
-        has_prefix = settings.instructions or settings.tools or connection.conversation.items
-        if settings.answers and has_prefix and not (self.response or self._prefilling):
-            prompt = FittedPrompt(connection, settings, connection.conversation.items)
-            self._prefilling = connection.tasks.create_task(prompt.prefill())
-
-    async def _begin_early(self, pause: Boundary, answers: bool, speech_end: float) -> None:
-        if audio := await asyncio.to_thread(self.buffer.read, pause.seconds):
-            item = self._item(audio)
-            item.heard = self._hearing.guess(audio) if self._hears_early else None
-            if answers:
+        """`speech_end` is when the user was last heard, on the wall clock."""
+        match boundary.kind:
+            case "started":
+                await self._on_start(boundary, detection)
+            case "paused":
+                await self._on_pause(boundary, detection, speech_end)
+            case "unfinished":
                 self.drop_draft()
-                self._draft = self._answer([*self._connection.conversation.items, item], speech_end), item
+            case "resumed":
+                self.drop_draft()
+                self._transcriber.speech_resumed()
+            case "ended":
+                await self._on_end(boundary, detection, speech_end)
+
+    async def _on_start(self, start: Boundary, detection: TurnDetection) -> None:
+        self._awaits_reply = False
+        await self._send_buffer_event("speech_started", audio_start_ms=_milliseconds(start.seconds))
+        await self._interrupt(detection)
+        self._prefill()
+
+    async def _on_pause(self, pause: Boundary, detection: TurnDetection, speech_end: float) -> None:
+        """Start on the transcript and the answer now, so that they are ready if the turn ends here."""
+        should_draft = self._should_answer(detection)
+        audio = await asyncio.to_thread(self.buffer.read, pause.seconds)
+        if not audio:
+            return
+        turn = self._turn_item(audio)
+        if self._transcribes_early:
+            turn.transcription = self._transcriber.transcribe_so_far(audio)
+        if should_draft:
+            self.drop_draft()
+            response = self._start_answer([*self._conversation.items, turn], speech_end)
+            self._draft = _DraftAnswer(response, turn)
+
+    async def _on_end(self, end: Boundary, detection: TurnDetection, speech_end: float) -> None:
+        assert end.audio
+        await self._send_buffer_event("speech_stopped", audio_end_ms=_milliseconds(end.seconds))
+        await self._interrupt(detection)
+
+        turn = self._draft.turn if self._draft else self._turn_item(end.audio)
+        drafted_items = [*self._conversation.items, turn]
+        await self._commit(turn, end.audio)
+
+        # A draft that failed may only have come at a busy moment, and adding a turn can drop old ones.
+        if self._draft and not (self._draft.response.active and self._conversation.items == drafted_items):
+            self.drop_draft()
+        draft = self._draft
+        self._draft = None
+        if self._should_answer(detection):
+            response = draft.response if draft else self._start_answer(self._conversation.items, speech_end)
+            await self.respond(response)
+
+    def _should_answer(self, detection: TurnDetection) -> bool:
+        return detection.create_response and self._connection.settings.answers and not self.is_answering
 
     async def _interrupt(self, detection: TurnDetection) -> None:
         if self.response and detection.interrupt_response:
             await self.response.stop("turn_detected")
 
+    def _prefill(self) -> None:
+        """Fill the prefix cache while the first turn is spoken. After that, each answer leaves its own prompt there."""
+        settings = self._connection.settings
+        has_prefix = settings.instructions or settings.tools or self._conversation.items
+        is_first_turn = not self.response and not self._prefilling
+        if settings.answers and has_prefix and is_first_turn:
+            prompt = FittedPrompt(self._connection, settings, self._conversation.items)
+            self._prefilling = self._connection.tasks.create_task(prompt.prefill())
+
+    async def _keep_up_with_long_turn(self) -> None:
+        """Transcribe speech that has gone on for long with no pause, so that little is left when it ends."""
+        untranscribed_s = self.buffer.end - self.buffer.start - self._transcriber.seconds
+        if untranscribed_s <= LONGEST_PIECE_S + 1 or not self._transcribes_early:
+            return
+        if audio := await asyncio.to_thread(self.buffer.read, self.buffer.end):
+            self.drop_draft()
+            self._transcriber.catch_up(audio)
+
     async def _check_idle(self, timeout_s: float) -> None:
+        """If the user has been silent for so long since the last answer, commit that silence and answer it."""
         buffer = self.buffer
         if not (self.response and self._awaits_reply) or self.is_answering or buffer.is_speaking:
             return
         if self._idle_since is None:
             self._idle_since = buffer.end + self.response.seconds_left_to_play
-        if buffer.end >= self._idle_since + timeout_s:
-            span = {"audio_start_ms": round(self._idle_since * 1000), "audio_end_ms": round(buffer.end * 1000)}
-            await self._connection.send("input_audio_buffer.timeout_triggered", **span, item_id=self._item_id)
-            # Speech too soft for the detector is still heard.
-            audio = buffer.read(buffer.end, self._idle_since) or Audio(np.zeros(PCM_RATE, np.float32), PCM_RATE)
-            buffer.take()
-            await self._commit(self._item(audio), audio)
-            await self.respond(self._answer(self._connection.conversation.items, None))
+        if buffer.end < self._idle_since + timeout_s:
+            return
+        await self._send_buffer_event(
+            "timeout_triggered", audio_start_ms=_milliseconds(self._idle_since), audio_end_ms=_milliseconds(buffer.end)
+        )
+        # The real sound is committed, since it may hold speech that was too soft for the detector.
+        audio = buffer.read(buffer.end, since=self._idle_since) or Audio(np.zeros(PCM_RATE, np.float32), PCM_RATE)
+        buffer.take()
+        await self._commit(self._turn_item(audio), audio)
+        await self.respond(self._start_answer(self._conversation.items, speech_end=None))
 
-    async def _commit(self, item: Item, audio: Audio) -> None:
-        connection, hearing = self._connection, self._hearing
+    async def _commit(self, turn: Item, audio: Audio) -> None:
+        """Add the user's turn to the conversation."""
+        transcriber = self._transcriber
         self._next_turn()
-        previous = connection.conversation.items[-1].id if connection.conversation.items else None
-        await connection.send("input_audio_buffer.committed", item_id=item.id, previous_item_id=previous)
-        await connection.add(item)
-        if self._hears_early or connection.settings.audio.input.transcription:
-            hearing.finish(item, audio)
+        last = self._conversation.last
+        previous_id = last.id if last else None
+        await self._connection.send("input_audio_buffer.committed", item_id=turn.id, previous_item_id=previous_id)
+        await self._connection.add(turn)
+        if self._transcribes_early or self._connection.settings.audio.input.transcription:
+            transcriber.finish(turn, audio)
+
+    async def _send_buffer_event(self, name: str, **fields: int) -> None:
+        await self._connection.send(f"input_audio_buffer.{name}", **fields, item_id=self._item_id)
 
     def _next_turn(self) -> None:
         self._item_id = new_id("item")
-        self._hearing = self._new_hearing(self._item_id)
+        self._transcriber = self._new_transcriber(self._item_id)
 
-    def _new_hearing(self, item_id: str) -> Hearing:
-        return Hearing(self._connection, self._queue, item_id)
+    def _new_transcriber(self, item_id: str) -> TurnTranscriber:
+        return TurnTranscriber(self._connection, self._queue, item_id)
 
-    def _item(self, audio: Audio) -> Item:
+    def _turn_item(self, audio: Audio) -> Item:
         return Item("user", [audio], ["input_audio"], self._item_id)
 
-    def _answer(self, items: list[Item], speech_end: float | None) -> Response:
-        connection, settings = self._connection, self._connection.settings
-        return Response(connection, settings, _DEFAULT_OPTIONS, FittedPrompt(connection, settings, items), speech_end)
+    def _start_answer(self, items: list[Item], speech_end: float | None) -> Response:
+        settings = self._connection.settings
+        prompt = FittedPrompt(self._connection, settings, items)
+        return Response(self._connection, settings, _DEFAULT_OPTIONS, prompt, speech_end)
+
+
+def _milliseconds(seconds: float) -> int:
+    return round(seconds * 1000)

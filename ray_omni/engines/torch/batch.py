@@ -22,16 +22,24 @@ def paged_batch(extents: Sequence[Extent], device: torch.device, width: int | No
         block_table[row, : len(blocks)] = blocks
         slot_mapping += [blocks[n // BLOCK_SIZE] * BLOCK_SIZE + n % BLOCK_SIZE for n in range(start, end)]
     counts = [end - start for _, start, end in extents]
-    parts = (block_table, [end for _, _, end in extents], [0, *accumulate(counts)], slot_mapping)
-    return Batch(*(upload(part, device, np.int32) for part in parts), max(counts))  # type: ignore[call-arg,arg-type]
+    lengths = [end for _, _, end in extents]
+    starts = [0, *accumulate(counts)]
+
+    def on_device(values: Any) -> torch.Tensor:
+        return upload(values, device, np.int32)
+
+    return Batch(on_device(block_table), on_device(lengths), on_device(starts), on_device(slot_mapping), max(counts))
 
 
 class Rotary:
     """A transformers rotary embedding, computed on the host, where it costs a device no launch."""
 
     def __init__(self, module: Any, mrope: bool) -> None:
-        module = type(module)(module.config)  # Anew, so that it is on the host and in float32.
-        self._frequencies, self._scale = module.inv_freq.numpy(), module.attention_scaling
+        # The module is built again, so that it is on the host and in float32.
+        module = type(module)(module.config)
+        self._frequencies = module.inv_freq.numpy()
+        self._scale = module.attention_scaling
+        #: For each frequency, the axis of the position that it follows: time, row or column.
         self._axes = np.zeros(len(self._frequencies), int)
         if mrope:
             # One step along each axis in turn shows which frequencies follow it.
@@ -43,7 +51,8 @@ class Rotary:
         # The angles are rounded to float32, as they were in training.
         angles = (positions[self._axes].T * self._frequencies).astype(np.float64)
         rotation = np.empty((len(angles), 2, angles.shape[1]), np.float32)
-        rotation[:, 0], rotation[:, 1] = np.cos(angles) * self._scale, np.sin(angles) * self._scale
+        rotation[:, 0] = np.cos(angles) * self._scale
+        rotation[:, 1] = np.sin(angles) * self._scale
         return rotation
 
 

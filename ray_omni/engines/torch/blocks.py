@@ -14,7 +14,9 @@ class BlockPool:
 
     def __init__(self, total: int) -> None:
         self.total = total
+        #: For each block that is in use, how many sequences hold it.
         self._holders: dict[int, int] = {}
+        #: Free blocks that hold nothing.
         self._blank = list(range(total, 0, -1))
         #: Free blocks that still hold a prefix, least recently used first.
         self._spare: OrderedDict[int, None] = OrderedDict()
@@ -30,6 +32,7 @@ class BlockPool:
         return len(self._blank) + len(self._spare)
 
     def take(self) -> int:
+        """Hold a free block. A cached prefix is evicted only if no block is blank."""
         if self._blank:
             block = self._blank.pop()
         else:
@@ -47,8 +50,10 @@ class BlockPool:
         return block
 
     def publish(self, block: int, digest: bytes) -> None:
+        """Let later sequences share this block, as the end of the prefix that has this digest."""
         if digest not in self._by_digest and block not in self._digests:
-            self._by_digest[digest], self._digests[block] = block, digest
+            self._by_digest[digest] = block
+            self._digests[block] = digest
 
     def release(self, blocks: list[int]) -> None:
         # Later blocks are evicted first, since they are useless without the earlier ones.

@@ -53,7 +53,9 @@ def _norm(*modules: Any) -> Norm:
 
 
 def _experts(kernels: Kernels, block: Any, quantization: str | None) -> Experts:
-    router, gate_up, down = block.gate.weight, block.experts.gate_up_proj, block.experts.down_proj
+    router = block.gate.weight
+    gate_up = block.experts.gate_up_proj
+    down = block.experts.down_proj
     routed, _, inner = down.shape
     before_copying(gate_up)
     if shared := getattr(block, "shared_expert", None):
@@ -61,14 +63,16 @@ def _experts(kernels: Kernels, block: Any, quantization: str | None) -> Experts:
         missing = -shared.down_proj.in_features % inner
         matrices = (shared.gate_proj.weight, shared.up_proj.weight, shared.down_proj.weight.T)
         gates, ups, downs = (F.pad(matrix, (0, 0, 0, missing)).unflatten(0, (-1, inner)) for matrix in matrices)
-        gate_up, down = torch.cat([gate_up, torch.cat([gates, ups], 1)]), torch.cat([down, downs.mT])
+        gate_up = torch.cat([gate_up, torch.cat([gates, ups], 1)])
+        down = torch.cat([down, downs.mT])
         router = torch.cat([router, block.shared_expert_gate.weight])
     mlp = Mlp(
         kernels.pack(gate_up.detach(), gated=True, quantization=quantization),
         kernels.pack(down.detach(), quantization=quantization),
     )
-    settings = (routed, len(down) - routed, block.gate.top_k, block.gate.norm_topk_prob)
-    return Experts(kernels.pack(router.detach()), mlp, *settings)
+    always_taken = len(down) - routed
+    gate = block.gate
+    return Experts(kernels.pack(router.detach()), mlp, routed, always_taken, gate.top_k, gate.norm_topk_prob)
 
 
 def _layer_scale(layer: Any, name: str) -> torch.Tensor | None:
@@ -77,12 +81,15 @@ def _layer_scale(layer: Any, name: str) -> torch.Tensor | None:
 
 class _DecoderLayer:
     def __init__(self, kernels: Kernels, layer: Any, quantization: str | None) -> None:
-        attention, mlp = layer.self_attn, layer.mlp
-        self._kernels, self._scale = kernels, attention.scaling
+        attention = layer.self_attn
+        mlp = layer.mlp
+        self._kernels = kernels
+        self._scale = attention.scaling
         self._window = getattr(attention, "sliding_window", None)
         self.dim = attention.head_dim
         self.kv_heads = attention.k_proj.out_features // self.dim
-        self._input_norm, self._mlp_norm = _norm(layer.input_layernorm), _norm(layer.post_attention_layernorm)
+        self._input_norm = _norm(layer.input_layernorm)
+        self._mlp_norm = _norm(layer.post_attention_layernorm)
         has_head_norm = hasattr(getattr(attention, "q_norm", None), "weight")
         self._head_norm = _norm(attention.q_norm, attention.k_norm) if has_head_norm else None
 
@@ -99,11 +106,13 @@ class _DecoderLayer:
             self._mlp = Mlp(packed(mlp.gate_proj, mlp.up_proj, gated=True), down)
 
     def __call__(self, x: torch.Tensor, rotation: torch.Tensor, cache: torch.Tensor, batch: Batch) -> None:
-        """Adds to `x` in place."""
+        """Add the layer's attention and its MLP to the residual stream `x`, in place."""
         kernels = self._kernels
-        qkv = kernels.linear(kernels.rms_norm(x, self._input_norm), self._qkv).view(x.shape[0], -1, self.dim)
+        normed = kernels.rms_norm(x, self._input_norm)
+        qkv = kernels.linear(normed, self._qkv).view(x.shape[0], -1, self.dim)
         query = kernels.rotate_and_store(qkv, rotation, self._head_norm, cache, batch.slot_mapping)
-        kernels.linear(kernels.paged_attention(query, cache, batch, self._scale, self._window), self._out, x)
+        attended = kernels.paged_attention(query, cache, batch, self._scale, self._window)
+        kernels.linear(attended, self._out, x)
         if isinstance(self._mlp, Experts):
             kernels.experts(kernels.rms_norm(x, self._mlp_norm), self._mlp, x)
         else:
@@ -119,7 +128,8 @@ class FusedDecoder:
     def __init__(self, kernels: Kernels, model: Any, *, mrope: bool = False, quantization: str | None = None) -> None:
         self.kernels = kernels
         self._layers = [_DecoderLayer(kernels, model.layers.pop(0), quantization) for _ in range(len(model.layers))]
-        self._norm, self._rotary = _norm(model.norm), Rotary(model.rotary_emb, mrope)
+        self._norm = _norm(model.norm)
+        self._rotary = Rotary(model.rotary_emb, mrope)
         self.width = len(self._norm.gain)
         self.kv_shape = (len(self._layers), self._layers[0].kv_heads, self._layers[0].dim)
 

@@ -1,6 +1,7 @@
 """Steps with fixed shapes, recorded once and then replayed with no Python. Each is first checked against its step."""
 
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from itertools import starmap
 from typing import Any
 
@@ -14,7 +15,8 @@ _SHARED_BYTES = 2**20
 
 
 def cuda_capture(device: torch.device) -> Capture:
-    memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+    memory = torch.cuda.graph_pool_handle()
+    stream = torch.cuda.Stream(device)
 
     def capture(step: Step, inputs: tuple[Any, ...]) -> Callable[[], tuple[torch.Tensor, ...]]:
         # Libraries set up their workspaces on first use, which must not be recorded.
@@ -55,13 +57,15 @@ class Graphs:
 
     @classmethod
     def on(cls, kernels: Kernels, wanted: bool, max_rows: int) -> "Graphs":
-        return cls(
-            kernels, cuda_capture(kernels.device) if wanted and kernels.device.type == "cuda" else None, max_rows
-        )
+        """The graphs for the kernels' device. They are CUDA graphs if those are `wanted` and it is a GPU."""
+        uses_cuda_graphs = wanted and kernels.device.type == "cuda"
+        return cls(kernels, cuda_capture(kernels.device) if uses_cuda_graphs else None, max_rows)
 
     def rows(self, count: int) -> int:
         """The batch size to pad to."""
-        return min((bucket for bucket in self.row_buckets if self.pads and bucket >= count), default=count)
+        if not self.pads:
+            return count
+        return min((bucket for bucket in self.row_buckets if bucket >= count), default=count)
 
     def stats(self) -> dict[str, Any]:
         return {"kernels": self.kernels.name, "fallbacks": dict(self.kernels.fallbacks), "graph_replays": self.replayed}
@@ -75,15 +79,21 @@ class Graphs:
         *,
         kernels_only: bool = False,
     ) -> Step:
-        """`step`, replayed from a graph when its inputs are shaped like `example(*shape)`, which must be random."""
+        """Wrap `step`, so that it is replayed from a graph whenever there is one for the shapes of its inputs.
+
+        `example(*shape)` must give random inputs for each of `shapes`. `kernels_only` says that the step calls nothing
+        but kernels, which lets a CPU record it.
+        """
         shapes = list(shapes)
         for shape in shapes:
-            self.kernels.warm_up(lambda shape=shape: step(*example(*shape)))  # type: ignore[misc]
+            self.kernels.warm_up(partial(_run_example, step, example, shape))
         recorder = self.kernels.recorder() if kernels_only and not self.pads else None
         capture = self._capture or recorder
         if not capture:
             return step
-        graphs, buffers = {}, _Buffers() if self.pads else None
+        graphs = {}
+        buffers = _Buffers() if self.pads else None
+        # A recorder takes each shape as it comes, so now it only has to be checked on one.
         for shape in shapes[-1:] if recorder else shapes:
             try:
                 inputs = example(*shape)
@@ -99,10 +109,16 @@ class Graphs:
             signature = _signature(inputs)
             if recorder and signature not in graphs:
                 graphs[signature] = _Graph(recorder, step, inputs)
-            self.replayed += signature in graphs
-            return graphs.get(signature, step)(*inputs)
+            if signature not in graphs:
+                return step(*inputs)
+            self.replayed += 1
+            return graphs[signature](*inputs)
 
         return run if graphs else step
+
+
+def _run_example(step: Step, example: Callable[..., tuple[Any, ...]], shape: tuple[Any, ...]) -> None:
+    step(*example(*shape))
 
 
 class _Buffers:
@@ -112,12 +128,16 @@ class _Buffers:
         self._flat: dict[Hashable, torch.Tensor] = {}
 
     def holding(self, name: Hashable, tensor: torch.Tensor) -> torch.Tensor:
-        if (key := (name, tensor.dtype)) not in self._flat or len(self._flat[key]) < tensor.numel():
+        """A copy of the tensor, in the memory that is kept under this name."""
+        key = (name, tensor.dtype)
+        if key not in self._flat or len(self._flat[key]) < tensor.numel():
             self._flat[key] = tensor.new_empty(tensor.numel())
         return self._flat[key][: tensor.numel()].view(tensor.shape).copy_(tensor)
 
 
 class _Graph:
+    """One recorded step. It reads inputs at fixed addresses, so each call copies its own there."""
+
     def __init__(self, capture: Capture, step: Step, inputs: tuple[Any, ...], buffers: _Buffers | None = None) -> None:
         def fixed(number: int, item: Any) -> Any:
             if not isinstance(item, torch.Tensor):
@@ -125,8 +145,10 @@ class _Graph:
             return buffers.holding(number, item) if buffers else item.clone()
 
         def buffered(*inputs: Any) -> tuple[torch.Tensor, ...]:
-            outputs = enumerate(step(*inputs), len(inputs))
-            return tuple(fixed(n, output) if output.nbytes >= _SHARED_BYTES else output for n, output in outputs)
+            outputs = []
+            for number, output in enumerate(step(*inputs), start=len(inputs)):
+                outputs.append(fixed(number, output) if output.nbytes >= _SHARED_BYTES else output)
+            return tuple(outputs)
 
         self._inputs = tuple(starmap(fixed, enumerate(inputs)))
         self._replay = capture(buffered if buffers else step, self._inputs)

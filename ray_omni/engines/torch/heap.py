@@ -7,7 +7,8 @@ import torch
 
 _libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _WORTH_BYTES = 1 << 20
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def before_copying(weight: torch.Tensor) -> None:

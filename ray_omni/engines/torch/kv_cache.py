@@ -1,25 +1,21 @@
 """The memory behind the blocks: keys and values, and the hidden states that a talker may want."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 import torch
 
+from ray_omni.common.errors import ConfigError, HandoffError
 from ray_omni.engines.base import Prefilled
+from ray_omni.engines.settings import EngineSettings
 from ray_omni.engines.torch.blocks import BLOCK_SIZE, blocks_for
 from ray_omni.engines.torch.decoder import Decoder, cache_shape
 from ray_omni.engines.torch.scheduler import Seq
 from ray_omni.engines.torch.transfer import upload
-from ray_omni.pipeline.errors import ConfigError, HandoffError
-
-if TYPE_CHECKING:
-    from ray_omni.engines.settings import EngineSettings
 
 #: On a CPU the cache competes with everything else on the machine, so it is modest unless set.
-_HOST_BYTES, _HOST_TOKENS = 1 << 30, 32768
-#: For a stage whose footprint is not known.
+_HOST_BYTES = 1 << 30
+_HOST_TOKENS = 32768
+#: The `memory_fraction` of a stage whose footprint is not known.
 _FRACTION = 0.85
 
 
@@ -31,9 +27,10 @@ def cache_blocks(pool: EngineSettings, device: torch.device, token_bytes: int, c
         return blocks_for(min(_HOST_BYTES // token_bytes, _HOST_TOKENS))
     torch.accelerator.empty_cache()
     free, total = torch.accelerator.get_memory_info(device)
-    share = total * min(pool.gpus or 1, 1) - torch.accelerator.memory_reserved(device)
+    share = total * min(pool.gpus or 1, 1)
+    unused = min(share - torch.accelerator.memory_reserved(device), free)
     # What `memory_fraction` leaves over is for activations and graphs.
-    room = min(share, free) - total * min(pool.gpus or 1, 1) * (1 - (pool.memory_fraction or _FRACTION))
+    room = unused - share * (1 - (pool.memory_fraction or _FRACTION))
     if room < token_bytes * BLOCK_SIZE * 16:
         raise ConfigError("gpus: the weights leave no room for a KV cache in this share of the device")
     return min(int(room // token_bytes) // BLOCK_SIZE, pool.max_requests * blocks_for(context))
@@ -43,7 +40,8 @@ class KvCache:
     """It is never cleared, since no kernel looks at a slot that its sequence has not written."""
 
     def __init__(self, decoder: Decoder, pool: EngineSettings, context: int, keeps_hidden_states: bool) -> None:
-        kernels, state_width = decoder.kernels, decoder.width if keeps_hidden_states else 0
+        kernels = decoder.kernels
+        state_width = decoder.width if keeps_hidden_states else 0
         token_bytes = (2 * math.prod(decoder.kv_shape) + state_width) * kernels.dtype.itemsize
         self.blocks = cache_blocks(pool, kernels.device, token_bytes, context)
         self.kv = kernels.empty(*cache_shape(decoder, self.blocks + 1))
@@ -55,7 +53,10 @@ class KvCache:
         return self.hidden_states.index_select(0, upload(slots, self.kv.device)).cpu()
 
     def export(self, seq: Seq, end: int) -> Prefilled:
-        """As (layers, positions, keys then values, dim), since the decode pool's kernels may have another layout."""
+        """Copy a sequence's first positions to the host.
+
+        The layout is (layers, positions, keys then values, dim), since the decode pool's kernels may have another.
+        """
         slots = self._slots(seq, 0, end)
         kv = torch.cat([part[:, slots // BLOCK_SIZE, slots % BLOCK_SIZE] for part in self._keys_and_values], 2)
         return {"kv": kv.cpu(), "hidden_states": self.hidden_states[slots].cpu()}
@@ -65,7 +66,8 @@ class KvCache:
         assert seq.prefilled
         if end >= seq.length:
             raise HandoffError("The prefilled KV cache does not fit its prompt.")
-        slots, kv = self._slots(seq, seq.computed, end), seq.prefilled["kv"][:, seq.computed : end].to(self.kv)
+        slots = self._slots(seq, seq.computed, end)
+        kv = seq.prefilled["kv"][:, seq.computed : end].to(self.kv)
         for part, given in zip(self._keys_and_values, kv.chunk(2, 2), strict=True):
             part[:, slots // BLOCK_SIZE, slots % BLOCK_SIZE] = given
         self.hidden_states[slots] = seq.prefilled["hidden_states"][seq.computed : end].to(self.hidden_states)

@@ -13,7 +13,8 @@ from ray_omni.kernels.operands import Linear
 def projection(kernels: Kernels, *linears: nn.Linear, **options: Any) -> Linear:
     """One product that gives the outputs of all `linears`, side by side. `options` are those of `Kernels.pack`."""
     before_copying(linears[0].weight)
-    weight = (torch.cat([linear.weight for linear in linears]) if len(linears) > 1 else linears[0].weight).detach()
+    weights = [linear.weight.detach() for linear in linears]
+    weight = torch.cat(weights) if len(weights) > 1 else weights[0]
     bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears]).detach()
     return kernels.pack(weight, bias, **options)
 

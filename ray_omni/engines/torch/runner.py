@@ -1,19 +1,20 @@
 """One step of a decoder over many sequences: embeddings in, choices out. Thinkers and talkers share it."""
 
-from __future__ import annotations
-
 import math
 import random
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
+from ray_omni.common.errors import NumericalError
+from ray_omni.engines.settings import EngineSettings
 from ray_omni.engines.torch.batch import Extent, counted, paged_batch
 from ray_omni.engines.torch.blocks import BLOCK_SIZE, blocks_for
 from ray_omni.engines.torch.decoder import Decoder
@@ -22,11 +23,7 @@ from ray_omni.engines.torch.kv_cache import KvCache
 from ray_omni.engines.torch.scheduler import Scheduler, Seq, Span
 from ray_omni.engines.torch.transfer import Download, upload
 from ray_omni.kernels.operands import Batch
-from ray_omni.pipeline.errors import NumericalError
 from ray_omni.pipeline.faults import isolate
-
-if TYPE_CHECKING:
-    from ray_omni.engines.settings import EngineSettings
 
 #: A row that pads a batch: one position in the null block.
 _PADDING: Extent = ([0], 0, 1)
@@ -64,7 +61,9 @@ class _LaunchedStep:
     spans: Sequence[Span]
     #: The indices of the spans that sample a token.
     due: list[int]
+    #: What those sampled, on the device.
     chosen: torch.Tensor
+    #: The sum of each span's last hidden state, which shows a NaN, and `chosen`, on their way to the host.
     results: Download
 
 
@@ -72,24 +71,27 @@ class Runner:
     def __init__(
         self, decoder: Decoder, pool: EngineSettings, context: int, graphs: Graphs, capture_layer: int | None = None
     ) -> None:
-        self.decoder, self.graphs, self._kernels = decoder, graphs, decoder.kernels
+        self.decoder = decoder
+        self.graphs = graphs
+        self._kernels = decoder.kernels
         self.cache = KvCache(decoder, pool, context, keeps_hidden_states=capture_layer is not None)
         self.scheduler = Scheduler(self.cache.blocks, pool.max_batch_tokens, pool.prefix_caching)
         self.scheduler.export = self.cache.export
         self.context = min(context, self.cache.blocks * BLOCK_SIZE)
         #: Whether to launch a step before reading the results of the last. On a CPU, nothing would overlap.
         self.looks_ahead = self._kernels.device.type != "cpu"
+        #: The step that was launched early, and whose results are not yet read.
         self._ahead: _LaunchedStep | None = None
         self._capture_layer = capture_layer
         for length in _WARM_UP_LENGTHS:
-            self._kernels.warm_up(lambda length=length: self._forward(*self._example(1, length)))  # type: ignore[misc]
+            self._kernels.warm_up(partial(self._forward_example, length))
         shapes = [(rows,) for rows in graphs.row_buckets]
         self._decode = graphs.compile(
             "decode step", self._forward, shapes, self._example, kernels_only=decoder.kernels_only
         )
 
     def step(self, runnable: Sequence[Seq], owner: SeqOwner) -> Sequence[Span]:
-        """Returns the batch."""
+        """Compute one batch of these sequences, give the results to `owner`, and return the batch."""
         if ahead := self._ahead:
             self._ahead = None
             self._finish(ahead, runnable, owner)
@@ -116,21 +118,21 @@ class Runner:
 
     def _launch(self, spans: Sequence[Span], owner: SeqOwner, last: torch.Tensor | None = None) -> _LaunchedStep:
         for seq, start, _ in spans:
-            if seq.computed < start and last is None:
+            if seq.computed < start and last is None:  # A prefill pool has computed the positions between.
                 self.cache.load(seq, start)
         hidden = self._last_states(spans, *owner.embed(spans, last))
-        sums, due = hidden.sum(-1, dtype=torch.float32), [n for n, span in enumerate(spans) if owner.is_due(span)]
+        sums = hidden.sum(-1, dtype=torch.float32)
+        due = [index for index, span in enumerate(spans) if owner.is_due(span)]
         if not due:
             return _LaunchedStep(spans, due, sums[:0], Download(sums, sums[:0]))
-        chosen = owner.choose([spans[n] for n in due], self._select(hidden, due))
+        chosen = owner.choose([spans[index] for index in due], self._select(hidden, due))
         return _LaunchedStep(spans, due, chosen, Download(sums, chosen))
 
     def _finish(self, step: _LaunchedStep, runnable: Sequence[Seq], owner: SeqOwner) -> None:
         # While the batch stays the same, the device gets its next step before the host waits for this one.
-        steady = self.looks_ahead and len(step.due) == len(runnable) and set(runnable) == {s.seq for s in step.spans}
-        if steady and all(map(owner.can_follow, step.spans)) and (spans := self.scheduler.follow(step.spans)):
-            with suppress(Exception):  # It is then tried as an ordinary step, which finds the request at fault.
-                self._ahead = self._launch(spans, owner, step.chosen)
+        is_steady = len(step.due) == len(runnable) and set(runnable) == {span.seq for span in step.spans}
+        if self.looks_ahead and is_steady:
+            self._launch_ahead(step, owner)
         sums, choices = (tensor.tolist() for tensor in step.results.wait())
         chosen = dict(zip(step.due, choices, strict=True))
         for number, span in enumerate(step.spans):
@@ -145,8 +147,18 @@ class Runner:
             except Exception as error:
                 owner.fail(span.seq, error)
 
+    def _launch_ahead(self, step: _LaunchedStep, owner: SeqOwner) -> None:
+        if not all(map(owner.can_follow, step.spans)):
+            return
+        if spans := self.scheduler.follow(step.spans):
+            # If this fails, it is tried again as an ordinary step, which finds the request at fault.
+            with suppress(Exception):
+                self._ahead = self._launch(spans, owner, step.chosen)
+
     def _last_states(self, spans: Sequence[Span], x: torch.Tensor, deepstack: Sequence[torch.Tensor]) -> torch.Tensor:
-        tokens, device = x.shape[0], self._kernels.device
+        """Run the decoder, and return the hidden state at the last position of each span."""
+        tokens = x.shape[0]
+        device = self._kernels.device
         extents: list[Extent] = [(seq.blocks, start, end) for seq, start, end in spans]
         decodes = tokens == len(spans) and not deepstack
         padding = self.graphs.rows(tokens) - tokens if decodes else 0
@@ -159,7 +171,8 @@ class Runner:
             hidden, *captured = self._forward(x, positions, *batch, deepstack=deepstack)
         if captured:
             self.cache.hidden_states[batch.slot_mapping] = captured[0]
-        return self._select(hidden[:tokens], [n - 1 for n in accumulate(end - start for _, start, end in spans)])
+        span_ends = accumulate(span.end - span.start for span in spans)
+        return self._select(hidden[:tokens], [end - 1 for end in span_ends])
 
     def _long_tokens(self, spans: Sequence[Span], padding: int) -> np.ndarray | bool:
         """Which of the step's tokens take LongRoPE's long rotation."""
@@ -177,10 +190,15 @@ class Runner:
     def _select(self, rows: torch.Tensor, numbers: list[int]) -> torch.Tensor:
         return rows if len(numbers) == rows.shape[0] else self._kernels.embed(rows, upload(numbers, rows.device))
 
+    def _forward_example(self, length: int) -> None:
+        self._forward(*self._example(1, length))
+
     def _example(self, rows: int, steps: int = 1) -> tuple[Any, ...]:
         """Inputs of `_forward`: sequences of random lengths, over the first few blocks of the cache."""
-        device, longest = self._kernels.device, min(self.context, 320)
-        steps, blocks = min(steps, longest), min(self.cache.blocks, blocks_for(longest) + rows)
+        device = self._kernels.device
+        longest = min(self.context, 320)
+        steps = min(steps, longest)
+        blocks = min(self.cache.blocks, blocks_for(longest) + rows)
         self.cache.kv[:, : blocks + 1].normal_()
         extents: list[Extent] = []
         for row in range(rows):
@@ -195,7 +213,9 @@ class Runner:
 
 
 def _positions(spans: Sequence[Span], padding: int) -> np.ndarray:
-    positions = counted([seq.shift + index for seq, start, end in spans for index in range(start, end)] + [0] * padding)
+    """The rotary position of each token of a step, as (3, tokens)."""
+    counting = [seq.shift + index for seq, start, end in spans for index in range(start, end)]
+    positions = counted(counting + [0] * padding)
     at = 0
     for seq, start, end in spans:
         if seq.positions is not None and start < seq.positions.shape[1]:

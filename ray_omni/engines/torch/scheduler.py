@@ -17,7 +17,8 @@ from ray_omni.engines.torch.blocks import BLOCK_SIZE, BlockPool, blocks_for
 STALLED_S = 0.5
 #: Beside running streams, a prompt this long is computed in chunks that take about `PACED_STEP_S`, which is less
 #: than a frame of speech lasts.
-LONG_PROMPT, PACED_STEP_S = 256, 0.06
+LONG_PROMPT = 256
+PACED_STEP_S = 0.06
 _LEAST_PACED_TOKENS = 32
 
 
@@ -35,16 +36,22 @@ class Seq:
     #: Whether it takes LongRoPE's long rotation, which gives other keys and values for the same inputs.
     takes_long_rope: bool = False
 
+    #: How many positions are in the KV cache.
     computed: int = 0
     #: The shortest prefix hit of any of its admissions. After a preemption, it also finds the blocks that it wrote.
     cached: int | None = None
     blocks: list[int] = field(default_factory=list)
+    #: The digest of each whole block, as far as they have been asked for.
     digests: list[bytes] = field(default_factory=list)
+    #: When it last could move, on the monotonic clock.
     last_runnable: float = 0.0
 
     def __post_init__(self) -> None:
         self.prefilled_length = len(self.prefilled["kv"][0]) if self.prefilled else 0
-        self.shift = 0.0 if self.positions is None else float(self.positions.max()) + 1 - self.positions.shape[1]
+        #: After the given `positions`, a token's rotary position is its index plus this.
+        self.shift = 0.0
+        if self.positions is not None:
+            self.shift = float(self.positions.max()) + 1 - self.positions.shape[1]
 
     @property
     def remaining(self) -> int:
@@ -58,7 +65,7 @@ class Seq:
         return self.blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
 
     def digest(self, block: int) -> bytes:
-        """Names everything up to the end of a block."""
+        """A digest of all the inputs up to the end of a block, by which the prefix cache knows that block."""
         for index in range(len(self.digests), block + 1):
             content = array("q", self.identity[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]).tobytes()
             before = self.digests[-1] if self.digests else bytes([self.takes_long_rope])
@@ -77,15 +84,22 @@ class Scheduler:
         self.pool = BlockPool(blocks)
         #: In order of arrival. The latest are preempted first.
         self.seqs: dict[str, Seq] = {}
-        self.preemptions = self.cached_tokens = self.computed_tokens = 0
+        self.preemptions = 0
+        self.cached_tokens = 0
+        self.computed_tokens = 0
         #: Copies a sequence's first positions out of its blocks.
         self.export: Callable[[Seq, int], Prefilled] | None = None
         self._max_batch_tokens = max_batch_tokens
         self._prefix_caching = prefix_caching
+        #: How many tokens of long prompts a step may have while any stream is running.
         self._paced_tokens = _LEAST_PACED_TOKENS
+        #: When the step was scheduled, until its time has been measured.
         self._scheduled_at: float | None = None
-        #: How many tokens of the step are from prompts, and from long ones.
-        self._prompt_tokens = self._long_tokens = 0
+        #: How many tokens of the step are from prompts.
+        self._prompt_tokens = 0
+        #: How many of those are from long prompts.
+        self._long_tokens = 0
+        #: How long the last step with no prompt took.
         self._decode_step_s = 0.0
 
     def add(self, seq: Seq) -> None:
@@ -97,15 +111,18 @@ class Scheduler:
 
     def schedule(self, runnable: Sequence[Seq]) -> list[Span]:
         """The step's spans: running streams first, and then prompts."""
-        now = self._scheduled_at = time.monotonic()
+        now = time.monotonic()
+        self._scheduled_at = now
         for seq in runnable:
             seq.last_runnable = now
         waiting = [seq for seq in self.seqs.values() if seq.last_runnable == now and seq.remaining > 0]
         spans: dict[str, Span] = {}
         budget = self._max_batch_tokens
-        for seq in [seq for seq in waiting if seq.is_decoding][:budget]:
+        decoding = [seq for seq in waiting if seq.is_decoding]
+        for seq in decoding[:budget]:
             budget -= self._take(seq, 1, spans, now)
-        self._prompt_tokens = self._long_tokens = 0
+        self._prompt_tokens = 0
+        self._long_tokens = 0
         if prompts := [seq for seq in waiting if not seq.is_decoding and seq.key not in spans]:
             self._schedule_prompts(prompts, budget, spans, now)
         return list(spans.values())
@@ -123,6 +140,7 @@ class Scheduler:
         return [Span(seq, end, end + 1) for seq, _, end in spans]
 
     def commit(self, span: Span) -> None:
+        """Record that a span has been computed, and offer the blocks that it filled to the prefix cache."""
         seq = span.seq
         if self._prefix_caching:
             for block in range(seq.computed // BLOCK_SIZE, min(span.end, len(seq.identity)) // BLOCK_SIZE):
@@ -131,7 +149,8 @@ class Scheduler:
             self._pace(max(time.monotonic() - self._scheduled_at, 1e-6))
             self._scheduled_at = None
         self.computed_tokens += span.end - span.start
-        seq.computed, seq.prefilled = span.end, None
+        seq.computed = span.end
+        seq.prefilled = None
 
     def preempt(self, seq: Seq) -> None:
         """The sequence keeps its inputs, and computes them again when there is room.
@@ -152,24 +171,36 @@ class Scheduler:
         seq.prefilled_length = 0
 
     def _schedule_prompts(self, prompts: list[Seq], budget: int, spans: dict[str, Span], now: float) -> None:
-        """In order of arrival, but much shorter ones pass the first, with up to half of the budget."""
+        """Prompts go in order of arrival. But much shorter ones pass the first, with up to half of the budget."""
         first, *later = prompts
         short = sorted((seq for seq in later if 2 * seq.remaining < first.remaining), key=lambda seq: seq.remaining)
-        # Others may be admitted while it waits for earlier sequences, and not once it waits only for later ones.
-        is_next = not first.blocks and self._fits_without_later(first, now)
-        passing = 0 if is_next else budget // 2
-        paced = self._paced_tokens if any(seq.is_decoding for seq in self.seqs.values()) else budget
-        for turn, seq in enumerate([*short, first, *later]):
-            is_long, is_passing = seq.length > LONG_PROMPT, turn < len(short)
-            most = min(budget, passing) if is_passing else budget
-            if is_long:
-                most = min(most, (paced // 2 if is_passing else paced) - self._long_tokens)
-            is_barred = is_next and not (first.blocks or seq.blocks or seq is first)
-            if most > 0 and not is_barred and seq.key not in spans:
-                taken = self._take(seq, most, spans, now)
-                budget, passing = budget - taken, passing - taken
-                self._prompt_tokens += taken
-                self._long_tokens += taken * is_long
+        # Once the first prompt waits only for the blocks of later sequences, no more are admitted, so it cannot starve.
+        first_is_due = not first.blocks and self._fits_without_later(first, now)
+        passing_budget = 0 if first_is_due else budget // 2
+        has_streams = any(seq.is_decoding for seq in self.seqs.values())
+        long_budget = self._paced_tokens if has_streams else budget
+
+        for seq in short:
+            taken = self._take_prompt(seq, passing_budget, long_budget // 2, spans, now)
+            passing_budget -= taken
+            budget -= taken
+        for seq in prompts:
+            must_wait = first_is_due and not first.blocks and not seq.blocks and seq is not first
+            if not must_wait and seq.key not in spans:
+                budget -= self._take_prompt(seq, budget, long_budget, spans, now)
+
+    def _take_prompt(self, seq: Seq, budget: int, long_budget: int, spans: dict[str, Span], now: float) -> int:
+        """Schedule a chunk of a prompt, and return its length. All long prompts of a step share `long_budget`."""
+        is_long = seq.length > LONG_PROMPT
+        if is_long:
+            budget = min(budget, long_budget - self._long_tokens)
+        if budget <= 0:
+            return 0
+        taken = self._take(seq, budget, spans, now)
+        self._prompt_tokens += taken
+        if is_long:
+            self._long_tokens += taken
+        return taken
 
     def _pace(self, step_s: float) -> None:
         """Size the next chunk by the step just taken. Where decoding alone is slow, prompts still get as much time."""
@@ -180,6 +211,7 @@ class Scheduler:
             self._paced_tokens = max(_LEAST_PACED_TOKENS, int(self._prompt_tokens * wanted_s / step_s))
 
     def _fits_without_later(self, seq: Seq, now: float) -> bool:
+        """Whether the sequence would have room if only earlier ones that are not stalled held blocks."""
         earlier = takewhile(lambda other: other is not seq, self.seqs.values())
         held = {block for other in earlier if now - other.last_runnable <= STALLED_S for block in other.blocks}
         return blocks_for(seq.length) + len(held) <= self.pool.total
@@ -198,12 +230,14 @@ class Scheduler:
             seq.cached = seq.computed if seq.cached is None else min(seq.cached, seq.computed)
         seq.blocks += [self.pool.take() for _ in range(blocks_for(seq.length) - len(seq.blocks))]
         start = max(seq.computed, seq.prefilled_length)
-        spans[seq.key] = span = Span(seq, start, min(seq.length, start + most))
-        return span.end - span.start
+        end = min(seq.length, start + most)
+        spans[seq.key] = Span(seq, start, end)
+        return end - start
 
     def _free(self, seq: Seq) -> None:
         self.pool.release(seq.blocks)
-        seq.blocks, seq.computed = [], 0
+        seq.blocks = []
+        seq.computed = 0
 
     def _share_prefix(self, seq: Seq) -> None:
         # The last position is always computed, for its logits.
@@ -214,13 +248,15 @@ class Scheduler:
         seq.computed = len(seq.blocks) * BLOCK_SIZE
 
     def _make_room(self, seq: Seq, scheduled: dict[str, Span], now: float) -> bool:
+        """Preempt stalled sequences and then younger ones, if that frees the blocks that this one needs."""
         needed = blocks_for(seq.length) - len(seq.blocks)
         if needed <= self.pool.free:
             return True
         everyone = list(self.seqs.values())
         stalled = [other for other in everyone if now - other.last_runnable > STALLED_S]
-        younger = everyone[: everyone.index(seq) : -1]
-        victims = [other for other in dict.fromkeys(stalled + younger) if other.blocks and other.key not in scheduled]
+        younger = everyone[everyone.index(seq) + 1 :]
+        candidates = dict.fromkeys([*stalled, *reversed(younger)])
+        victims = [other for other in candidates if other.blocks and other.key not in scheduled]
         if needed <= self.pool.free + sum(len(victim.blocks) for victim in victims):
             for victim in victims:
                 if needed > self.pool.free:

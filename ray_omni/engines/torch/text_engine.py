@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
+from ray_omni.common.errors import HandoffError
 from ray_omni.engines.base import EngineSpec, Generation, Output
 from ray_omni.engines.prompt import MediaItem
 from ray_omni.engines.torch.decoder import Decoder
@@ -16,7 +17,6 @@ from ray_omni.engines.torch.sampler import History, Sampler, apply_masks, read_l
 from ray_omni.engines.torch.scheduler import Seq, Span
 from ray_omni.engines.torch.transfer import upload
 from ray_omni.kernels.operands import Linear
-from ray_omni.pipeline.errors import HandoffError
 
 
 class Head(Protocol):
@@ -47,14 +47,26 @@ class _TextSeq:
     seq: Seq
     tokens: list[int]
     history: History
+    #: How many hidden states have been given to the stage.
     states_sent: int = 0
     #: Encoder outputs by item index. Each is freed once prefilled, and recomputed after a preemption.
     encoded: dict[int, torch.Tensor] = field(default_factory=dict)
 
+    def unsent_state_positions(self) -> list[int]:
+        """The computed positions whose hidden states the talker reads, and has not been given."""
+        prompt = self.generation.prompt
+        captured = prompt.captured_positions
+        positions = captured[self.states_sent : bisect_left(captured, self.seq.computed)]
+        if prompt.captures_answer:
+            sent_of_answer = max(self.states_sent - len(captured), 0)
+            positions += range(len(prompt.token_ids) + sent_of_answer, self.seq.computed)
+        return positions
+
 
 class TorchEngine:
     def __init__(self, model: TextModel, spec: EngineSpec, graphs: Graphs) -> None:
-        self.model, self._kernels = model, graphs.kernels
+        self.model = model
+        self._kernels = graphs.kernels
         self.sampler = Sampler(self._kernels, model.head.outputs, spec.pool.max_requests)
         self.runner = Runner(model.decoder, spec.pool, model.context, graphs, spec.capture_layer)
         self.context = self.runner.context
@@ -66,11 +78,13 @@ class TorchEngine:
     def add(self, generation: Generation) -> None:
         prompt = generation.prompt
         tokens = prompt.token_ids + generation.forced
+        # The prefix cache knows a position of media by a digest, which is negative so that it is no token's id.
         identity = list(tokens)
         for item in prompt.media:
             for index in item.indices:
                 identity[index] = -1 - int.from_bytes(item.digest[:7], "little")
-        length = len(tokens) - generation.prefill_only
+        # A prefill pool leaves the last position to the decode pool, which samples there.
+        length = len(tokens) - 1 if generation.prefill_only else len(tokens)
         seq = Seq(generation.key, length, prompt.positions, identity, generation.prefilled)
         # A prefill pool chose the rotation by the prompt alone, and forced tokens may make the sequence long.
         seq.takes_long_rope = self._is_long(len(prompt.token_ids))
@@ -85,12 +99,14 @@ class TorchEngine:
         self.runner.scheduler.remove(key)
 
     def step(self, runnable: Sequence[str], masks: Mapping[str, bytes] | None = None) -> list[Output]:
-        self._outputs, self._captured_slots, self._masks = [], [], masks or {}
+        self._outputs = []
+        self._captured_slots = []
+        self._masks = masks or {}
         self.runner.step([self._texts[key].seq for key in runnable], self)
         if self._captured_slots:
-            hidden_states = self.runner.cache.read_hidden_states(
-                [slot for _, slots in self._captured_slots for slot in slots]
-            )
+            # The hidden states of all requests come to the host in one copy.
+            all_slots = [slot for _, slots in self._captured_slots for slot in slots]
+            hidden_states = self.runner.cache.read_hidden_states(all_slots)
             parts = hidden_states.split([len(slots) for _, slots in self._captured_slots])
             for (output, _), part in zip(self._captured_slots, parts, strict=True):
                 output.hidden_states = part
@@ -109,11 +125,14 @@ class TorchEngine:
             return self._kernels.embed(self.model.embeddings, last[:, 0]), []
         tokens = [token for seq, start, end in spans for token in self._texts[seq.key].tokens[start:end]]
         x = self._kernels.embed(self.model.embeddings, upload(tokens, self._kernels.device))
-        planes, at = [x], 0
+        # The first plane is the decoder's input. A picture may add more, for its deepstack features.
+        planes = [x]
+        at = 0
         for seq, start, end in spans:
             text = self._texts[seq.key]
             for number, item in enumerate(text.generation.prompt.media):
-                first, stop = bisect_left(item.indices, start), bisect_left(item.indices, end)
+                first = bisect_left(item.indices, start)
+                stop = bisect_left(item.indices, end)
                 if first == stop:
                     continue
                 encoded = self._encode(text, number, item)
@@ -150,13 +169,8 @@ class TorchEngine:
     def advance(self, seq: Seq, chosen: list[int] | None) -> None:
         text = self._texts[seq.key]
         output = Output(seq.key, cached_tokens=seq.cached or 0)
-        prompt = text.generation.prompt
         if not text.generation.prefill_only:
-            wanted = prompt.captured_positions[text.states_sent : bisect_left(prompt.captured_positions, seq.computed)]
-            if prompt.captures_answer:
-                answer_states_sent = max(text.states_sent - len(prompt.captured_positions), 0)
-                wanted += range(len(prompt.token_ids) + answer_states_sent, seq.computed)
-            if wanted:
+            if wanted := text.unsent_state_positions():
                 text.states_sent += len(wanted)
                 self._captured_slots.append((output, [seq.slot(position) for position in wanted]))
         elif seq.computed == seq.length:

@@ -20,7 +20,8 @@ from ray_omni.engines.torch.transfer import move
 
 
 def slots(blocks: list[int], size: int, positions: list[int] | range) -> torch.Tensor:
-    return torch.tensor([blocks[p // size] * size + p % size for p in positions], dtype=torch.long)
+    """Where a sequence's positions are in the cache, given its blocks of `size` slots."""
+    return torch.tensor([blocks[at // size] * size + at % size for at in positions], dtype=torch.long)
 
 
 @dataclass
@@ -35,33 +36,44 @@ class KvConnector(KVConnectorBase_V1):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self.config = vllm_config
-        # In the scheduler's process: the prompts to load, and what to tell of each step, which gives `computed`.
+
+        # These are used beside the scheduler.
+        #: By request, what a prefill pool has computed and the workers are to load.
         self.offers: dict[str, Prefilled] = {}
+        #: By request, the positions that came from its offer and not from the prefix cache.
         self.loaded: dict[str, range] = {}
+        #: The driver sets this. It is told of each step, and gives `Transfers.computed`.
         self.follow: Callable[[SchedulerOutput], dict[str, torch.Tensor]] = lambda scheduled: {}
         self._loads: list[tuple[torch.Tensor, Prefilled]] = []
-        # In a worker: the last batch's hidden states, and all of them by slot.
+
+        # These are used in a worker.
         self.caches: list[torch.Tensor] = []
+        #: The last batch's hidden states.
         self.captured: torch.Tensor | None = None
+        #: The hidden state of every position, by slot.
         self.hidden_states = torch.empty(0)
         self._places: list[torch.Tensor] = []
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
         offer = self.offers.get(request.request_id)
-        return (0 if offer is None else max(offer["kv"].shape[1] - num_computed_tokens, 0)), False
+        offered = 0 if offer is None else offer["kv"].shape[1]
+        is_asynchronous = False
+        return max(offered - num_computed_tokens, 0), is_asynchronous
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if num_external_tokens:
             offer = self.offers[request.request_id]
-            span = self.loaded[request.request_id] = range(offer["kv"].shape[1])[-num_external_tokens:]
+            span = range(offer["kv"].shape[1])[-num_external_tokens:]
+            self.loaded[request.request_id] = span
             places = slots(blocks.get_block_ids()[0], self.config.cache_config.block_size, span)
-            parts = {
-                name: part[:, span.start :] if name == "kv" else part[span.start :] for name, part in offer.items()
-            }
-            self._loads.append((places, {name: part.contiguous() for name, part in parts.items()}))
+            parts = {"kv": offer["kv"][:, span.start :].contiguous()}
+            if "hidden_states" in offer:
+                parts["hidden_states"] = offer["hidden_states"][span.start :].contiguous()
+            self._loads.append((places, parts))
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Transfers:
-        loads, self._loads = self._loads, []
+        loads = self._loads
+        self._loads = []
         return Transfers(loads, self.follow(scheduler_output))
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
@@ -73,7 +85,9 @@ class KvConnector(KVConnectorBase_V1):
         transfers = self._get_connector_metadata()
         self._places = [transfers.computed[key] for key in batch["request_ids"]] if transfers.computed else []
         for places, prefilled in transfers.loads:
-            (blocks, offsets), values = self.locate(places), prefilled["kv"]
+            blocks, offsets = self.locate(places)
+            values = prefilled["kv"]
+            # This is the first of the KV heads that this worker holds.
             first = get_tensor_model_parallel_rank() * values.shape[2] // self.config.parallel_config.world_size
             for cache, layer in zip(self.caches, values, strict=True):
                 cache[blocks, :, offsets] = layer[:, first : first + cache.shape[1]].to(cache.device)
@@ -82,14 +96,16 @@ class KvConnector(KVConnectorBase_V1):
 
     def build_connector_worker_meta(self) -> None:
         """vLLM calls this after each forward pass. Nothing here makes the host wait for the device."""
-        places, self._places = self._places, []
+        places = self._places
+        self._places = []
         if self.captured is not None and places:
             computed = move(torch.cat(places), self.captured.device)
             self.hidden_states.index_copy_(0, computed, self.captured[: len(computed)])
 
     def locate(self, places: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """A kernel's blocks may be smaller than the scheduler's. Slot numbers are the same in both."""
-        places, size = places.to(self.caches[0].device), self.caches[0].shape[2]
+        places = places.to(self.caches[0].device)
+        size = self.caches[0].shape[2]
         return places // size, places % size
 
     def wait_for_layer_load(self, layer_name: str) -> None:
@@ -103,9 +119,11 @@ class KvConnector(KVConnectorBase_V1):
 
 
 def attach_capture(worker: Any, slot_count: int) -> None:
-    if get_tensor_model_parallel_rank() == 0:  # every worker has the same hidden states
-        connector, captured = get_kv_transfer_group(), worker.get_model().captured
-        connector.captured, connector.hidden_states = captured, captured.new_empty(slot_count, captured.shape[1])
+    if get_tensor_model_parallel_rank() == 0:  # Every worker has the same hidden states.
+        connector = get_kv_transfer_group()
+        captured = worker.get_model().captured
+        connector.captured = captured
+        connector.hidden_states = captured.new_empty(slot_count, captured.shape[1])
 
 
 def read_hidden_states(worker: Any, places: torch.Tensor) -> torch.Tensor | None:
@@ -115,13 +133,15 @@ def read_hidden_states(worker: Any, places: torch.Tensor) -> torch.Tensor | None
 
 def record_eagerly(worker: Any, on: bool) -> list[torch.Tensor] | None:
     model = worker.get_model()
-    recorded, model.recorded = model.recorded, [] if on else None
+    recorded = model.recorded
+    model.recorded = [] if on else None
     return recorded
 
 
 def is_portable(worker: Any) -> bool:
     """Whether the cache holds every position's keys and values, in the layout that we send."""
-    described, parallel = worker.model_config, worker.parallel_config
+    described = worker.model_config
+    parallel = worker.parallel_config
     expected = (described.get_num_kv_heads(parallel), 2 * described.get_head_size())
     caches = get_kv_transfer_group().caches
     return (
@@ -134,7 +154,7 @@ def is_portable(worker: Any) -> bool:
 def read_kv(worker: Any, places: torch.Tensor) -> torch.Tensor:
     connector = get_kv_transfer_group()
     blocks, offsets = connector.locate(places)
-    # A layer at a time, because the device has little memory to spare.
+    # This copies a layer at a time, because the device has little memory to spare.
     return torch.stack([cache[blocks, :, offsets].cpu() for cache in connector.caches])
 
 

@@ -5,6 +5,7 @@ keys and values beside them, and whatever vLLM finds in its prefix cache has its
 """
 
 import logging
+import math
 from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
@@ -12,16 +13,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request, RequestStatus
 
+from ray_omni.common.errors import NumericalError, OmniError
 from ray_omni.engines.base import Generation, Output, Prefilled
-from ray_omni.engines.vllm import connector, media
+from ray_omni.engines.vllm import connector
+from ray_omni.engines.vllm.request_checks import RequestChecks
 from ray_omni.engines.vllm.sampling import sampling_params
-from ray_omni.pipeline.errors import BadRequest, ContextOverflow, HandoffError, NumericalError, OmniError
 
 logger = logging.getLogger(__name__)
 
@@ -52,9 +53,13 @@ class _Sequence:
     @property
     def can_run_ahead(self) -> bool:
         """Whether it is decoding, and nothing that its next step needs depends on its last token."""
-        own, request = self.generation, self.request
-        is_decoding = request is not None and request.status == RequestStatus.RUNNING and not request.is_prefill_chunk
-        return is_decoding and not (own.is_masked or own.prompt.captures_answer or own.prefill_only)
+        own = self.generation
+        return self.is_decoding and not (own.is_masked or own.prompt.captures_answer or own.prefill_only)
+
+    @property
+    def is_decoding(self) -> bool:
+        request = self.request
+        return request is not None and request.status == RequestStatus.RUNNING and not request.is_prefill_chunk
 
 
 class CoreDriver:
@@ -67,6 +72,7 @@ class CoreDriver:
         self._size: int = core.vllm_config.cache_config.block_size
         self._blocks: int = core.vllm_config.cache_config.num_gpu_blocks
         self._captures = captured
+        self._checks = RequestChecks(self._model, self._scheduler, captured)
         if captured:
             core.collective_rpc(connector.attach_capture, args=(self._blocks * self._size,))
         self._connector.follow = self._follow
@@ -88,7 +94,7 @@ class CoreDriver:
             self._collect()
 
     def stats(self) -> dict[str, int]:
-        total = self._blocks - 1  # vLLM reserves one
+        total = self._blocks - 1  # vLLM reserves one block.
         counts = {name: self.counts[name] for name in _COUNTS}
         free = self._cache.block_pool.get_num_free_blocks()
         return {"kv_blocks_used": total - free, "kv_blocks_total": total, **counts}
@@ -115,9 +121,11 @@ class CoreDriver:
         if not any(key in self._sequences for key in runnable):
             return outputs
         results, _ = self._core.step_fn()
+        # The first call may only launch a step. A second launches the next one, and waits for the first.
         if results is None and is_steady:
             results, _ = self._core.step_fn()
-        self.counts["steps_ahead"] += len(self._launched) > 1
+        if len(self._launched) > 1:
+            self.counts["steps_ahead"] += 1
         return outputs + (self._collect() if results is None else self._read(results))
 
     def _collect(self) -> list[Output]:
@@ -133,19 +141,24 @@ class CoreDriver:
         # A request may have been removed since the step was launched.
         keys = [key for key in dict.fromkeys([*counts, *sampled]) if key in self._sequences]
         self.counts["computed_tokens"] += sum(counts.get(key, 0) for key in keys)
-        # All are read before any request is let go of.
-        places = {key: own for key in keys if len(own := self._unsent_slots(self._sequences[key]))}
-        parts = (
-            self._read_hidden_states(torch.cat([*places.values()])).split([*map(len, places.values())])
-            if places
-            else ()
-        )
-        hidden_states = dict(zip(places, parts, strict=True))
+        # Reporting may let go of a request's blocks, so all the hidden states are read first.
+        hidden_states = self._new_hidden_states(keys)
         return [self._report(key, sampled.get(key), hidden_states.get(key)) for key in keys]
+
+    def _new_hidden_states(self, keys: Sequence[str]) -> dict[str, torch.Tensor]:
+        """The hidden states that each request wants and has not had, read in one call."""
+        slots = {key: self._unsent_slots(self._sequences[key]) for key in keys}
+        slots = {key: own for key, own in slots.items() if len(own)}
+        if not slots:
+            return {}
+        states = self._read_hidden_states(torch.cat(list(slots.values())))
+        sizes = [len(own) for own in slots.values()]
+        return dict(zip(slots, states.split(sizes), strict=True))
 
     def _submit(self, sequence: _Sequence) -> None:
         generation = sequence.generation
-        features = self._check(sequence)
+        self._checks.check(generation, sequence.token_ids)
+        features = self._checks.media_features(generation, self._salt)
         if generation.prefilled is not None:
             self._connector.offers[generation.key] = generation.prefilled
         sequence.request = Request(
@@ -158,66 +171,38 @@ class CoreDriver:
         )
         self._core.add_request(sequence.request)
 
-    def _check(self, sequence: _Sequence) -> list[MultiModalFeatureSpec]:
-        """Refuse what would crash vLLM or never be scheduled. Returns the media in vLLM's form."""
-        prompt, prefilled = sequence.generation.prompt, sequence.generation.prefilled
-        count = len(prompt.token_ids)
-        if len(sequence.token_ids) >= self.context:
-            raise ContextOverflow(f"The request needs more than the {self.context} tokens of context.", "messages")
-        if not count or min(sequence.token_ids) < 0 or max(sequence.token_ids) >= self._model.get_vocab_size():
-            raise BadRequest("The prompt is empty, or has a token that the model does not know.", "messages")
-        if prefilled is None:
-            media.check(prompt)
-        elif {name: (t.shape, t.dtype) for name, t in prefilled.items()} != self._handoff_layout(count - 1):
-            raise HandoffError("The prefilled prompt does not fit this request or this model.")
-        if not prompt.media:
-            return []
-        if not self._model.uses_mrope:
-            raise BadRequest("This model takes only text.", "messages")
-        positions, limit = prompt.positions, self._model.hf_text_config.max_position_embeddings
-        if positions is not None and positions.shape != (3, count):
-            raise BadRequest("The prompt's positions do not match its tokens.", "messages")
-        if positions is not None and not 0 <= positions.min() <= positions.max() < limit:
-            raise ContextOverflow("The media last longer than the model's positions reach.", "messages")
-        features = media.features(prompt, self._salt)
-        most = min(self._scheduler.max_num_encoder_input_tokens, self._scheduler.encoder_cache_manager.cache_size)
-        if prefilled is None and any(feature.mm_position.get_num_embeds() > most for feature in features):
-            raise ContextOverflow(f"One clip, image or video can take at most {most} tokens.", "messages")
-        return features
-
-    def _handoff_layout(self, count: int) -> dict[str, tuple]:
-        model = self._model
-        layers = model.get_total_num_hidden_layers()
-        layout = {"kv": ((layers, count, model.get_total_num_kv_heads(), 2 * model.get_head_size()), model.dtype)}
-        return layout | ({"hidden_states": ((count, model.get_hidden_size()), model.dtype)} if self._captures else {})
-
     def _withdraw(self, sequence: _Sequence) -> None:
         """Free its blocks, which stay in the prefix cache. It is submitted again when it next runs."""
         if sequence.request is not None:
             self._core.abort_requests([sequence.generation.key])
         self._connector.offers.pop(sequence.generation.key, None)
-        sequence.request, sequence.blocks, sequence.computed = None, [], 0
+        sequence.request = None
+        sequence.blocks = []
+        sequence.computed = 0
 
     def _hold_stalled(self, runnable: set[str]) -> None:
         """A stalled request keeps its place in vLLM only while no other request could want it."""
-        held = [s for s in self._sequences.values() if s.request is not None]
-        for sequence in held:
+        moving: list[_Sequence] = []
+        stalled: list[_Sequence] = []
+        for key, sequence in self._sequences.items():
+            if sequence.request is None:
+                continue
+            (moving if key in runnable else stalled).append(sequence)
             # The scheduler passes over a running request until this step. The coming one is `current_step + 1`.
-            wait = 0 if sequence.generation.key in runnable else 2
+            wait = 0 if key in runnable else 2
             sequence.request.next_decode_eligible_step = self._scheduler.current_step + wait
-        stalled = [s for s in held if s.generation.key not in runnable]
         if not stalled:
             return
-        moving = [s for s in held if s.generation.key in runnable]
-        wanted = sum(-(-len(s.token_ids) // self._size) - len(s.blocks) for s in moving)
-        places = self._scheduler.max_num_running_reqs - len(moving)
+
+        blocks_wanted = sum(math.ceil(len(own.token_ids) / self._size) - len(own.blocks) for own in moving)
+        spare_places = self._scheduler.max_num_running_reqs - len(moving)
         for index, sequence in reversed(list(enumerate(stalled))):
-            request = sequence.request
-            # One that is still in its prompt may hold room in the encoder cache as well.
-            decoding = request.status == RequestStatus.RUNNING and not request.is_prefill_chunk
-            crowded = bool(moving) and (index >= places or wanted > self._cache.block_pool.get_num_free_blocks())
-            if crowded or not decoding:
-                self.counts["preemptions"] += bool(sequence.blocks)
+            lacks_blocks = blocks_wanted > self._cache.block_pool.get_num_free_blocks()
+            is_in_the_way = bool(moving) and (index >= spare_places or lacks_blocks)
+            # One that is still in its prompt may hold room in the encoder cache as well, so it always goes.
+            if is_in_the_way or not sequence.is_decoding:
+                if sequence.blocks:
+                    self.counts["preemptions"] += 1
                 self._withdraw(sequence)
 
     def _follow(self, scheduled: SchedulerOutput) -> dict[str, torch.Tensor]:
@@ -225,9 +210,11 @@ class CoreDriver:
         for key in scheduled.preempted_req_ids or ():
             self.counts["preemptions"] += 1
             self._sequences[key].blocks = []
-        for new in scheduled.scheduled_new_reqs:  # new, or back after a preemption
-            sequence, loaded = self._sequences[new.req_id], self._connector.loaded.pop(new.req_id, range(0))
-            sequence.blocks, sequence.computed = list(new.block_ids[0]), new.num_computed_tokens
+        for new in scheduled.scheduled_new_reqs:  # These are new, or back after a preemption.
+            sequence = self._sequences[new.req_id]
+            loaded = self._connector.loaded.pop(new.req_id, range(0))
+            sequence.blocks = list(new.block_ids[0])
+            sequence.computed = new.num_computed_tokens
             hit = new.num_computed_tokens - len(loaded)
             self.counts["cached_tokens"] += hit
             sequence.cached = hit if sequence.cached is None else min(sequence.cached, hit)
@@ -253,7 +240,7 @@ class CoreDriver:
         if sequence.request.num_nans_in_logits:
             self._scrub(sequence)
             output = Output(key, error=NumericalError("The thinker's scores are not finite."))
-        elif result is None:  # still in its prompt
+        elif result is None:  # It is still in its prompt.
             return Output(key, hidden_states=hidden_states)
         elif not result.new_token_ids:
             output = Output(key, error=OmniError("vLLM refused the request."))
@@ -265,7 +252,7 @@ class CoreDriver:
                 tokens, values = (rows[0][: count + 1].tolist() for rows in result.new_logprobs[:2])
                 output.logprobs = list(zip(tokens, values, strict=True))
             sequence.token_ids += result.new_token_ids
-            if result.finished:  # the context is full
+            if result.finished:  # The context is full.
                 self._withdraw(sequence)
             return output
         self.remove(key)
@@ -275,8 +262,10 @@ class CoreDriver:
         return connector.slots(sequence.blocks, self._size, positions)
 
     def _unsent_slots(self, sequence: _Sequence) -> torch.Tensor:
-        """Those of the hidden states that the request wants and has not had, which count as sent from now on."""
-        prompt, start, end = sequence.generation.prompt, sequence.sent, sequence.computed
+        """The slots of the hidden states that the request wants and has not had. They count as sent from now on."""
+        prompt = sequence.generation.prompt
+        start = sequence.sent
+        end = sequence.computed
         if not self._captures or sequence.generation.prefill_only or end <= start:
             return self._slots(sequence, [])
         sequence.sent = end
@@ -299,10 +288,15 @@ class CoreDriver:
         return prefilled | ({"hidden_states": self._read_hidden_states(places)} if self._captures else {})
 
     def _scrub(self, sequence: _Sequence) -> None:
-        """NaNs could reach later requests by a cache hit, or in a kernel that masks unused slots."""
+        """Clear a request's NaNs, which could reach others by a cache hit, or in a kernel that masks unused slots."""
         self._salt += 1
         self._cache.evict_blocks(set(sequence.blocks) - {0})
         held = set(self._cache.get_block_ids(sequence.generation.key)[0])
-        own = [b for b in sequence.blocks if self._cache.block_pool.blocks[b].ref_cnt == (b in held)]  # unshared
+
+        def is_unshared(block: int) -> bool:
+            own_references = 1 if block in held else 0
+            return self._cache.block_pool.blocks[block].ref_cnt == own_references
+
+        own = list(filter(is_unshared, sequence.blocks))
         places = connector.slots(own, self._size, range(len(own) * self._size))
         self._core.collective_rpc(connector.clear_kv, args=(places,))

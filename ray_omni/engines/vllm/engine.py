@@ -66,7 +66,7 @@ class VllmEngine:
             raise
 
     def add(self, generation: Generation) -> None:
-        with contextlib.suppress(ConnectionError):  # the next step reports it
+        with contextlib.suppress(ConnectionError):  # The next step reports it.
             self._call(("add", generation))
 
     def remove(self, key: str) -> None:
@@ -82,7 +82,7 @@ class VllmEngine:
     def close(self) -> None:
         self._pipe.close()
         assert self._process.stdin
-        self._process.stdin.close()  # which tells it to end, even in the middle of a step
+        self._process.stdin.close()  # This tells the process to end, even in the middle of a step.
         try:
             self._process.wait(timeout=30)
         except subprocess.TimeoutExpired:

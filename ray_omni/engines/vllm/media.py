@@ -18,8 +18,8 @@ from vllm.multimodal.inputs import (
     PlaceholderRange,
 )
 
+from ray_omni.common.errors import BadRequest, NumericalError
 from ray_omni.engines.prompt import MediaItem, Prompt
-from ray_omni.pipeline.errors import BadRequest, NumericalError
 
 VALUES = "values"
 _KINDS = ("audio", "image", "video")
@@ -36,13 +36,15 @@ def check(prompt: Prompt) -> None:
 
 
 def features(prompt: Prompt, salt: int) -> list[MultiModalFeatureSpec]:
+    """The prompt's media as vLLM's scheduler takes them. The first also carries the prompt's rotary positions."""
     specs: list[MultiModalFeatureSpec] = []
     # vLLM looks rotations up in a table, so its positions are whole.
     count = len(prompt.token_ids)
     positions = torch.arange(count).expand(3, -1) if prompt.positions is None else prompt.positions.long()
     for item, *sound in _groups(prompt):
         indices = torch.tensor(sorted(i for part in (item, *sound) for i in part.indices))
-        start, end = int(indices[0]), int(indices[-1]) + 1
+        start = int(indices[0])
+        end = int(indices[-1]) + 1
         fields = {
             VALUES: item.values,
             "scaling": torch.tensor([item.mean, item.deviation]),
@@ -113,6 +115,7 @@ def embed(encoder: Callable[..., Sequence[torch.Tensor]], item: Features, device
         # A video's embeddings may go on with its deepstack features. Zeros there add nothing.
         sound = torch.nn.functional.pad(sound, (0, embeddings.shape[1] - sound.shape[1]))
         embeddings = torch.cat([embeddings, sound])
+        # This gives each position of the prompt its row among the pictures' rows and then the sound's.
         order = item["is_sound"].int().argsort(stable=True).argsort()
         if len(embeddings) == len(order):
             embeddings = embeddings[order.to(embeddings.device)]
@@ -122,7 +125,8 @@ def embed(encoder: Callable[..., Sequence[torch.Tensor]], item: Features, device
 
 
 def _encode(encoder: Callable, item: MediaItem, device: torch.device) -> torch.Tensor:
-    values, grid = item.features(device), torch.tensor([item.grid])
+    values = item.features(device)
+    grid = torch.tensor([item.grid])
     if item.kind == "image":
         return encoder(pixel_values=values, image_grid_thw=grid)[0]
     if item.kind == "video":

@@ -9,7 +9,8 @@ from ray_omni.engines.footprint import PROCESS_BYTES
 def memory_arguments(spec: EngineSpec, card_bytes: int, state_bytes: int) -> dict[str, Any]:
     """`state_bytes` is the size of one position's hidden state, which is kept outside vLLM's cache."""
     assert spec.footprint
-    footprint, fraction = spec.footprint, min(spec.pool.gpus or 1, 1)
+    footprint = spec.footprint
+    fraction = min(spec.pool.gpus or 1, 1)
     share = card_bytes * fraction
     tokens = footprint.cache_tokens(share)
     cache = tokens * (footprint.token_bytes - state_bytes)

@@ -49,7 +49,11 @@ def subclass(stock: Any) -> type:
         def forward(self, input_ids: torch.Tensor | None, positions: torch.Tensor, **inputs: Any) -> Any:
             run = functools.partial(super().forward, input_ids, positions, **inputs)
             result = run() if self.recorded is None else _run_eagerly(self, run)
-            last, (hidden_states,) = result if isinstance(result, tuple) else (result, (result,))
+            if isinstance(result, tuple):  # An inner layer's hidden states were asked for too.
+                last, (hidden_states,) = result
+            else:
+                last = result
+                hidden_states = result
             if self.capture_layer is not None:
                 self.captured[: len(hidden_states)] = hidden_states
             return last
@@ -58,7 +62,7 @@ def subclass(stock: Any) -> type:
             return media.rotary_positions(len(input_tokens), mm_features)
 
         def embed_multimodal(self, **batch: Any) -> Any:
-            if media.VALUES not in batch:  # vLLM's own inputs, for measuring memory
+            if media.VALUES not in batch:  # These are vLLM's own inputs, for measuring memory.
                 return super().embed_multimodal(**batch)
             embeddings = []
             for item in media.unbatch(batch):
@@ -70,7 +74,7 @@ def subclass(stock: Any) -> type:
                     embeddings.append(self.captured.new_full((media.length(item), self.width), torch.nan))
             return embeddings
 
-    Capturing.__name__ = stock.__name__  # vLLM tells some models apart by it
+    Capturing.__name__ = stock.__name__  # vLLM tells some models apart by their names.
     return Capturing
 
 

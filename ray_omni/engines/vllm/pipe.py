@@ -17,15 +17,16 @@ class Outputs(list[Output]):
 
     def __reduce__(self) -> tuple:
         hidden_states = [output.hidden_states for output in self if output.hidden_states is not None]
-        rest = [(replace(o, hidden_states=None), 0 if o.hidden_states is None else len(o.hidden_states)) for o in self]
-        return _outputs, (rest, torch.cat(hidden_states) if hidden_states else torch.empty(0))
+        joined = torch.cat(hidden_states) if hidden_states else torch.empty(0)
+        counts = [0 if output.hidden_states is None else len(output.hidden_states) for output in self]
+        return _outputs, ([replace(output, hidden_states=None) for output in self], counts, joined)
 
 
-def _outputs(rest: list[tuple], hidden_states: torch.Tensor) -> list[Output]:
-    parts = hidden_states.split([count for _, count in rest]) if rest else ()
-    for (output, count), part in zip(rest, parts, strict=True):
-        output.hidden_states = part if count else None
-    return [output for output, _ in rest]
+def _outputs(outputs: list[Output], counts: list[int], hidden_states: torch.Tensor) -> list[Output]:
+    parts = hidden_states.split(counts) if outputs else ()
+    for output, part in zip(outputs, parts, strict=True):
+        output.hidden_states = part if len(part) else None
+    return outputs
 
 
 def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
@@ -52,6 +53,7 @@ class Pipe:
         self._socket.setblocking(True)
 
     def send(self, message: Any) -> None:
+        """Send the number of parts, then each one's size, and then the pickle and the tensors' memory."""
         body = io.BytesIO()
         buffers: list[pickle.PickleBuffer] = []
         _Pickler(body, protocol=5, buffer_callback=buffers.append).dump(message)
@@ -62,7 +64,8 @@ class Pipe:
 
     def receive(self) -> Any:
         (count,) = struct.unpack("Q", self._read(8))
-        body, *buffers = map(self._read, struct.unpack(f"{count}Q", self._read(8 * count)))
+        sizes = struct.unpack(f"{count}Q", self._read(8 * count))
+        body, *buffers = map(self._read, sizes)
         return pickle.loads(body, buffers=buffers)
 
     def _read(self, size: int) -> bytearray:

@@ -15,7 +15,7 @@ _GRACE_S = 5
 
 
 def _end_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)  # returns when the parent closes the pipe, or dies
+    os.read(sys.stdin.fileno(), 1)  # This returns when the parent closes the pipe, or dies.
     time.sleep(_GRACE_S)
     _exit(1)
 
@@ -29,9 +29,9 @@ def _exit(status: int) -> None:
 
 def _serve(connection: socket.socket) -> None:
     # These take seconds to import, and the parent may die meanwhile.
+    from ray_omni.common.errors import ConfigError
     from ray_omni.engines.vllm.pipe import Outputs, Pipe
     from ray_omni.engines.vllm.startup import start
-    from ray_omni.pipeline.errors import ConfigError
 
     pipe = Pipe(connection)
     spec = pipe.receive()
@@ -56,10 +56,10 @@ def _serve(connection: socket.socket) -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which may want to drain
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which may want to drain.
     threading.Thread(target=_end_with_parent, daemon=True).start()
     connection = socket.socket(fileno=int(sys.argv[1]))
-    connection.set_inheritable(False)  # or a worker would hold it open after this process has died
+    connection.set_inheritable(False)  # A worker would hold it open after this process has died.
     try:
         _serve(connection)
     except BaseException:

@@ -67,7 +67,8 @@ class SeededSampler(LogitsProcessor):
         self._slots[req_idx] = self._idle
         if not sampling_params.extra_args:
             return False
-        sampling, prompt_length = sampling_params.extra_args["sampling"], sampling_params.extra_args["prompt_length"]
+        sampling = sampling_params.extra_args["sampling"]
+        prompt_length = sampling_params.extra_args["prompt_length"]
         banned = sampling_params.extra_args["banned"]
         history = History(lambda: self._states.all_token_ids.gpu[req_idx].cpu().numpy(), prompt_length, banned)
         self._slots[req_idx] = _Slot(sampling, prompt_length, history)
@@ -75,13 +76,14 @@ class SeededSampler(LogitsProcessor):
 
     def apply(self, logits: torch.Tensor, ctx: LogitsContext) -> torch.Tensor:
         indices = ctx.idx_mapping_np.tolist()
-        lengths = ctx.seq_lens_upper_bound_np[: len(indices)].tolist()  # exact, as nothing is speculated
+        lengths = ctx.seq_lens_upper_bound_np[: len(indices)].tolist()  # These are exact, as nothing is speculated.
         # vLLM drops what it draws in the middle of a prefill, so that must not count as output.
         slots = [
             self._slots[index] if length >= self._states.prefill_len.np[index] else self._idle
             for index, length in zip(indices, lengths, strict=True)
         ]
         positions = [length - slot.prompt_length for slot, length in zip(slots, lengths, strict=True)]
-        samplings, histories = [slot.sampling for slot in slots], [slot.history for slot in slots]
+        samplings = [slot.sampling for slot in slots]
+        histories = [slot.history for slot in slots]
         tokens = self._sampler(logits.contiguous(), samplings, histories, positions)
         return logits.fill_(-torch.inf).scatter_(1, tokens[:, None], 0)

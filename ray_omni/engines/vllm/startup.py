@@ -1,6 +1,7 @@
 """Turns an EngineSpec into a running vLLM that has passed its checks."""
 
 import dataclasses
+from typing import Any
 
 import torch
 from vllm import EngineArgs, ModelRegistry
@@ -9,6 +10,7 @@ from vllm.transformers_utils.config import get_config, uses_mrope
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 
+from ray_omni.common.errors import ConfigError
 from ray_omni.engines.base import EngineSpec, Generation
 from ray_omni.engines.prompt import Prompt
 from ray_omni.engines.torch.long_rope import long_rope_threshold
@@ -16,7 +18,6 @@ from ray_omni.engines.vllm import connector, model
 from ray_omni.engines.vllm.driver import CoreDriver
 from ray_omni.engines.vllm.memory import memory_arguments
 from ray_omni.engines.vllm.sampling import MaskingScheduler, SeededSampler
-from ray_omni.pipeline.errors import ConfigError
 from ray_omni.pipeline.protocol.request import Sampling
 
 _BLOCK_SIZE = 16
@@ -38,7 +39,7 @@ def start(spec: EngineSpec) -> CoreDriver:
     if spec.capture_layer is not None:
         _check_hidden_states(driver, core, spec.dtype)
     else:
-        _generate(driver, list(range(_PROBE)), 2)  # warms up
+        _generate(driver, list(range(_PROBE)), 2)  # This warms the engine up.
     core.reset_prefix_cache()
     driver.counts.clear()
     return driver
@@ -55,24 +56,43 @@ def _check_long_rope(config: VllmConfig) -> None:
 
 
 def _configure(spec: EngineSpec) -> VllmConfig:
-    pool, extra = spec.pool, spec.thinker.vllm_args
+    extra = spec.thinker.vllm_args
     if unknown := sorted(extra.keys() - {field.name for field in dataclasses.fields(EngineArgs)}):
         raise ConfigError(f"stages.thinker.vllm_args.{unknown[0]}: vLLM has no such argument")
-    gpus = pool.gpus or 1
     described = get_config(spec.model, extra.get("trust_remote_code", False), extra.get("revision", spec.revision))
-    state_bytes = described.get_text_config().hidden_size * spec.dtype.itemsize * (spec.capture_layer is not None)
+    engine_args = EngineArgs(**_arguments(spec, described))
+    if spec.capture_layer is None and not uses_mrope(described):
+        return engine_args.create_engine_config()
+
+    # The subclass must be registered first: vLLM remembers the class that it finds while it makes its config.
+    architecture = described.architectures[0]
+    stock = ModelRegistry.models[architecture].load_model_cls()
+    ModelRegistry.register_model(architecture, model.subclass(stock))
+    config = engine_args.create_engine_config()
+    if (spec.pool.gpus or 1) > 1:  # Each worker process has a registry of its own.
+        config.model_config.model_class_overrides = {architecture: model.subclass_path(stock)}
+    return config
+
+
+def _arguments(spec: EngineSpec, described: Any) -> dict[str, Any]:
+    """vLLM's arguments, for the model that has the transformers config `described`."""
+    pool = spec.pool
+    extra = spec.thinker.vllm_args
+    gpus = pool.gpus or 1
+    memory = {}
+    if spec.footprint:
+        hidden_size = 0 if spec.capture_layer is None else described.get_text_config().hidden_size
+        card_bytes = torch.cuda.get_device_properties(0).total_memory
+        memory = memory_arguments(spec, card_bytes, state_bytes=hidden_size * spec.dtype.itemsize)
     arguments = {
         "model": spec.model,
         "revision": spec.revision,
         "dtype": str(spec.dtype).removeprefix("torch."),
         "tensor_parallel_size": max(int(gpus), 1),
         "distributed_executor_backend": "mp" if gpus > 1 else "uni",
-        **(
-            memory_arguments(spec, torch.cuda.get_device_properties(0).total_memory, state_bytes)
-            if spec.footprint
-            else {}
-        ),
-        "max_model_len": -1,  # the model's own limit, or what the cache can hold
+        **memory,
+        # This means the model's own limit, or as much as the cache can hold.
+        "max_model_len": -1,
         "max_num_seqs": min(pool.max_requests, pool.max_batch_tokens),
         "max_num_batched_tokens": pool.max_batch_tokens,
         "enable_chunked_prefill": True,
@@ -97,21 +117,11 @@ def _configure(spec: EngineSpec) -> VllmConfig:
     }
     if pool.kv_cache_tokens:
         size = arguments.setdefault("block_size", _BLOCK_SIZE)
-        arguments["num_gpu_blocks_override"] = pool.kv_cache_tokens // size + 1  # vLLM reserves one
+        arguments["num_gpu_blocks_override"] = pool.kv_cache_tokens // size + 1  # vLLM reserves one block.
     if uses_mrope(described) and isinstance(compilation := arguments.get("compilation_config", {}), dict):
         # vLLM's own kernel, in place of what the compiler makes of the interleaved layout.
         arguments["compilation_config"] = {"custom_ops": ["+rotary_embedding"], **compilation}
-    engine_args = EngineArgs(**arguments)
-    # The subclass must be registered first: vLLM remembers the class that it finds while it makes its config.
-    if spec.capture_layer is None and not uses_mrope(described):
-        return engine_args.create_engine_config()
-    architecture = described.architectures[0]
-    stock = ModelRegistry.models[architecture].load_model_cls()
-    ModelRegistry.register_model(architecture, model.subclass(stock))
-    config = engine_args.create_engine_config()
-    if gpus > 1:  # each worker process has a registry of its own
-        config.model_config.model_class_overrides = {architecture: model.subclass_path(stock)}
-    return config
+    return arguments
 
 
 def _generate(driver: CoreDriver, token_ids: list[int], count: int) -> tuple[list[int], list[torch.Tensor]]:
@@ -124,8 +134,10 @@ def _generate(driver: CoreDriver, token_ids: list[int], count: int) -> tuple[lis
         for output in driver.step(["probe"]):
             if output.error:
                 raise output.error
-            tokens += [] if output.token is None else [output.token]
-            hidden_states += [] if output.hidden_states is None else [output.hidden_states]
+            if output.token is not None:
+                tokens.append(output.token)
+            if output.hidden_states is not None:
+                hidden_states.append(output.hidden_states)
     driver.remove("probe")
     return tokens, hidden_states
 

@@ -2,8 +2,8 @@
 
 import importlib.util
 
+from ray_omni.common.errors import ConfigError
 from ray_omni.engines.settings import ThinkerSettings
-from ray_omni.pipeline.errors import ConfigError
 
 #: vLLM arguments that one of our own keys sets.
 _SET_BY = {

@@ -16,6 +16,7 @@ from filelock import FileLock
 from numba import types
 from numba.extending import intrinsic
 
+from ray_omni.common.cache import cache_path
 from ray_omni.kernels.cpu.vectors import F32, I32, INT64S, Int64s
 
 _BODIES: dict[str, Callable[..., bool]] = {}
@@ -23,15 +24,16 @@ _BODIES: dict[str, Callable[..., bool]] = {}
 
 @dataclass(frozen=True)
 class Kernel:
-    #: Takes the number of a task, and the address of the arguments as int64s. Returns whether it went well.
+    #: A C function. It takes a task's number and the address of the arguments as int64s, and returns success.
     function: Any
     #: For each argument: `int`, `float`, or the type of tensor that it points into.
     kinds: tuple[type | torch.dtype, ...]
 
 
 def kernel(body: Callable[..., bool]) -> Kernel:
-    """`body(task, ...)` does one of a launch's tasks, which may run in any order and at once.
+    """Compile a function into a kernel.
 
+    `body(task, ...)` does one of a launch's tasks, which may run in any order and at once.
     It returns False, and touches nothing, if an index that it reads from a tensor is out of range.
     """
     name = f"{body.__module__.rpartition('.')[2]}_{body.__name__}"
@@ -69,34 +71,41 @@ def compile_function(function: Callable[..., Any], signature: Any) -> Any:
 
 
 def _annotations(body: Callable[..., bool]) -> list[Any]:
+    """The types of the body's parameters, without the task's number and the result."""
     return list(body.__annotations__.values())[1:-1]
 
 
 @intrinsic(prefer_literal=True)
 def _call_body(typing: Any, name: Any, task: Any, arguments: Any) -> Any:
+    """Generate the code that unpacks each int64 of `arguments` into its type, and calls the named body."""
     body = _BODIES[name.literal_value]
     scalars = {int: types.int64, float: types.float32}
     kinds = [scalars.get(kind) or get_args(kind)[1] for kind in _annotations(body)]
 
-    def emit(context: Any, b: Any, signature: Any, given: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, given: Any) -> Any:
         values = [given[1]]
         for index, kind in enumerate(kinds):
-            word = b.load(b.gep(given[2], [I32(index)]))
+            word = builder.load(builder.gep(given[2], [I32(index)]))
             if kind == types.float32:
-                word = b.bitcast(b.trunc(word, I32), F32)
-            values.append(b.inttoptr(word, context.get_value_type(kind)) if isinstance(kind, types.CPointer) else word)
-        return context.compile_internal(b, body, types.int64(types.int64, *kinds), values)
+                word = builder.bitcast(builder.trunc(word, I32), F32)
+            elif isinstance(kind, types.CPointer):
+                word = builder.inttoptr(word, context.get_value_type(kind))
+            values.append(word)
+        return context.compile_internal(builder, body, types.int64(types.int64, *kinds), values)
 
     return types.int64(name, task, arguments), emit
 
 
 @cache
 def cache_folder() -> Path | None:
-    """Named after all the kernels' source, since Numba notices a change only in the file of the function it caches."""
+    """Where compiled kernels are kept, or None if that cannot be written.
+
+    It is named after all the kernels' source, since Numba notices a change only in the file of the function it caches.
+    """
     package = Path(__file__).parent
     source = b"".join(path.read_bytes() for path in [*sorted(package.glob("*.py")), package.parent / "operands.py"])
-    root = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(root, "ray-omni", "kernels", hashlib.blake2b(source, digest_size=8).hexdigest())
+    version = hashlib.blake2b(source, digest_size=8).hexdigest()
+    folder = cache_path("kernels", version, root=os.environ.get("NUMBA_CACHE_DIR"))
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -108,9 +117,9 @@ def cache_folder() -> Path | None:
 def _caching_in(folder: Path) -> Iterator[None]:
     # Of replicas that start together, one compiles and the others load what it made.
     with FileLock(folder / "lock"):
-        theirs = numba.config.CACHE_DIR
+        previous = numba.config.CACHE_DIR
         numba.config.CACHE_DIR = str(folder)
         try:
             yield
         finally:
-            numba.config.CACHE_DIR = theirs
+            numba.config.CACHE_DIR = previous

@@ -1,4 +1,8 @@
-"""Convolutions, as linear layers whose rows overlap and whose inputs may have gaps."""
+"""Convolutions, computed as linear layers.
+
+A signal is (rows, time, channels), so the input of one output step is a few runs of adjacent memory. The linear kernel
+reads those runs in place, and nothing is unfolded.
+"""
 
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -15,40 +19,55 @@ from ray_omni.kernels.operands import Convolution
 @dataclass(frozen=True)
 class _Packed(Convolution):
     linear: Panels
-    #: A signal gets narrower as its rate grows. This layer gives several moments at once, to fill a vector.
+    #: The same layer for several adjacent time steps at once. A layer with few outputs needs that to fill a vector.
     folded: Panels
 
 
 def pack(weight: torch.Tensor, bias: torch.Tensor | None, dilation: int) -> Convolution:
     outputs, taps, _ = weight.shape
     require(dilation > 0, "convolution")
-    plain = _side_by_side(weight, bias, dilation, 1)
-    moments = 1 << (max(LANES // outputs, 1).bit_length() - 1)
-    return _Packed(plain, taps, dilation, _side_by_side(weight, bias, dilation, moments) if moments > 1 else plain)
+    plain = _as_linear(weight, bias, dilation, 1)
+    # This is the largest power of two of steps whose outputs fit in one vector.
+    steps = 1 << (max(LANES // outputs, 1).bit_length() - 1)
+    folded = _as_linear(weight, bias, dilation, steps) if steps > 1 else plain
+    return _Packed(plain, taps, dilation, folded)
 
 
-def _side_by_side(weight: torch.Tensor, bias: torch.Tensor | None, dilation: int, moments: int) -> Panels:
+def _as_linear(weight: torch.Tensor, bias: torch.Tensor | None, dilation: int, steps: int) -> Panels:
+    """The linear layer whose outputs are those of the convolution at `steps` adjacent times."""
     outputs, taps, channels = weight.shape
-    seen = sorted({tap * dilation + moment for tap in range(taps) for moment in range(moments)})
-    if moments > 1:
-        spread = weight.new_zeros(moments, outputs, len(seen), channels)
-        for moment in range(moments):
-            spread[moment, :, [seen.index(tap * dilation + moment) for tap in range(taps)]] = weight
-        weight, bias = spread.flatten(0, 1), None if bias is None else bias.repeat(moments)
+    times_read = sorted({tap * dilation + step for tap in range(taps) for step in range(steps)})
+    if steps > 1:
+        spread = weight.new_zeros(steps, outputs, len(times_read), channels)
+        for step in range(steps):
+            columns = [times_read.index(tap * dilation + step) for tap in range(taps)]
+            spread[step, :, columns] = weight
+        weight = spread.flatten(0, 1)
+        bias = None if bias is None else bias.repeat(steps)
     layer = linear.pack(weight.flatten(1), bias, None, False, None)
-    neighbours = (list(run) for _, run in groupby(range(len(seen)), lambda n: seen[n] - n))
-    runs = [(seen[run[0]], run[0] * LANES * layer.weight.itemsize, len(run)) for run in neighbours]
+
+    # Each run of consecutive times has an offset in the signal, an offset in the weights' bytes, and a length.
+    runs = []
+    for _, group in groupby(range(len(times_read)), lambda column: times_read[column] - column):
+        columns = list(group)
+        runs.append((times_read[columns[0]], columns[0] * LANES * layer.weight.itemsize, len(columns)))
     return replace(layer, runs=torch.tensor(runs) * channels)
 
 
 def convolve(x: torch.Tensor, conv: Convolution, add_to: torch.Tensor | None) -> torch.Tensor:
     assert isinstance(conv, _Packed)
     rows, length, channels = x.shape
-    shape = (rows, length - conv.reach, conv.linear.outputs)
     require(channels * conv.taps == conv.linear.inputs and length >= conv.reach, "convolution")
-    out, moments = empty(*shape) if add_to is None else add_to, conv.folded.outputs // shape[2]
+    out_length = length - conv.reach
+    shape = (rows, out_length, conv.linear.outputs)
+    out = empty(*shape) if add_to is None else add_to
     require(out.shape == shape, "convolution")
-    layer, moments = (conv.linear, 1) if shape[1] % moments else (conv.folded, moments)
-    spacing = (moments * channels, shape[1] // moments, conv.reach * channels)
-    launch_rows(x, layer, out, spacing, ADD * (add_to is not None))
+
+    layer = conv.folded
+    steps = layer.outputs // conv.linear.outputs
+    if out_length % steps:
+        layer = conv.linear
+        steps = 1
+    spacing = (steps * channels, out_length // steps, conv.reach * channels)
+    launch_rows(x, layer, out, spacing, 0 if add_to is None else ADD)
     return out

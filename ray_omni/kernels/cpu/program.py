@@ -29,7 +29,8 @@ _WORTH_THREADS = 6_000_000
 #: A launch's counters get a cache line of their own.
 _LINE = 8
 #: About 50 microseconds. A thread that is later than that has lost its core, and is given this one only if it is idle.
-_SPINS, _NAP_MICROSECONDS = 100_000, 20
+_SPINS = 100_000
+_NAP_MICROSECONDS = 20
 
 _yield_core = types.ExternalFunction("sched_yield", types.int32())
 _sleep = types.ExternalFunction("usleep", types.int32(types.uint32))
@@ -51,7 +52,11 @@ def _run_task(b: Any, function: Any, task: Any, arguments: Any) -> Any:
 
 
 def _work(words: int, launches: int, shared: int, is_helper: int) -> int:
-    """A launch is its kernel's address, its number of tasks, its number of arguments, and those."""
+    """Run a program's launches in order, and return whether all their tasks succeeded.
+
+    `words` is the address of the launches. Each is its kernel's address, its number of tasks, its number of arguments,
+    and those. `shared` is the address of the counters by which threads share the tasks, or 0 for a single thread.
+    """
     launch: Int64s = ints_at(words)
     failed: Int64s = ints_at(shared)
     for number in range(launches):
@@ -61,7 +66,8 @@ def _work(words: int, launches: int, shared: int, is_helper: int) -> int:
                 if not _run_task(launch[0], task, at(launch, 3)):
                     return 0
         else:
-            taken, done = at(failed, _LINE * (number + 1)), at(failed, _LINE * (number + 1) + 1)
+            taken = at(failed, _LINE * (number + 1))
+            done = at(failed, _LINE * (number + 1) + 1)
             if is_helper:
                 # Other processes get the core now, rather than in the middle of a task that the caller waits for.
                 _yield_core()
@@ -87,7 +93,8 @@ _helpers = ThreadPoolExecutor(os.cpu_count(), "ray_omni-kernels")
 class _Program:
     def __init__(self) -> None:
         self._words = array("q")
-        self._launches = self._cost = 0
+        self._launches = 0
+        self._cost = 0
 
     def add(self, kernel: Kernel, tasks: int, cost: int, arguments: tuple[Any, ...]) -> None:
         words = [kernel.function.address, tasks, len(arguments)]
@@ -118,7 +125,7 @@ class _Program:
         return _compiled_work.ctypes(self._words.buffer_info()[0], self._launches, shared, is_helper)
 
 
-class _Recording(_Program):
+class _ProgramRecorder(_Program):
     """Owns all that its launches point to. A buffer is used again once the step has dropped it, to stay in cache."""
 
     def __init__(self) -> None:
@@ -142,7 +149,7 @@ class _Recording(_Program):
 
 
 class _ThisThread(threading.local):
-    recording: _Recording | None = None
+    recording: _ProgramRecorder | None = None
 
 
 _thread = _ThisThread()
@@ -163,7 +170,8 @@ def empty(*shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
 
 def record(step: Step, inputs: tuple[Any, ...]) -> Callable[[], tuple[torch.Tensor, ...]]:
     """The CPU's counterpart of a CUDA graph, for a step that computes with kernels alone."""
-    recording = _thread.recording = _Recording()
+    recording = _ProgramRecorder()
+    _thread.recording = recording
     try:
         outputs = step(*inputs)
     finally:

@@ -30,6 +30,7 @@ from ray_omni.kernels.operands import Norm
 def _embed(
     row: int, wide: Floats, narrow: Bfloats, is_narrow: int, size: int, width: int, ids: Int64s, count: int, out: Floats
 ) -> bool:
+    """Sum the embeddings of one row's `count` ids. The table is `narrow` if it is in bfloat16, and else `wide`."""
     out = at(out, row * width)
     for n in range(width):
         out[n] = 0
@@ -44,8 +45,10 @@ def _embed(
 
 def embed(table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     require(table.ndim == 2 and ids.ndim in (1, 2), "embed")
-    rows, count = ids.shape[0], ids.shape[1] if ids.ndim == 2 else 1
-    out, is_narrow = empty(rows, table.shape[1]), table.dtype == torch.bfloat16
+    rows = ids.shape[0]
+    count = ids.shape[1] if ids.ndim == 2 else 1
+    out = empty(rows, table.shape[1])
+    is_narrow = table.dtype == torch.bfloat16
     tables = (None, table) if is_narrow else (table, None)
     launch(_embed, rows, 4 * count * out.numel(), *tables, is_narrow, *table.shape, ids, count, out)
     return out
@@ -66,6 +69,7 @@ def copy(x: torch.Tensor) -> torch.Tensor:
 
 @helper
 def normalise(x: Floats, gain: Floats, eps: float, width: int, out: Floats) -> None:
+    """Write the RMS norm of one row to `out`, which may be `x`."""
     squares = splat(0)
     for n in range(0, width, LANES):
         part = load_first(x, n, width - n)
@@ -91,7 +95,9 @@ def rms_norm(x: torch.Tensor, norm: Norm) -> torch.Tensor:
 
 @kernel
 def _layer_norm(row: int, x: Floats, gain: Floats, bias: Floats, eps: float, width: int, out: Floats) -> bool:
-    x, out, sums = at(x, row * width), at(out, row * width), splat(0)
+    x = at(x, row * width)
+    out = at(out, row * width)
+    sums = splat(0)
     for n in range(0, width, LANES):
         sums = sums + load_first(x, n, width - n)
     mean = np.float32(total(sums) / width)
@@ -113,8 +119,9 @@ def layer_norm(x: torch.Tensor, norm: Norm) -> torch.Tensor:
 
 @kernel
 def _gelu(row: int, x: Floats, width: int, out: Floats) -> bool:
-    """With Abramowitz and Stegun's formula 7.1.26 for erfc, which is within 1.5e-7."""
-    x, out = at(x, row * width), at(out, row * width)
+    """GELU of one row. erfc comes from Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7."""
+    x = at(x, row * width)
+    out = at(out, row * width)
     for n in range(0, width, LANES):
         part = load_first(x, n, width - n)
         size = maximum(part, part * -1.0)

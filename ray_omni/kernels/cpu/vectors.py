@@ -2,6 +2,9 @@
 
 They are LLVM's generic vectors: one register with AVX-512, two with AVX2 and four with NEON. Nothing here lets the
 compiler reorder a sum, so a result never depends on where in a batch or a loop it was computed.
+
+A function under `@instruction` runs at compile time and writes LLVM IR. Its first argument, `b`, is the IR builder.
+A kernel calls it without that argument, as in `load(x, 3)`.
 """
 
 import operator
@@ -17,9 +20,13 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
 LANES = 16
-F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-VECTOR, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-FLOATS, INT64S = types.CPointer(types.float32), types.CPointer(types.int64)
+F32 = ir.FloatType()
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+VECTOR = ir.VectorType(F32, LANES)
+WORDS = ir.VectorType(I32, LANES)
+FLOATS = types.CPointer(types.float32)
+INT64S = types.CPointer(types.int64)
 
 #: The pointers that a kernel can take, each with the type of tensor that may be passed for it.
 Floats = Annotated[Any, FLOATS, torch.float32]
@@ -36,12 +43,18 @@ class _VectorType(types.Type):
     pass
 
 
-_vector, _int, _float = _VectorType("float32x16"), types.int64, types.float32
+_vector = _VectorType("float32x16")
+_int = types.int64
+_float = types.float32
 register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, VECTOR))
 
 
 def instruction(result: Any, *parameters: Any, name: Any = None) -> Callable[[Callable[..., Any]], Any]:
-    """Lets Numba code call `emit`, less its first argument, the IR builder. A type of None is any, and is passed on."""
+    """Make a function that writes IR callable from Numba code, with these result and parameter types.
+
+    A parameter of None takes any type. A result of None has the type of the first argument.
+    `name` is what Numba code calls in the function's place, such as an operator.
+    """
 
     def define(emit: Callable[..., Any]) -> Any:
         class Typing(AbstractTemplate):
@@ -74,6 +87,7 @@ def call(b: Any, name: str, result: Any, *arguments: Any) -> Any:
 
 @instruction(None, None, _int)
 def at(b: Any, pointer: Any, index: Any) -> Any:
+    """The pointer to an element, which in C is `pointer + index`."""
     return b.gep(pointer, [index])
 
 
@@ -118,16 +132,19 @@ def float_from_bits(b: Any, bits: Any) -> Any:
 
 
 def _spread(b: Any, value: Any) -> Any:
+    """A vector with the value in every lane."""
     blank = ir.VectorType(value.type, LANES)(ir.Undefined)
     return b.shuffle_vector(b.insert_element(blank, value, I32(0)), blank, WORDS(None))
 
 
 def _lanes_below(b: Any, count: Any) -> Any:
+    """A mask of the first `count` lanes."""
     count = call(b, "llvm.smin.i64", I64, call(b, "llvm.smax.i64", I64, count, I64(0)), I64(LANES))
     return b.icmp_signed("<", WORDS(list(range(LANES))), _spread(b, b.trunc(count, I32)))
 
 
 def lanes(b: Any, vector: Any, indices: range, other: Any = None) -> Any:
+    """Pick lanes by number. The numbers go on from `vector` into `other`."""
     return b.shuffle_vector(vector, other or vector, ir.VectorType(I32, len(indices))(list(indices)))
 
 
@@ -156,7 +173,8 @@ def load_first(b: Any, pointer: Any, index: Any, count: Any) -> Any:
 @instruction(types.void, FLOATS, _int, _vector, _int)
 def store_first(b: Any, pointer: Any, index: Any, vector: Any, count: Any) -> None:
     """Writes at most `count` floats. Masked stores are slow on AMD, so the usual counts avoid them."""
-    other, end = b.append_basic_block(), b.append_basic_block()
+    other = b.append_basic_block()
+    end = b.append_basic_block()
     switch = b.switch(call(b, "llvm.smin.i64", I64, count, I64(LANES)), other)
     for size in (16, 8, 4, 2, 1):
         switch.add_case(I64(size), case := b.append_basic_block())
@@ -189,7 +207,7 @@ def fma(b: Any, x: Any, y: Any, z: Any) -> Any:
 
 @instruction(_vector, _vector, _vector)
 def maximum(b: Any, x: Any, y: Any) -> Any:
-    """`y` where either is not a number."""
+    """The larger in each lane. Where either is NaN, the result is `y`."""
     return b.select(b.fcmp_ordered(">", x, y), x, y)
 
 
@@ -205,6 +223,7 @@ def between(b: Any, vector: Any, first: Any, end: Any, elsewhere: Any) -> Any:
 
 
 def _fold(b: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    """Reduce the lanes to one value, by combining the two halves again and again."""
     for half in (8, 4, 2, 1):
         vector = combine(lanes(b, vector, range(half)), lanes(b, vector, range(half, 2 * half)))
     return b.extract_element(vector, I32(0))
@@ -222,7 +241,7 @@ def largest(b: Any, vector: Any) -> Any:
 
 @instruction(_vector, _vector)
 def _power_of_two(b: Any, rounded: Any) -> Any:
-    """For whole numbers with `_ROUNDER` added, which leaves them in the lowest bits."""
+    """2^n, for a whole n that has `_ROUNDER` added. That addition leaves n in the float's lowest bits."""
     return b.bitcast(b.shl(b.add(b.bitcast(rounded, WORDS), WORDS([127] * LANES)), WORDS([23] * LANES)), VECTOR)
 
 
@@ -232,7 +251,7 @@ _ROUNDER = 1.5 * 2**23
 
 @helper
 def exp(x: Vector) -> Vector:
-    """Within two units in the last place. It stops at e^-60, since products with anything smaller run slowly."""
+    """e^x, within two units in the last place. It stops at e^-60, since products with anything smaller run slowly."""
     x = minimum(splat(88), maximum(splat(-60), x))
     rounded = fma(x, splat(1.4426950408889634), splat(_ROUNDER))
     whole = rounded - _ROUNDER
@@ -254,7 +273,8 @@ def sin_squared(x: Vector) -> Vector:
     whole = fma(x, splat(0.3183098861837907), splat(_ROUNDER)) - _ROUNDER
     # Its period, pi, in two parts. What is left is within a quarter turn, and the series is of (1 - cos 2x) / 2.
     x = fma(whole, splat(-9.676535897932795e-4), fma(whole, splat(-3.140625), x))
-    square, series = x * x, splat(-1 / 638512875)
+    square = x * x
+    series = splat(-1 / 638512875)
     for coefficient in (4 / 42567525, -2 / 467775, 2 / 14175, -1 / 315, 2 / 45, -1 / 3, 1.0):
         series = fma(series, square, splat(coefficient))
     return series * square

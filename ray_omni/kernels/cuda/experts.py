@@ -1,6 +1,6 @@
 """A mixture of experts in five launches, whose shapes do not depend on the routing. The host reads nothing.
 
-A choice is one of a token's experts, numbered token * TAKEN + rank.
+A choice is one of a token's experts, numbered token * TAKEN + rank, where TAKEN is the experts that a token takes.
 """
 
 import torch
@@ -23,17 +23,23 @@ def _route(
     RENORMALISE: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    """For one token: each expert's choice or -1, and each choice's weight. Any logits give TOP_K different experts."""
-    token, experts = tl.program_id(0), tl.arange(0, PADDED)
-    is_routed, is_shared = experts < ROUTED, (experts >= ROUTED) & (experts < ROUTED + SHARED)
+    """Route one token: write each expert's choice number or -1, and each choice's weight.
+
+    Even logits that are NaN give TOP_K different experts.
+    """
+    token = tl.program_id(0)
+    experts = tl.arange(0, PADDED)
+    is_routed = experts < ROUTED
+    is_shared = (experts >= ROUTED) & (experts < ROUTED + SHARED)
     own = logits + token * (ROUTED + (1 if SHARED else 0)) + tl.minimum(experts, ROUTED)
     scores = tl.load(own, is_routed | is_shared, 0.0).to(tl.float32)
-    left = tl.where(is_routed, tl.where(scores > -3e38, scores, -3e38), -float("inf"))
-    shares = tl.where(is_routed, tl.exp(scores - tl.max(left)), 0.0)
+    unchosen = tl.where(is_routed, tl.where(scores > -3e38, scores, -3e38), -float("inf"))
+    shares = tl.where(is_routed, tl.exp(scores - tl.max(unchosen)), 0.0)
     ranks = tl.where(is_shared, TOP_K + experts - ROUTED, -1)
     for rank in range(TOP_K):
-        is_best = experts == tl.argmax(left, 0, tie_break_left=True)
-        ranks, left = tl.where(is_best, rank, ranks), tl.where(is_best, -float("inf"), left)
+        is_best = experts == tl.argmax(unchosen, 0, tie_break_left=True)
+        ranks = tl.where(is_best, rank, ranks)
+        unchosen = tl.where(is_best, -float("inf"), unchosen)
     if RENORMALISE:
         shares = tl.where(ranks >= 0, shares, 0.0)
     choices = token * (TOP_K + SHARED) + ranks
@@ -45,8 +51,9 @@ def _route(
 def _gather(
     choice_of: tl.tensor, members: tl.tensor, counts: tl.tensor, tokens: tl.tensor, EXPERTS: tl.constexpr
 ) -> None:
-    """For one expert: the list of its choices."""
-    expert, count = tl.program_id(0), 0
+    """List the choices that went to one expert, and count them."""
+    expert = tl.program_id(0)
+    count = 0
     for start in range(0, tokens, 128):
         rows = start + tl.arange(0, 128)
         choices = tl.load(choice_of + rows * EXPERTS + expert, rows < tokens, -1)
@@ -70,8 +77,11 @@ def _gate_up(
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    columns, expert = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(1)
-    count, own = tl.load(counts + expert), weight + expert.to(tl.int64) * 2 * INNER * WIDTH
+    """Compute some columns of one expert's gated hidden layer, for each of its choices."""
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    expert = tl.program_id(1)
+    count = tl.load(counts + expert)
+    own = weight + expert.to(tl.int64) * 2 * INNER * WIDTH
     for start in range(0, count, ROWS):
         rows = start + tl.arange(0, ROWS)
         choices = tl.load(members + expert * tokens + rows, rows < count, 0)
@@ -93,8 +103,11 @@ def _down(
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    columns, expert = (tl.program_id(0) * 2 * COLUMNS + tl.arange(0, 2 * COLUMNS))[None, :], tl.program_id(1)
-    count, own = tl.load(counts + expert), weight + (expert.to(tl.int64) * WIDTH + columns) * INNER
+    """Compute some columns of one expert's output, for each of its choices."""
+    columns = (tl.program_id(0) * 2 * COLUMNS + tl.arange(0, 2 * COLUMNS))[None, :]
+    expert = tl.program_id(1)
+    count = tl.load(counts + expert)
+    own = weight + (expert.to(tl.int64) * WIDTH + columns) * INNER
     for start in range(0, count, ROWS):
         rows = (start + tl.arange(0, ROWS))[:, None]
         choices = tl.load(members + expert * tokens + rows, rows < count, 0)
@@ -109,7 +122,9 @@ def _down(
 
 @triton.jit
 def _combine(results: tl.tensor, weights: tl.tensor, out: tl.tensor, TAKEN: tl.constexpr, WIDTH: tl.constexpr) -> None:
-    token, columns = tl.program_id(0), tl.program_id(1) * 256 + tl.arange(0, 256)
+    """Add the weighted outputs of one token's experts to some columns of its row."""
+    token = tl.program_id(0)
+    columns = tl.program_id(1) * 256 + tl.arange(0, 256)
     y = tl.zeros([256], tl.float32)
     for rank in tl.static_range(TAKEN):
         choice = token * TAKEN + rank
@@ -120,14 +135,20 @@ def _combine(results: tl.tensor, weights: tl.tensor, out: tl.tensor, TAKEN: tl.c
 
 
 def mix(x: torch.Tensor, logits: torch.Tensor, layer: Experts, add_to: torch.Tensor) -> torch.Tensor:
-    (tokens, width), inner = x.shape, layer.mlp.down.inputs
-    count, taken = layer.routed + layer.shared, layer.top_k + layer.shared
-    choice_of, members, counts = (x.new_empty(n * count, dtype=torch.int32) for n in (tokens, tokens, 1))
+    tokens, width = x.shape
+    inner = layer.mlp.down.inputs
+    count = layer.routed + layer.shared
+    taken = layer.top_k + layer.shared
+    choice_of = x.new_empty(tokens * count, dtype=torch.int32)
+    members = x.new_empty(count * tokens, dtype=torch.int32)
+    counts = x.new_empty(count, dtype=torch.int32)
     weights = x.new_empty(tokens * taken, dtype=torch.float32)
     routing = {"ROUTED": layer.routed, "SHARED": layer.shared, "TOP_K": layer.top_k, "RENORMALISE": layer.renormalise}
     launch(_route, (tokens,), logits, choice_of, weights, **routing, PADDED=triton.next_power_of_2(count), num_warps=1)
     launch(_gather, (count,), choice_of, members, counts, tokens, EXPERTS=count)
-    hidden, results = x.new_empty(tokens * taken, inner), x.new_empty(tokens * taken, width)
+
+    hidden = x.new_empty(tokens * taken, inner)
+    results = x.new_empty(tokens * taken, width)
     sizes = {"WIDTH": width, "INNER": inner, "ROWS": 16 if tokens <= 16 else 32, "STEP": depth_step(x)}
     grid = (triton.cdiv(inner, COLUMNS.value), count)
     launch(_gate_up, grid, x, layer.mlp.gate_up.weight, members, counts, hidden, tokens, TAKEN=taken, **sizes)

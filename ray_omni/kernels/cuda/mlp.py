@@ -32,7 +32,8 @@ def gated_tile(
 ) -> tl.tensor:
     """silu(gate) * up for the inputs that `rows` point to. With a `gain`, they are normed on the way."""
     gate = tl.zeros([rows.shape[0], COLUMNS], tl.float32)
-    up, squares = tl.zeros_like(gate), tl.zeros([rows.shape[0], STEP], tl.float32)
+    up = tl.zeros_like(gate)
+    squares = tl.zeros([rows.shape[0], STEP], tl.float32)
     for start in range(0, WIDTH, STEP):
         depth = start + tl.arange(0, STEP)
         x = tl.load(rows[:, None] + depth[None, :], live[:, None] & (depth < WIDTH)[None, :], 0.0)
@@ -46,7 +47,8 @@ def gated_tile(
         up = tl.dot(x, tl.load(weights + INNER * WIDTH, inside, 0.0), up, input_precision="ieee")
     if gain is not None:
         factor = tl.rsqrt(tl.sum(squares, 1) / WIDTH + eps)[:, None]
-        gate, up = gate * factor, up * factor
+        gate = gate * factor
+        up = up * factor
     return gate * tl.sigmoid(gate) * up
 
 
@@ -63,14 +65,17 @@ def _norm_gate_up(
     STEP: tl.constexpr,
 ) -> None:
     # The row tiles of one strip of weights run side by side, so that it is read from memory once.
-    rows, columns = tl.program_id(0) * 16 + tl.arange(0, 16), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    rows = tl.program_id(0) * 16 + tl.arange(0, 16)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     y = gated_tile(x + rows * WIDTH, rows < tokens, gain, eps, weight, columns, WIDTH, INNER, STEP)
     tl.store(out + rows[:, None] * INNER + columns[None, :], y, (rows < tokens)[:, None] & (columns < INNER)[None, :])
 
 
 def norm_gate_up(x: torch.Tensor, norm: Norm, gate_up: Linear) -> torch.Tensor:
-    (tokens, width), inner = x.shape, gate_up.outputs // 2
-    out, grid = x.new_empty(tokens, inner), (triton.cdiv(tokens, 16), triton.cdiv(inner, COLUMNS.value))
+    tokens, width = x.shape
+    inner = gate_up.outputs // 2
+    out = x.new_empty(tokens, inner)
+    grid = (triton.cdiv(tokens, 16), triton.cdiv(inner, COLUMNS.value))
     sizes = {"WIDTH": width, "INNER": inner, "STEP": depth_step(x)}
     launch(_norm_gate_up, grid, x, norm.gain, gate_up.weight, out, tokens, norm.eps, **sizes)
     return out
@@ -78,14 +83,17 @@ def norm_gate_up(x: torch.Tensor, norm: Norm, gate_up: Linear) -> torch.Tensor:
 
 @triton.jit
 def _silu_and_mul(gate_up: tl.tensor, out: tl.tensor, INNER: tl.constexpr) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * 1024 + tl.arange(0, 1024)
-    source, inside = gate_up + 2 * row * INNER + columns, columns < INNER
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * 1024 + tl.arange(0, 1024)
+    source = gate_up + 2 * row * INNER + columns
+    inside = columns < INNER
     gate = tl.load(source, inside).to(tl.float32)
     tl.store(out + row * INNER + columns, gate * tl.sigmoid(gate) * tl.load(source + INNER, inside), inside)
 
 
 def silu_and_mul(gate_up: torch.Tensor) -> torch.Tensor:
-    tokens, inner = gate_up.shape[0], gate_up.shape[1] // 2
+    tokens = gate_up.shape[0]
+    inner = gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, inner)
     launch(_silu_and_mul, (tokens, triton.cdiv(inner, 1024)), gate_up, out, INNER=inner)
     return out

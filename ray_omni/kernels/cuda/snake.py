@@ -28,8 +28,11 @@ def _snake(
     before_stride: tl.tensor,
     CHANNELS: tl.constexpr,
 ) -> None:
-    places, row = tl.program_id(0) * _RUN + tl.arange(0, _RUN), tl.program_id(1).to(tl.int64)
-    is_new, inside = places >= gap * CHANNELS, places < (gap + length) * CHANNELS
+    """Each row of `out` is the `gap` time steps of `before`, and then the activated signal."""
+    places = tl.program_id(0) * _RUN + tl.arange(0, _RUN)
+    row = tl.program_id(1).to(tl.int64)
+    is_new = places >= gap * CHANNELS
+    inside = places < (gap + length) * CHANNELS
     y = tl.load(x + (row * length - gap) * CHANNELS + places, is_new & inside, 0.0).to(tl.float32)
     y = _activate(y, frequency, gain, places % CHANNELS)
     if before is not None:
@@ -40,7 +43,8 @@ def _snake(
 def snake(x: torch.Tensor, layer: Snake, before: torch.Tensor | None) -> torch.Tensor:
     rows, length, channels = x.shape
     gap, stride = (0, 0) if before is None else (before.shape[1], before.stride(0))
-    out, grid = x.new_empty(rows, gap + length, channels), (triton.cdiv((gap + length) * channels, _RUN.value), rows)
+    out = x.new_empty(rows, gap + length, channels)
+    grid = (triton.cdiv((gap + length) * channels, _RUN.value), rows)
     launch(_snake, grid, x, layer.frequency, layer.gain, before, out, length, gap, stride, CHANNELS=channels)
     return out
 
@@ -55,27 +59,36 @@ def _double_and_snake(
     length: tl.tensor,
     CHANNELS: tl.constexpr,
 ) -> None:
-    places, row = tl.program_id(0) * _RUN + tl.arange(0, _RUN), tl.program_id(1).to(tl.int64)
-    moments, channels, y = places // CHANNELS, places % CHANNELS, tl.zeros([_RUN], tl.float32)
+    """Upsample by two with the first 12 taps of `filters`, and activate."""
+    places = tl.program_id(0) * _RUN + tl.arange(0, _RUN)
+    row = tl.program_id(1).to(tl.int64)
+    times = places // CHANNELS
+    channels = places % CHANNELS
+    y = tl.zeros([_RUN], tl.float32)
     for n in tl.static_range(6):
-        source = tl.minimum(tl.maximum((moments + 1) // 2 - 3 + n, 0), length - 1)
-        y += tl.load(x + (row * length + source) * CHANNELS + channels) * tl.load(filters + 2 * n + moments % 2)
-    tl.store(out + row * 2 * length * CHANNELS + places, _activate(y, frequency, gain, channels), moments < 2 * length)
+        source = tl.minimum(tl.maximum((times + 1) // 2 - 3 + n, 0), length - 1)
+        y += tl.load(x + (row * length + source) * CHANNELS + channels) * tl.load(filters + 2 * n + times % 2)
+    tl.store(out + row * 2 * length * CHANNELS + places, _activate(y, frequency, gain, channels), times < 2 * length)
 
 
 @triton.jit(do_not_specialize=["length"])
 def _halve(x: tl.tensor, filters: tl.tensor, out: tl.tensor, length: tl.tensor, CHANNELS: tl.constexpr) -> None:
-    places, row = tl.program_id(0) * _RUN + tl.arange(0, _RUN), tl.program_id(1).to(tl.int64)
-    moments, channels, y = places // CHANNELS, places % CHANNELS, tl.zeros([_RUN], tl.float32)
+    """Downsample by two with the last 12 taps of `filters`."""
+    places = tl.program_id(0) * _RUN + tl.arange(0, _RUN)
+    row = tl.program_id(1).to(tl.int64)
+    times = places // CHANNELS
+    channels = places % CHANNELS
+    y = tl.zeros([_RUN], tl.float32)
     for n in tl.static_range(12):
-        source = tl.minimum(tl.maximum(2 * moments - 5 + n, 0), 2 * length - 1)
+        source = tl.minimum(tl.maximum(2 * times - 5 + n, 0), 2 * length - 1)
         y += tl.load(x + (row * 2 * length + source) * CHANNELS + channels) * tl.load(filters + 12 + n)
-    tl.store(out + row * length * CHANNELS + places, y, moments < length)
+    tl.store(out + row * length * CHANNELS + places, y, times < length)
 
 
 def smooth_snake(x: torch.Tensor, layer: Snake, filters: torch.Tensor) -> torch.Tensor:
     rows, length, channels = x.shape
-    doubled, out = x.new_empty(rows, 2 * length, channels, dtype=torch.float32), torch.empty_like(x)
+    doubled = x.new_empty(rows, 2 * length, channels, dtype=torch.float32)
+    out = torch.empty_like(x)
     grid = (triton.cdiv(2 * length * channels, _RUN.value), rows)
     launch(_double_and_snake, grid, x, layer.frequency, layer.gain, filters, doubled, length, CHANNELS=channels)
     launch(_halve, (triton.cdiv(length * channels, _RUN.value), rows), doubled, filters, out, length, CHANNELS=channels)

@@ -1,1 +1,1 @@
-"""Piper: a speech server by itself, and a cascade's voice."""
+"""Piper's voices, which run on onnxruntime."""

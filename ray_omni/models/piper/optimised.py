@@ -1,13 +1,14 @@
 """Keeps optimised ONNX graphs on disk, since cutting and optimising one is most of a Piper replica's start."""
 
 import hashlib
-import os
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from ray_omni.common.cache import cache_path
 
 
 @contextmanager
@@ -37,9 +38,10 @@ def optimised(runtime: Any, source: Path, part: str, cut: Callable[[], bytes]) -
 def _cache_path(runtime: Any, source: Path, part: str) -> Path:
     stat = source.stat()
     key = repr((str(source.resolve()), stat.st_size, stat.st_mtime_ns, part, runtime.__version__)).encode()
-    cutter = Path(__file__).with_name("voice.py")
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ray-omni", "voices")
-    return folder / f"{hashlib.blake2b(key + cutter.read_bytes(), digest_size=8).hexdigest()}.onnx"
+    # A change to the code that cuts the graph makes a new file too.
+    cutter = Path(__file__).with_name("halves.py")
+    digest = hashlib.blake2b(key + cutter.read_bytes(), digest_size=8).hexdigest()
+    return cache_path("voices", f"{digest}.onnx")
 
 
 def _optimise(runtime: Any, graph: bytes, path: Path) -> None:

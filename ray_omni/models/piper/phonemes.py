@@ -8,8 +8,8 @@ from piper.phoneme_ids import phonemes_to_ids
 from piper.phonemize_espeak import EspeakPhonemizer
 from piper.tashkeel import TashkeelDiacritizer
 
-from ray_omni.models.piper.voice import Voice
-from ray_omni.pipeline.errors import ConfigError
+from ray_omni.common.errors import ConfigError
+from ray_omni.models.piper.voice_file import VoiceFile
 
 #: espeak-ng keeps its voice in a global.
 _ESPEAK = threading.Lock()
@@ -28,7 +28,7 @@ def _arabic_diacritiser() -> TashkeelDiacritizer:
 
 
 class Phonemiser:
-    def __init__(self, voice: Voice) -> None:
+    def __init__(self, voice: VoiceFile) -> None:
         self._voice = voice
         self._table = voice.config["phoneme_id_map"]
         self._vowel_clusters = {tuple(cluster) for cluster in voice.config.get("vowel_clusters") or ()}

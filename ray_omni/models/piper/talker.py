@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ray_omni.models.piper.voice import FRAME_SAMPLES, Voice, choices, load_onnxruntime
-from ray_omni.pipeline.errors import ConfigError
+from ray_omni.common.errors import ConfigError
+from ray_omni.loading.onnx import load_onnxruntime
+from ray_omni.models.piper.halves import talker_half
+from ray_omni.models.piper.voice_file import FRAME_SAMPLES, VoiceFile, choices
 from ray_omni.pipeline.protocol.graph import PoolId
 from ray_omni.pipeline.worker.stage import Stage, Task, most_urgent
 from ray_omni.stages.noise import noise_by_position
@@ -15,7 +17,8 @@ from ray_omni.stages.streams import AUDIO, CODES, SPEECH_TEXT
 from ray_omni.text.clauses import Clauses
 from ray_omni.text.spoken import SpokenForm
 
-#: A stream with [frames, utterances] so far after each clause, by which a replay skips the speech that was heard.
+#: A stream with an item after each clause: how many frames and how many utterances have been made so far.
+#: After a crash, the talker uses it to skip the clauses that the caller has heard.
 CLAUSES = "clauses"
 
 
@@ -27,27 +30,30 @@ class PiperParams:
 
 
 @dataclass
-class _Reading:
-    #: What has come and is not yet spoken, and its first clause, once that is known.
+class _PiperState:
+    #: The text that has arrived and is not yet spoken.
     text: Clauses
-    clause: str | None = None
+    #: The next clause to speak, once it is complete. It is empty at the end of the text.
+    next_clause: str | None = None
+    #: How many clauses have been spoken.
     clauses: int = 0
+    #: How many runs of the model those took. A very long clause takes several.
     utterances: int = 0
 
 
-_PiperTask = Task[PiperParams, _Reading]
+_PiperTask = Task[PiperParams, _PiperState]
 
 
-class PiperTalker(Stage[PiperParams, _Reading]):
-    """A frame is its latents, then how many frames of its utterance come before it and from it on."""
+class PiperTalker(Stage[PiperParams, _PiperState]):
+    """A frame is its latents and two counts: the frames of its utterance before it, and those from it on."""
 
     params_type = PiperParams
 
-    def __init__(self, pool: PoolId, voices: Sequence[Voice], sample_rate: int, threads: int) -> None:
+    def __init__(self, pool: PoolId, voices: Sequence[VoiceFile], sample_rate: int, threads: int) -> None:
         super().__init__(pool)
-        load_onnxruntime()
+        load_onnxruntime()  # The phonemiser's package imports it too, and would leave its telemetry on.
         try:
-            # Only the talker needs the library behind this.
+            # The import is late because only the talker needs this optional package.
             from ray_omni.models.piper.phonemes import Phonemiser
         except ImportError as error:
             raise ConfigError(
@@ -56,76 +62,104 @@ class PiperTalker(Stage[PiperParams, _Reading]):
         self._choices = choices(voices)
         self._spoken_forms = {voice: SpokenForm(voice.language, voice.script) for voice in voices}
         self._phonemisers = {voice: Phonemiser(voice) for voice in voices}
-        self._halves = {voice: voice.talker_half(threads) for voice in voices}
+        self._halves = {voice: talker_half(voice.file(".onnx"), threads) for voice in voices}
         self._frame_seconds = FRAME_SAMPLES / sample_rate
 
     def _open(self, task: _PiperTask) -> None:
         voice = self._choices[task.params.voice].voice
-        task.state = _Reading(Clauses(self._spoken_forms[voice].is_english))
+        task.state = _PiperState(Clauses(self._spoken_forms[voice].is_english))
         self.emit(task, CLAUSES, task.job.replay(CLAUSES).items)
 
     def _ready(self, task: _PiperTask) -> bool:
-        state, incoming = task.state, task.inputs[SPEECH_TEXT]
-        while state.clause is None:
-            if incoming.complete and incoming.start == incoming.length:
+        """Take text until a clause is complete. Taking no more than that keeps the text's source waiting for credit."""
+        state = task.state
+        incoming = task.inputs[SPEECH_TEXT]
+        while state.next_clause is None:
+            is_drained = incoming.start == incoming.length
+            if is_drained and incoming.complete:
                 state.text.end()
-            state.clause = state.text.cut(state.clauses)
-            if state.clause is not None or incoming.start == incoming.length:
+            state.next_clause = state.text.cut(state.clauses)
+            if state.next_clause is not None or is_drained:
                 break
-            state.text.add(incoming.take(1)[0][1])
-        return state.clause is not None
+            (item,) = incoming.take(1)
+            state.text.add(item[1])
+        return state.next_clause is not None
 
     def _advance(self, tasks: list[_PiperTask]) -> list[_PiperTask]:
         # Padding a batch would change the durations, so a step is one clause, for the emptiest playback buffer.
-        batch = most_urgent(tasks)[:1]
-        self.guard(batch[0], self._speak_next)
-        return batch
+        task = most_urgent(tasks)[0]
+        self.guard(task, self._speak_next_clause)
+        return [task]
 
-    def _speak_next(self, task: _PiperTask) -> None:
+    def _speak_next_clause(self, task: _PiperTask) -> None:
         state = task.state
+        clause = state.next_clause
+        state.next_clause = None
+        if not clause:
+            self._end(task, "stop")
+            return
         voice = self._choices[task.params.voice].voice
+        text = self._spoken_forms[voice].of(clause)
+        if not text or self._skip_if_heard(task):
+            return
+
+        utterances = [self._synthesise(task, ids) for ids in self._phonemisers[voice].utterances(text)]
+        frames = torch.cat(utterances or [torch.empty(0)])
+        state.clauses += 1
+
         limit = task.params.max_frames
-        clause, state.clause = state.clause or "", None
-        finish = None if clause else "stop"
-        if (text := self._spoken_forms[voice].of(clause)) and not self._skip_if_heard(task):
-            utterances = [self._utter(task, ids) for ids in self._phonemisers[voice].utterances(text)]
-            frames = torch.cat(utterances or [torch.empty(0)])
-            state.clauses += 1
-            if limit and len(frames) > limit - task.sent[CODES]:
-                frames, finish = frames[: limit - task.sent[CODES]], "length"
-            elif state.clauses > task.sent[CLAUSES]:
-                self.emit(task, CLAUSES, [[task.sent[CODES] + len(frames), state.utterances]])
-            task.add_playback(len(frames) * self._frame_seconds)
-            self.emit(task, CODES, frames)
-        if finish:
-            self.emit(task, CLAUSES, [], finish)
-            self.emit(task, CODES, [], finish)
-            self.finish(task)
+        if limit and task.sent[CODES] + len(frames) > limit:
+            self._send_frames(task, frames[: limit - task.sent[CODES]])
+            self._end(task, "length")
+            return
+        # After a crash, the journal may have this clause's item already.
+        if state.clauses > task.sent[CLAUSES]:
+            self.emit(task, CLAUSES, [[task.sent[CODES] + len(frames), state.utterances]])
+        self._send_frames(task, frames)
+
+    def _send_frames(self, task: _PiperTask, frames: torch.Tensor) -> None:
+        task.add_playback(len(frames) * self._frame_seconds)
+        self.emit(task, CODES, frames)
+
+    def _end(self, task: _PiperTask, reason: str) -> None:
+        self.emit(task, CLAUSES, [], reason)
+        self.emit(task, CODES, [], reason)
+        self.finish(task)
 
     def _skip_if_heard(self, task: _PiperTask) -> bool:
         """After a crash, pass over a clause whose sound was all delivered, so that the pause does not grow with it."""
-        state, journaled = task.state, task.job.replay(CLAUSES).items
+        state = task.state
+        journaled = task.job.replay(CLAUSES).items
         if state.clauses >= len(journaled):
             return False
         frames, utterances = journaled[state.clauses]
         if frames * FRAME_SAMPLES > task.job.delivered.get(AUDIO, 0):
             return False
-        state.clauses, state.utterances = state.clauses + 1, utterances
+        state.clauses += 1
+        state.utterances = utterances
         task.skip(CODES, frames)
         return True
 
-    def _utter(self, task: _PiperTask, ids: list[int]) -> torch.Tensor:
+    def _synthesise(self, task: _PiperTask, phoneme_ids: list[int]) -> torch.Tensor:
+        """The frames of one utterance."""
         voice, speaker = self._choices[task.params.voice]
         half = self._halves[voice]
         tuning = voice.config["inference"]
-        seed, number = task.params.seed, task.state.utterances
+        scales = np.array([tuning["noise_scale"], tuning["length_scale"], tuning["noise_w"]], np.float32)
+
+        seed = task.params.seed
+        number = task.state.utterances
         task.state.utterances += 1
+        length = len(phoneme_ids)
+        duration_noise = noise_by_position(seed, 0, length, 2, number, 0)
+        latent_noise = noise_by_position(seed, 0, 4 * length, half.output_shape[1], number, 1)
+
         latents = half(
-            np.array([ids]),
-            np.array([len(ids)]),
-            np.array([tuning["noise_scale"], tuning["length_scale"], tuning["noise_w"]], np.float32),
-            noise_by_position(seed, 0, len(ids), 2, number, 0).T[None].numpy(),
-            noise_by_position(seed, 0, 4 * len(ids), half.output_shape[1], number, 1).T[None].numpy(),
+            np.array([phoneme_ids]),
+            np.array([length]),
+            scales,
+            duration_noise.T[None].numpy(),
+            latent_noise.T[None].numpy(),
             speaker=speaker,
         )
         frames = torch.from_numpy(latents[0].T)

@@ -48,7 +48,8 @@ class BigVgan:
         self._normalise = model.process_mel_spectrogram
         self._first = _convolution(kernels, model.conv_pre)
         self._last = _convolution(kernels, model.conv_post, model.activation_post)
-        blocks, count = [_residual_block(kernels, block) for block in model.resblocks], model.num_residual_blocks
+        blocks = [_residual_block(kernels, block) for block in model.resblocks]
+        count = model.num_residual_blocks
         self._levels = [
             (Upsample(kernels, up, up.padding[0]), blocks[n * count : (n + 1) * count])
             for n, (up,) in enumerate(model.ups)

@@ -10,18 +10,23 @@ import torch.nn.functional as F
 from ray_omni.engines.torch.linear import projection
 from ray_omni.kernels import Kernels
 
-# The published sampler: ten time points, denser at the start, and classifier-free guidance.
-_TIMES, _GUIDANCE = 10, 0.5
+#: The published sampler has this many time points, which are denser at the start.
+_TIMES = 10
+#: The strength of its classifier-free guidance.
+_GUIDANCE = 0.5
 
 
-class _Block:
+class _DitBlock:
     def __init__(self, kernels: Kernels, block: Any, times: torch.Tensor) -> None:
         attention = block.attn
+        #: How many blocks of frames this layer's attention sees before its own, and after it.
         self.reach = (block.look_backward_block, block.look_ahead_block)
-        self._kernels, self._heads = kernels, attention.heads
+        self._kernels = kernels
+        self._heads = attention.heads
         self._qkv = projection(kernels, attention.to_q, attention.to_k, attention.to_v)
-        linears = (attention.to_out[0], block.ff.ff[0], block.ff.ff[-1])
-        self._out, self._widen, self._narrow = (projection(kernels, linear) for linear in linears)
+        self._out = projection(kernels, attention.to_out[0])
+        self._widen = projection(kernels, block.ff.ff[0])
+        self._narrow = projection(kernels, block.ff.ff[-1])
         # The time points are fixed, so the shifts, scales and gates are too.
         modulation = block.attn_norm.linear(F.silu(times)).unflatten(1, (6, -1))
         modulation[:, [1, 4]] += 1
@@ -31,13 +36,15 @@ class _Block:
         self, x: torch.Tensor, time: int, rotation: torch.Tensor, size: int, mask: torch.Tensor
     ) -> torch.Tensor:
         shift, scale, gate, shift_after, scale_after, gate_after = self._modulation[time]
-        (rows, length, width), linear = x.shape, self._kernels.linear
+        rows, length, width = x.shape
+        linear = self._kernels.linear
         normed = F.layer_norm(x, (width,), scale, shift, 1e-6)
         qkv = linear(normed, self._qkv).view(rows, length, 3, self._heads, -1)
         # Only the first head is rotated, in neighbouring pairs.
         torch.view_as_complex(qkv[:, :, :2, 0].unflatten(-1, (-1, 2))).mul_(rotation)
         # Most layers look only within a block, which is then a sequence of its own.
-        query, key, value = qkv.view(-1, length if any(self.reach) else size, *qkv.shape[2:]).permute(2, 0, 3, 1, 4)
+        sequence_length = length if any(self.reach) else size
+        query, key, value = qkv.view(-1, sequence_length, *qkv.shape[2:]).permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).reshape(rows * length, -1)
         x.addcmul_(gate, linear(mixed, self._out).view_as(x))
         wide = linear(F.layer_norm(x, (width,), scale_after, shift_after, 1e-6), self._widen)
@@ -46,20 +53,24 @@ class _Block:
 
 class Dit:
     def __init__(self, kernels: Kernels, model: Any) -> None:
-        self.block_size, self.repeats, self.mel_bins = model.block_size, model.repeats, model.mel_dim
+        self.block_size = model.block_size
+        self.repeats = model.repeats
+        self.mel_bins = model.mel_dim
         self.device = model.proj_out.weight.device
         steps = [1 - math.cos(math.pi / 2 * n / (_TIMES - 1)) for n in range(_TIMES)]
         self._steps = [end - start for start, end in pairwise(steps)]
+        # The solver evaluates the network at each third of a step.
         thirds = [start + (end - start) * third / 3 for start, end in pairwise(steps) for third in range(3)]
         times = model.time_embed(torch.tensor([*thirds, steps[-1]], device=self.device))
         blocks = model.transformer_blocks
-        self._blocks = [_Block(kernels, blocks.pop(0), times) for _ in range(len(blocks))]
+        self._blocks = [_DitBlock(kernels, blocks.pop(0), times) for _ in range(len(blocks))]
         scale, shift = model.norm_out.linear(F.silu(times)).chunk(2, 1)
         self._final = list(zip(1 + scale, shift, strict=True))
         self._to_mel = model.proj_out
         self._code_table = model.text_embed.codec_embed
         self._speaker_encoder = model.input_embed.spk_encoder
-        config, mix = model.config, model.input_embed.proj
+        config = model.config
+        mix = model.input_embed.proj
         sizes = [config.mel_dim, config.enc_dim, config.emb_dim, config.enc_emb_dim]
         self._from_mel, self._from_sample, self._from_code, self._from_speaker = (
             part.contiguous() for part in mix.weight.split(sizes, 1)
@@ -69,7 +80,8 @@ class Dit:
 
     def voice(self, speaker: torch.Tensor, sample_mel: torch.Tensor) -> torch.Tensor:
         """What a voice adds to every input: with guidance, and without."""
-        speaker, sample_mel = speaker.to(self.device).float(), sample_mel.to(self.device).float()
+        speaker = speaker.to(self.device).float()
+        sample_mel = sample_mel.to(self.device).float()
         sample = self._speaker_encoder(torch.cat([sample_mel, torch.zeros_like(sample_mel)]))
         speakers = torch.cat([speaker, torch.zeros_like(speaker)])
         return F.linear(sample, self._from_sample, self._bias) + F.linear(speakers, self._from_speaker)
@@ -94,7 +106,7 @@ class Dit:
             return self._to_mel(torch.lerp(guided, free, -_GUIDANCE))
 
         mel = noise
-        for number, step in enumerate(self._steps):  # Runge-Kutta, by the 3/8 rule
+        for number, step in enumerate(self._steps):  # This is Runge-Kutta, by the 3/8 rule.
             k1 = velocity(3 * number, mel)
             k2 = velocity(3 * number + 1, mel.add(k1, alpha=step / 3))
             k3 = velocity(3 * number + 2, mel.add(k2.sub(k1, alpha=1 / 3), alpha=step))

@@ -1,3 +1,5 @@
+"""transformers as the reference for Qwen2.5-Omni."""
+
 from collections.abc import Sequence
 from typing import Any
 from unittest import mock
@@ -5,9 +7,9 @@ from unittest import mock
 import numpy as np
 import torch
 
-from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.qwen.reference import Frames, QwenReference
+from ray_omni.loading.checkpoint import Checkpoint
 from ray_omni.models.qwen2_5_omni.system_prompt import with_trained_prompt
+from ray_omni.models.shared.qwen_omni.reference import Frames, QwenReference
 from ray_omni.pipeline.protocol.request import Message, Request
 from ray_omni.stages.noise import noise_by_position
 
@@ -33,7 +35,8 @@ class Qwen25Reference(QwenReference):
     @torch.no_grad()
     def waveform(self, request: Request, codes: Frames) -> np.ndarray:
         """From the noise that the request's vocoder seed gives."""
-        dit, speaker = self.model.config.token2wav_config.dit_config, request.voice or self.default_voice
+        dit = self.model.config.token2wav_config.dit_config
+        speaker = request.voice or self.default_voice
         noise = noise_by_position(request.vocoder.seed, 0, dit.repeats * len(codes), dit.mel_dim)
         voice = [self.model.speaker_map[speaker][name].to(self._device).float() for name in ("cond", "ref_mel")]
         with mock.patch.object(torch, "randn", return_value=noise[None].to(self._device)):

@@ -10,8 +10,8 @@ from ray_omni.engines.prompt import Prompt
 from ray_omni.engines.torch.decoder import Decoder, FusedDecoder
 from ray_omni.engines.torch.linear import masked_head, projection
 from ray_omni.engines.torch.transfer import upload
-from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.replica import Replica
+from ray_omni.loading.checkpoint import Checkpoint
+from ray_omni.parts.replica import Replica
 from ray_omni.pipeline.protocol.request import Sampling
 from ray_omni.stages.talker import TalkerParams
 
@@ -26,16 +26,21 @@ class Qwen25Talker:
         frame_seconds: float,
         replica: Replica,
     ) -> None:
-        own, thinker, kernels = config.talker_config, config.thinker_config, replica.kernels
+        own = config.talker_config
+        thinker = config.thinker_config
+        kernels = replica.kernels
         model = replica.load(checkpoint, lambda: Qwen2_5OmniTalkerForConditionalGeneration(own), "talker.")
         self.decoder: Decoder = FusedDecoder(kernels, model.model, mrope=True)
         self.context = own.max_position_embeddings
         self.frame_seconds = frame_seconds
         self.opening_frame = [own.tts_codec_start_token_id]
-        self.end_token, self.pad_token = own.tts_text_end_token_id, own.tts_text_pad_token_id
+        self.end_token = own.tts_text_end_token_id
+        self.pad_token = own.tts_text_pad_token_id
         self.stop_codes = [own.tts_codec_pad_token_id, own.tts_codec_end_token_id]
         self.prompt_codes = [own.tts_codec_mask_token_id, own.tts_codec_pad_token_id, own.tts_codec_start_token_id]
-        self._kernels, self._text_embeddings, self._codes = kernels, text_embeddings, model.model.embed_tokens.weight
+        self._kernels = kernels
+        self._text_embeddings = text_embeddings
+        self._codes = model.model.embed_tokens.weight
         self._pad_code = own.tts_codec_pad_token_id
         self._voice_tokens = {name: int(speaker["bos_token"]) for name, speaker in speakers.items()}
         self._media_tokens = torch.tensor(
@@ -52,9 +57,9 @@ class Qwen25Talker:
 
     def prompt_inputs(self, params: TalkerParams, hidden_states: torch.Tensor | None) -> torch.Tensor:
         tokens = upload([*params.prompt.token_ids, self._voice_tokens[params.voice]], self._kernels.device)
-        x = self._kernels.embed(self._text_embeddings, tokens).masked_fill(
-            torch.isin(tokens, self._media_tokens)[:, None], 0
-        )
+        # A position of media has only its hidden state.
+        is_media = torch.isin(tokens, self._media_tokens)
+        x = self._kernels.embed(self._text_embeddings, tokens).masked_fill(is_media[:, None], 0)
         assert hidden_states is not None
         x[:-1] += hidden_states
         x[-1] += self._codes[self._pad_code]

@@ -1,3 +1,5 @@
+"""transformers as the reference for Qwen3-Omni."""
+
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
@@ -5,9 +7,9 @@ from unittest import mock
 import numpy as np
 import torch
 
-from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.qwen.reference import Frames, QwenReference, forcing
-from ray_omni.models.reference import Choice
+from ray_omni.loading.checkpoint import Checkpoint
+from ray_omni.models.shared.qwen_omni.reference import Frames, QwenReference, forcing
+from ray_omni.parts.verification import Choice
 from ray_omni.pipeline.protocol.request import Request
 
 
@@ -30,7 +32,8 @@ class Qwen3Reference(QwenReference):
         return self.model.code2wav, "chunked_decode"
 
     def _forcing_frames(self, frames: Frames, log: list[Choice]) -> AbstractContextManager[object]:
-        predictor, numbered = self.model.talker.code_predictor, enumerate(frames)
+        predictor = self.model.talker.code_predictor
+        numbered = enumerate(frames)
         generate = predictor.generate
 
         def forced(**kwargs: Any) -> Any:

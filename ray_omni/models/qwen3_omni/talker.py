@@ -11,28 +11,34 @@ from ray_omni.engines.torch.decoder import Decoder, FusedDecoder
 from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.engines.torch.linear import masked_head, projection
 from ray_omni.engines.torch.transfer import upload
+from ray_omni.kernels import Kernels
 from ray_omni.kernels.operands import Linear
-from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.qwen3_omni.code_predictor import CodePredictor
-from ray_omni.models.replica import Replica
+from ray_omni.loading.checkpoint import Checkpoint
+from ray_omni.models.shared.qwen3_codec.code_predictor import CONTROL_CODES, CodePredictor
+from ray_omni.parts.replica import Replica
 from ray_omni.pipeline.protocol.request import Sampling
 from ray_omni.stages.talker import TalkerParams
 
 #: After the user's turns: three tokens that open the assistant's, four pads, bos, and the text's first token.
 OPENING_LENGTH = 9
-#: The last ids of the codec vocabulary are control codes.
-CONTROL_CODES = 1024
 
 
 def user_positions(tokens: Sequence[int], config: Any) -> list[int]:
     """The talker's prompt is the user's turns alone."""
-    kept, in_user_turn, start, user = [], False, config.im_start_token_id, config.user_token_id
+    kept = []
+    in_user_turn = False
+    start = config.im_start_token_id
+    user = config.user_token_id
     for position, token in enumerate(tokens):
         if token == start:
             in_user_turn = list(tokens[position + 1 : position + 2]) == [user]
         if in_user_turn:
             kept.append(position)
     return kept
+
+
+def _packed_mlp(kernels: Kernels, mlp: Any) -> list[Linear]:
+    return [projection(kernels, mlp.linear_fc1), projection(kernels, mlp.linear_fc2)]
 
 
 class Qwen3Talker:
@@ -45,21 +51,23 @@ class Qwen3Talker:
         replica: Replica,
         graphs: Graphs,
     ) -> None:
-        own, kernels = config.talker_config, replica.kernels
+        own = config.talker_config
+        kernels = replica.kernels
         model = replica.load(checkpoint, lambda: Qwen3OmniMoeTalkerForConditionalGeneration(own), "talker.")
         self.decoder: Decoder = FusedDecoder(kernels, model.model, mrope=True)
         self.predictor = CodePredictor(model.code_predictor, model.model.codec_embedding.weight, graphs)
         self.context = own.text_config.max_position_embeddings
         self.frame_seconds = frame_seconds
         self.opening_frame = self.predictor.lone_code(own.codec_bos_id)
-        self.end_token, self.pad_token = config.tts_eos_token_id, config.tts_pad_token_id
+        self.end_token = config.tts_eos_token_id
+        self.pad_token = config.tts_pad_token_id
         self.stop_codes = [own.codec_eos_token_id]
         self.prompt_codes: list[int] = []
-        self._config, self._text_embeddings, self._kernels = config, text_embeddings, kernels
-        self._from_text, self._from_hidden = (
-            [projection(kernels, mlp.linear_fc1), projection(kernels, mlp.linear_fc2)]
-            for mlp in (model.text_projection, model.hidden_projection)
-        )
+        self._config = config
+        self._text_embeddings = text_embeddings
+        self._kernels = kernels
+        self._from_text = _packed_mlp(kernels, model.text_projection)
+        self._from_hidden = _packed_mlp(kernels, model.hidden_projection)
         codes = torch.arange(own.text_config.vocab_size)
         allowed = (codes < len(codes) - CONTROL_CODES) | (codes == own.codec_eos_token_id)
         self.head = masked_head(kernels, model.codec_head, allowed)
@@ -75,29 +83,31 @@ class Qwen3Talker:
         return kept, positions - gaps.cumsum(0)
 
     def prompt_inputs(self, params: TalkerParams, hidden_states: torch.Tensor | None) -> torch.Tensor:
-        config, own, tokens = self._config, self._config.talker_config, params.prompt.token_ids
+        config = self._config
+        own = self._config.talker_config
+        tokens = params.prompt.token_ids
         kept = user_positions(tokens, config)
+        # This is where the last turn, which is the assistant's, begins.
         assistant = len(tokens) - 1 - tokens[::-1].index(config.im_start_token_id)
         text = [tokens[position] for position in kept] + tokens[assistant : assistant + 3]
         text += [config.tts_pad_token_id] * 4 + [config.tts_bos_token_id]
-        x = self._resize(
-            self._kernels.embed(self._text_embeddings, upload(text, self._kernels.device)), self._from_text
-        )
+        embedded = self._kernels.embed(self._text_embeddings, upload(text, self._kernels.device))
+        x = self._resize(embedded, self._from_text)
         if hidden_states is not None:
             place = {position: index for index, position in enumerate(kept)}
             places = upload([place[position] for position in params.prompt.captured_positions], x.device)
             x[places] = self._resize(hidden_states, self._from_hidden)
         speaker = {name.lower(): code for name, code in own.speaker_id.items()}[params.voice.lower()]
         codes = [own.codec_nothink_id, own.codec_think_bos_id, own.codec_think_eos_id, speaker, own.codec_pad_id]
-        x[-len(codes) :] += self.predictor.embed(upload(list(map(self.predictor.lone_code, codes)), x.device))
+        frames = [self.predictor.lone_code(code) for code in codes]
+        x[-len(frames) :] += self.predictor.embed(upload(frames, x.device))
         return x
 
     def speech_inputs(
         self, frames: torch.Tensor, tokens: torch.Tensor, hidden_states: torch.Tensor | None
     ) -> torch.Tensor:
-        return self._resize(
-            self._kernels.embed(self._text_embeddings, tokens), self._from_text, self.predictor.embed(frames)
-        )
+        text = self._kernels.embed(self._text_embeddings, tokens)
+        return self._resize(text, self._from_text, add_to=self.predictor.embed(frames))
 
     def complete_frames(
         self, hidden: torch.Tensor, first: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]
@@ -105,4 +115,6 @@ class Qwen3Talker:
         return self.predictor(hidden, first, samplings, positions)
 
     def _resize(self, x: torch.Tensor, layers: Sequence[Linear], add_to: torch.Tensor | None = None) -> torch.Tensor:
-        return self._kernels.linear(self._kernels.linear(x, layers[0], silu=True), layers[1], add_to)
+        """Project from the thinker's width to the talker's, through one of the two MLPs."""
+        hidden = self._kernels.linear(x, layers[0], silu=True)
+        return self._kernels.linear(hidden, layers[1], add_to)

@@ -7,10 +7,10 @@ from torch import nn
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 from transformers.models.qwen3_omni_moe.configuration_qwen3_omni_moe import Qwen3OmniMoeCode2WavConfig
 
-from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.qwen3_omni.code2wav import Code2Wav, Code2WavParts
+from ray_omni.loading.checkpoint import Checkpoint
 from ray_omni.models.qwen3_tts.config import codec_config, codec_of
-from ray_omni.models.replica import Replica
+from ray_omni.models.shared.qwen3_codec.code2wav import Code2Wav, Code2WavParts
+from ray_omni.parts.replica import Replica
 from ray_omni.stages.vocoder import VocoderStage
 
 
@@ -29,7 +29,9 @@ def decoder_config(checkpoint: Checkpoint, **changes: Any) -> Any:
 def decoder_modules(checkpoint: Checkpoint) -> Any:
     """Under the checkpoint's names."""
     config = decoder_config(checkpoint)
-    size, width, latent = config.codebook_size, config.codebook_dim, config.latent_dim
+    size = config.codebook_size
+    width = config.codebook_dim
+    latent = config.latent_dim
 
     def quantizer(groups: int) -> nn.Module:
         shapes = {"cluster_usage": (size,), "embedding_sum": (size, width // 2)}
@@ -52,15 +54,27 @@ def decoder_modules(checkpoint: Checkpoint) -> Any:
 
 def build_vocoder(checkpoint: Checkpoint, replica: Replica) -> VocoderStage:
     model = replica.load(codec_of(checkpoint), lambda: decoder_modules(checkpoint), "decoder.")
-    # The projection after each sum of codes is folded into their table.
-    tables = [
-        book.embedding_sum.float() / book.cluster_usage.float().clamp(min=1e-5)[:, None] @ out.weight[..., 0].float().T
-        for codebooks, out in (quantizer.children() for quantizer in model.quantizer.children())
-        for book in (layer._codebook for layer in codebooks.layers)
-    ]
-    transformer, graphs = model.pre_transformer, replica.graphs()
-    before, after = [model.pre_conv, transformer.input_proj], [transformer.output_proj, *model.upsample, *model.decoder]
-    table = torch.cat(tables).to(replica.dtype)
-    parts = Code2WavParts(transformer.config, table, before, transformer, after, trims_start=False)
+    transformer = model.pre_transformer
+    parts = Code2WavParts(
+        transformer.config,
+        _code_table(model.quantizer).to(replica.dtype),
+        before=[model.pre_conv, transformer.input_proj],
+        transformer=transformer,
+        after=[transformer.output_proj, *model.upsample, *model.decoder],
+        trims_start=False,
+    )
+    graphs = replica.graphs()
     sample_rate = codec_config(checkpoint)["output_sample_rate"]
     return VocoderStage(replica.pool, Code2Wav(parts, sample_rate, graphs), graphs)
+
+
+def _code_table(quantizer: Any) -> torch.Tensor:
+    """One table for all the codebooks, with the projection that follows each sum of codes folded into it."""
+    tables = []
+    for half in (quantizer.rvq_first, quantizer.rvq_rest):
+        output_weight = half.output_proj.weight[..., 0].float()
+        for layer in half.vq.layers:
+            codebook = layer._codebook
+            embeddings = codebook.embedding_sum.float() / codebook.cluster_usage.float().clamp(min=1e-5)[:, None]
+            tables.append(embeddings @ output_weight.T)
+    return torch.cat(tables)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.pipeline.errors import ConfigError
+from ray_omni.common.errors import ConfigError
+from ray_omni.loading.checkpoint import Checkpoint
 
 #: The makers' speaker encoder takes no other rate, and the published codecs take the same.
 CLIP_SAMPLE_RATE = 24_000

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,15 +11,23 @@ from transformers.audio_utils import mel_filter_bank
 from transformers.models.mimi.modeling_mimi import MimiEncoderModel, MimiSplitResidualVectorQuantizer
 from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDelayNet
 
-from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.loading.checkpoint import Checkpoint
 from ray_omni.models.qwen3_tts.codec import bundle
 from ray_omni.models.qwen3_tts.config import CLIP_SAMPLE_RATE, codec_config, codec_of, model_config
-from ray_omni.models.replica import Replica
+from ray_omni.parts.replica import Replica
 from ray_omni.pipeline.worker.stage import Stage, Task
 
-#: A stream whose one item is [speaker embedding, frames].
+#: A stream whose one item is an `EncodedClip`, as a list.
 VOICE = "voice"
-_WINDOW, _HOP, _MELS = 1024, 256, 128
+#: The sizes of the speaker encoder's mel spectrogram.
+_WINDOW = 1024
+_HOP = 256
+_MELS = 128
+
+
+class EncodedClip(NamedTuple):
+    embedding: list[float]
+    frames: list[list[int]]
 
 
 @dataclass(eq=False)
@@ -50,15 +58,17 @@ class ClipEncoder(Stage[EncoderParams, None]):
 
     def __init__(self, checkpoint: Checkpoint, replica: Replica) -> None:
         super().__init__(replica.pool)
-        codec, where = codec_of(checkpoint), (replica.device, torch.float32)
+        codec = codec_of(checkpoint)
+        where = (replica.device, torch.float32)
         self._speaker = checkpoint.load(lambda: speaker_modules(checkpoint), "speaker_encoder.", *where)
         self._mimi = codec.load(lambda: mimi_modules(checkpoint), "encoder.", *where)
         for name, codebook in self._mimi.quantizer.named_buffers("encoder.quantizer"):
             codec.read(name, codebook)
         rate = CLIP_SAMPLE_RATE
         filters = mel_filter_bank(_WINDOW // 2 + 1, _MELS, 0, rate / 2, rate, "slaney", "slaney")
-        self._filters, self._window = torch.from_numpy(filters).to(*where), torch.hann_window(_WINDOW).to(*where)
-        #: The requests for a text's sentences come together, before the ingress has their voice.
+        self._filters = torch.from_numpy(filters).to(*where)
+        self._window = torch.hann_window(_WINDOW).to(*where)
+        #: The last clip's digest and result. The requests for a text's sentences come together, with the same clip.
         self._last: tuple[bytes, list[Any]] = (b"", [])
 
     def _open(self, task: Task[EncoderParams, None]) -> None:
@@ -78,10 +88,15 @@ class ClipEncoder(Stage[EncoderParams, None]):
         self.finish(task)
 
     def _encode(self, clip: torch.Tensor) -> list[Any]:
-        samples, mimi = clip.to(self._window, copy=True)[None, None], self._mimi
+        samples = clip.to(self._window, copy=True)[None, None]
+        mimi = self._mimi
         padded = F.pad(samples, [(_WINDOW - _HOP) // 2] * 2, "reflect")[0]
         spectrum = torch.stft(padded, _WINDOW, _HOP, window=self._window, center=False, return_complex=True)
-        mels = ((spectrum.abs().square() + 1e-9).sqrt().mT @ self._filters).clamp(min=1e-5).log()
-        latents = mimi.downsample(mimi.encoder_transformer(mimi.encoder(samples).mT).last_hidden_state.mT)
+        magnitudes = (spectrum.abs().square() + 1e-9).sqrt()
+        mels = (magnitudes.mT @ self._filters).clamp(min=1e-5).log()
+
+        features = mimi.encoder(samples)
+        states = mimi.encoder_transformer(features.mT).last_hidden_state
+        latents = mimi.downsample(states.mT)
         frames = mimi.quantizer.encode(latents)[:, 0].T
         return [self._speaker(mels)[0].tolist(), frames.tolist()]

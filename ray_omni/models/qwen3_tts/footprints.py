@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import torch
 
 from ray_omni.engines.footprint import Footprint
-from ray_omni.models.checkpoint import Checkpoint, without_weights
-from ray_omni.models.clips import LONGEST_S
-from ray_omni.models.qwen3_omni.footprints import code2wav_footprint, predictor_bytes
+from ray_omni.loading.checkpoint import Checkpoint, without_weights
+from ray_omni.media.voice_clips import LONGEST_S
 from ray_omni.models.qwen3_tts import codec, encoder, talker
 from ray_omni.models.qwen3_tts.config import CLIP_SAMPLE_RATE, model_config
-from ray_omni.models.replica import Replica
-from ray_omni.models.sizing import decoder_footprint, parameters
+from ray_omni.models.shared.qwen3_codec.footprints import code2wav_footprint, predictor_bytes
+from ray_omni.parts.replica import Replica
+from ray_omni.parts.sizing import decoder_footprint, parameters
 
 
 def of_talker(checkpoint: Checkpoint, replica: Replica) -> Footprint:

@@ -33,7 +33,9 @@ def load(folder: str, device: str, dtype: torch.dtype) -> Any:
 
 def run(job: dict[str, Any]) -> dict[str, Any]:
     """With `codes`, each of them is forced in turn, and the scores that the package gave are kept."""
-    model, codes, scores = load(*job["model"]), iter(job["codes"]), []
+    model = load(*job["model"])
+    codes = iter(job["codes"])
+    scores = []
 
     def force(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         if (code := next(codes, None)) is None:
@@ -41,7 +43,8 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
         scores.append(logits[0].float().cpu())
         return torch.full_like(logits, -torch.inf).index_fill_(1, torch.tensor([code], device=logits.device), 0)
 
-    talker, extra = model.model.talker, {"logits_processor": [force]} if job["codes"] else {}
+    talker = model.model.talker
+    extra = {"logits_processor": [force]} if job["codes"] else {}
     torch.set_num_threads(job["threads"])
 
     def speak(**options: Any) -> Any:

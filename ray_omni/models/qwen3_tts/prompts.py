@@ -5,7 +5,7 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers import Qwen2Tokenizer
 
-from ray_omni.models.checkpoint import Checkpoint
+from ray_omni.loading.checkpoint import Checkpoint
 from ray_omni.text.passages import Passages
 
 
@@ -14,7 +14,8 @@ class TextReader:
         full = checkpoint.pretrained(Qwen2Tokenizer).backend_tokenizer
         # Without the added tokens, so that a control token in a text stays text.
         self._tokenizer = Tokenizer(full.model)
-        self._tokenizer.normalizer, self._tokenizer.pre_tokenizer = full.normalizer, full.pre_tokenizer
+        self._tokenizer.normalizer = full.normalizer
+        self._tokenizer.pre_tokenizer = full.pre_tokenizer
 
     def tokenize(self, text: str) -> list[int]:
         return self._tokenizer.encode(text).ids
@@ -26,9 +27,16 @@ class TextReader:
 def opening(
     config: dict[str, Any], reader: TextReader, instructions: str, language: str | None, voice: list[int | None]
 ) -> list[tuple[int, int | None]]:
-    """`voice` is a speaker's code, or None where a clone's embedding goes, or empty for a designed voice."""
-    own, start, end = config["talker_config"], config["im_start_token_id"], config["im_end_token_id"]
-    tokens = [start, *reader.tokenize(f"user\n{instructions}"), end, *reader.tokenize("\n")] if instructions else []
+    """The token and the code, if any, at each position of the prompt.
+
+    `voice` has a speaker's code, or a None where a clone's embedding goes. It is empty for a designed voice.
+    """
+    own = config["talker_config"]
+    start = config["im_start_token_id"]
+    end = config["im_end_token_id"]
+    tokens = []
+    if instructions:
+        tokens += [start, *reader.tokenize(f"user\n{instructions}"), end, *reader.tokenize("\n")]
     tokens += [start, *reader.tokenize("assistant\n")]
     thought = [own["codec_language_id"][language]] if language else []
     mode = own["codec_think_id" if language else "codec_nothink_id"]

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.planning import stage_sampling
+from ray_omni.loading.checkpoint import Checkpoint
+from ray_omni.parts.plans.sampling import stage_sampling
 from ray_omni.pipeline.protocol.request import Request, Sampling
 
 #: What the makers' package uses for a key that the file leaves out.

@@ -12,15 +12,14 @@ from ray_omni.engines.torch.decoder import Decoder, FusedDecoder
 from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.engines.torch.linear import masked_head, projection
 from ray_omni.engines.torch.transfer import upload
-from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.qwen3_omni.code2wav import frame_samples, frames_remembered
-from ray_omni.models.qwen3_omni.code_predictor import CodePredictor
-from ray_omni.models.qwen3_omni.talker import CONTROL_CODES
+from ray_omni.loading.checkpoint import Checkpoint
 from ray_omni.models.qwen3_tts.codec import bundle, decoder_config
 from ray_omni.models.qwen3_tts.config import codec_config, model_config
 from ray_omni.models.qwen3_tts.prompts import TextReader
 from ray_omni.models.qwen3_tts.sampling import predictor_defaults
-from ray_omni.models.replica import Replica
+from ray_omni.models.shared.qwen3_codec.code2wav import frame_samples, frames_remembered
+from ray_omni.models.shared.qwen3_codec.code_predictor import CONTROL_CODES, CodePredictor
+from ray_omni.parts.replica import Replica
 from ray_omni.pipeline.protocol.request import Sampling
 from ray_omni.stages.reader import ReaderParams, ReaderStage
 from ray_omni.text.passages import Passages
@@ -38,15 +37,19 @@ def _layers(config: dict[str, Any], **tables: nn.Module) -> nn.Module:
 
 def talker_modules(config: dict[str, Any]) -> Any:
     """Under the checkpoint's names."""
-    own, inner = config["talker_config"], config["talker_config"]["code_predictor_config"]
-    width, text_width, others = own["hidden_size"], own["text_hidden_size"], range(own["num_code_groups"] - 1)
+    own = config["talker_config"]
+    inner = config["talker_config"]["code_predictor_config"]
+    width = own["hidden_size"]
+    text_width = own["text_hidden_size"]
+    others = range(own["num_code_groups"] - 1)
     predictor = bundle(
         model=_layers(inner, codec_embedding=nn.ModuleList(nn.Embedding(inner["vocab_size"], width) for _ in others)),
         lm_head=nn.ModuleList(nn.Linear(inner["hidden_size"], inner["vocab_size"], bias=False) for _ in others),
     )
     if inner["hidden_size"] != width:
         predictor.small_to_mtp_projection = nn.Linear(width, inner["hidden_size"])
-    codes, text = nn.Embedding(own["vocab_size"], width), nn.Embedding(own["text_vocab_size"], text_width)
+    codes = nn.Embedding(own["vocab_size"], width)
+    text = nn.Embedding(own["text_vocab_size"], text_width)
     # A talker that has a sliding window uses it in every layer.
     windows = {"max_window_layers": 0, "layer_types": None}
     return bundle(
@@ -64,17 +67,23 @@ class Qwen3TtsTalker:
         config = model_config(checkpoint)
         codec = decoder_config(checkpoint)
         kernels = replica.kernels
-        own, model = config["talker_config"], replica.load(checkpoint, lambda: talker_modules(config), "talker.")
+        own = config["talker_config"]
+        model = replica.load(checkpoint, lambda: talker_modules(config), "talker.")
         self.decoder: Decoder = FusedDecoder(kernels, model.model)
         sampling = predictor_defaults(checkpoint)
         self._predictor = CodePredictor(model.code_predictor, model.model.codec_embedding.weight, graphs, sampling)
         self.context = own["max_position_embeddings"]
-        self.frame_samples, self.vocoder_reach = frame_samples(codec), frames_remembered(codec)
+        self.frame_samples = frame_samples(codec)
+        self.vocoder_reach = frames_remembered(codec)
         self.frame_seconds = self.frame_samples / codec_config(checkpoint)["output_sample_rate"]
-        self.opening_frame, self.pad_frame = map(self._predictor.lone_code, (own["codec_bos_id"], own["codec_pad_id"]))
-        self.end_token, self.pad_token = config["tts_eos_token_id"], config["tts_pad_token_id"]
+        self.opening_frame = self._predictor.lone_code(own["codec_bos_id"])
+        self.pad_frame = self._predictor.lone_code(own["codec_pad_id"])
+        self.end_token = config["tts_eos_token_id"]
+        self.pad_token = config["tts_pad_token_id"]
         self.stop_codes = [own["codec_eos_token_id"]]
-        self._kernels, self._reader, self._table = kernels, TextReader(checkpoint), model.model.text_embedding.weight
+        self._kernels = kernels
+        self._reader = TextReader(checkpoint)
+        self._table = model.model.text_embedding.weight
         self._from_text = [projection(kernels, layer) for layer in model.text_projection.children()]
         codes = torch.arange(own["vocab_size"])
         allowed = (codes < len(codes) - CONTROL_CODES) | (codes == self.stop_codes[0])
@@ -84,10 +93,12 @@ class Qwen3TtsTalker:
         return self._reader.passages(params.passage_tokens)
 
     def prompt_inputs(self, params: ReaderParams) -> torch.Tensor:
-        device, (tokens, codes) = self._kernels.device, zip(*params.prompt, strict=True)
+        device = self._kernels.device
+        tokens, codes = zip(*params.prompt, strict=True)
         frames = upload(list(map(self._predictor.lone_code, codes)), device)
         x = self.speech_inputs(frames, upload(tokens, device), None)
         if params.speaker:
+            # The position before the last one has no code, and takes the clone's embedding.
             x[-2] += upload(params.speaker, device, np.float32)
         return x
 

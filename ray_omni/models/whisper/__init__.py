@@ -1,1 +1,1 @@
-"""Whisper: a transcription server by itself, and a cascade's listener."""
+"""Whisper, as a listener."""

@@ -12,23 +12,39 @@ from ray_omni.stages.coverage import runs
 from ray_omni.text.sentences import ends_sentence
 
 _WITHOUT_SPACES = {"zh", "yue", "ja", "th", "lo", "my", "km", "bo"}
-#: A segment fits two lines of subtitles, and spans no long pause.
-_MOST_CHARACTERS, _LONGEST_S, _PAUSE_S = 84, 8, 0.8
+#: A segment fits two lines of subtitles.
+_MOST_CHARACTERS = 84
+_LONGEST_S = 8
+#: A pause of this length ends a segment.
+_PAUSE_S = 0.8
 
 
 def token_starts(attention: torch.Tensor) -> list[int]:
-    """From (heads, tokens, positions): the starts that, in order, give the tokens the most of their attention."""
-    scores = (attention - attention.mean(1, keepdim=True)) / attention.std(1, correction=0, keepdim=True).add(1e-9)
-    gains = F.pad(F.pad(scores, (3, 3), "replicate").unfold(2, 7, 1).median(3).values.mean(0).cumsum(1), (1, 0)).numpy()
-    # For each token and each position, the best sum if the token were to start there, less its own gain so far.
-    offers, best = [], gains[0]
-    for gain in gains[1:]:
-        offers.append(best - gain)
-        best = np.maximum.accumulate(offers[-1]) + gain
-    starts = [attention.shape[2]]
-    for offer in reversed(offers):
-        starts.append(int(offer[: starts[-1] + 1].argmax()))
-    return [0, *reversed(starts[1:])]
+    """The position at which each token starts, given the attention as (heads, tokens, positions).
+
+    Dynamic programming finds the starts that are in order and give the tokens the most of their attention.
+    """
+    spread = attention.std(1, correction=0, keepdim=True).add(1e-9)
+    scores = (attention - attention.mean(1, keepdim=True)) / spread
+    # A median over seven positions removes spikes.
+    smoothed = F.pad(scores, (3, 3), "replicate").unfold(2, 7, 1).median(3).values.mean(0)
+    # For each token, its total score before each position.
+    totals = F.pad(smoothed.cumsum(1), (1, 0)).numpy()
+
+    # `best` has, for each position, the best sum for the tokens so far if the last of them ends there.
+    best = totals[0]
+    start_scores = []
+    for total in totals[1:]:
+        start_scores.append(best - total)
+        best = np.maximum.accumulate(start_scores[-1]) + total
+
+    # Going backwards, each token takes its best start that is not after the next token's.
+    starts = []
+    next_start = attention.shape[2]
+    for scores_of_token in reversed(start_scores):
+        next_start = int(scores_of_token[: next_start + 1].argmax())
+        starts.append(next_start)
+    return [0, *reversed(starts)]
 
 
 def word_starts(tokens: list[int], text: Callable[[list[int]], str], language: str) -> list[int]:
@@ -52,14 +68,16 @@ def without_silence(start: int, end: int, voiced: np.ndarray) -> tuple[int, int]
 
 
 def group(words: list[Word]) -> Iterator[list[Word]]:
+    """Group words into segments."""
     segment = words[:1]
     for last, word in pairwise(words):
         text = "".join(part.text for part in segment)
         # A subtitle of less than a second would flash by.
         has_ended = word.start - segment[0].start >= 1 and ends_sentence(text, word.text)
         is_full = len(text + word.text) > _MOST_CHARACTERS
-        is_over = has_ended or is_full or word.start - last.end >= _PAUSE_S or word.end - segment[0].start > _LONGEST_S
-        if is_over and word.start > segment[0].start:
+        follows_pause = word.start - last.end >= _PAUSE_S
+        is_too_long = word.end - segment[0].start > _LONGEST_S
+        if (has_ended or is_full or follows_pause or is_too_long) and word.start > segment[0].start:
             yield segment
             segment = []
         segment.append(word)

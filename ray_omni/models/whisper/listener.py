@@ -1,184 +1,71 @@
-"""The listener stage: cuts clips into windows, and has Whisper hear those of all requests together."""
+"""Whisper as a listener.
 
-import hashlib
-from collections import OrderedDict, deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+Every replica of a cascade imports this file. transformers takes seconds to import, so it is imported late.
+"""
 
-import msgspec
-import numpy as np
+from functools import cached_property
+from typing import Annotated, Literal
+
 import torch
 
-from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.replica import Replica
-from ray_omni.models.whisper.network import Row
-from ray_omni.models.whisper.recogniser import SAMPLE_RATE, Hints, Recogniser, Steps
-from ray_omni.pipeline.faults import isolate
-from ray_omni.pipeline.protocol.request import Audio
-from ray_omni.pipeline.protocol.transcription import TranscriptDelta, join
-from ray_omni.pipeline.worker.stage import Stage, Task
-from ray_omni.stages.pauses import split_at_pauses
-
-#: A stream with [the clip's number, a `TranscriptDelta`] for each window that has any sound.
-TRANSCRIPTS = "transcripts"
-#: Whisper hears 30 s at a time, and drops words near the end of a full window.
-WINDOW_S = 25
-#: The windows heard at once. One request gets at most half, so that a long recording holds up nobody.
-ROWS = 8
-#: A conversation sends its earlier clips again with every turn.
-_REMEMBERED_WINDOWS = 1024
+from ray_omni.common.errors import ConfigError
+from ray_omni.engines.footprint import Footprint
+from ray_omni.kernels.operands import BLOCK_SIZE
+from ray_omni.loading.quantised import scheme_of
+from ray_omni.models.whisper.recogniser import WhisperRecogniser
+from ray_omni.models.whisper.vocabulary import MULTILINGUAL_SIZE
+from ray_omni.parts.listener import Listener
+from ray_omni.parts.replica import Replica
+from ray_omni.parts.sizing import layer_bytes
+from ray_omni.pipeline.settings import Pool, ReadBy
 
 
-@dataclass(eq=False)
-class ListenerParams:
-    #: At `SAMPLE_RATE`.
-    clips: list[torch.Tensor]
-    hints: Hints
+class WhisperSettings(Pool):
+    #: How the decoder's weights are rounded, on a CPU.
+    quantization: Annotated[Literal["int8"] | None, ReadBy()] = "int8"
+    #: Whether the encoder takes what the clip needs, or 30 s. None fits on a CPU, and is full on a GPU.
+    window: Annotated[Literal["fit", "full"] | None, ReadBy()] = None
 
 
-def transcript_delta(items: Sequence[Any]) -> TranscriptDelta:
-    return join([msgspec.convert(delta, TranscriptDelta) for _, delta in items])
+class Whisper(Listener):
+    settings_type = WhisperSettings
 
+    def check_files(self) -> None:
+        if scheme := scheme_of(self.checkpoint.json("config.json")):
+            cause = f"{self.checkpoint.name} is quantised with {scheme.method}"
+            raise ConfigError(f"{self.config.key}: {cause}. Use the original checkpoint.")
+        super().check_files()
 
-def clip_texts(items: Sequence[Any], clips: int) -> list[str]:
-    return ["".join(delta["text"] for clip, delta in items if clip == number).strip() for number in range(clips)]
+    @cached_property
+    def why_no_translation(self) -> str | None:
+        """Every checkpoint has the token that asks for a translation, but some were never trained on it."""
+        config = self.checkpoint.json("config.json")
+        cure = "Serve one such as whisper-large-v3"
+        if config["vocab_size"] < MULTILINGUAL_SIZE:
+            return f"it knows only English. {cure}"
+        # Turbo and Distil-Whisper keep a few of the decoder's layers, which their makers trained again.
+        if config["decoder_layers"] < config["encoder_layers"]:
+            cause = "a turbo or distilled Whisper is trained only to transcribe, and answers in the spoken language"
+            return f"{cause}. {cure}"
+        return None
 
+    def build_recogniser(self, replica: Replica[WhisperSettings]) -> WhisperRecogniser:
+        on_cpu = replica.device.type == "cpu"
+        window = replica.settings.window or ("fit" if on_cpu else "full")
+        quantization = replica.settings.quantization if on_cpu else None
+        return WhisperRecogniser(self.checkpoint, replica.kernels, quantization, fits_window=window == "fit")
 
-@dataclass(eq=False)
-class _Excerpt:
-    clip: int
-    start_s: float
-    samples: np.ndarray
-    digest: bytes = b""
-    result: TranscriptDelta | None = None
+    def footprint(self, replica: Replica[WhisperSettings]) -> Footprint:
+        from transformers import WhisperConfig, WhisperForConditionalGeneration
 
+        config = self.checkpoint.pretrained(WhisperConfig)
+        value_bytes = replica.dtype.itemsize
+        with torch.device("meta"):
+            weights = WhisperForConditionalGeneration(config).num_parameters() * value_bytes
 
-@dataclass
-class _Listening:
-    hints: Hints
-    #: Those that are not yet begun, and those that are not yet sent.
-    waiting: deque[_Excerpt]
-    begun: deque[_Excerpt] = field(default_factory=deque)
-
-
-_ListenerTask = Task[ListenerParams, _Listening]
-
-
-@dataclass(eq=False)
-class _Underway:
-    """A window that is being heard."""
-
-    task: _ListenerTask
-    window: _Excerpt
-    row: Row
-    steps: Steps
-    #: What it wants decoded, or None while it encodes.
-    tokens: list[int] | None = None
-
-
-class WhisperListener(Stage[ListenerParams, _Listening]):
-    params_type = ListenerParams
-
-    def __init__(self, checkpoint: Checkpoint, replica: Replica) -> None:
-        super().__init__(replica.pool)
-        self.recogniser = Recogniser(checkpoint, replica, ROWS)
-        self._free = list(self.recogniser.network.rows)
-        self._runs: list[_Underway] = []
-        self._remembered: OrderedDict[bytes, TranscriptDelta] = OrderedDict()
-
-    def stats(self) -> dict[str, Any]:
-        return super().stats() | self.recogniser.network.graphs.stats()
-
-    def _open(self, task: _ListenerTask) -> None:
-        hints, windows = task.params.hints, []
-        for number, clip in enumerate(task.params.clips):
-            start = 0
-            for samples in split_at_pauses(clip.clone(), SAMPLE_RATE, WINDOW_S):
-                if len(samples) and not Audio(samples.numpy(), SAMPLE_RATE).is_wordless:
-                    windows.append(_Excerpt(number, start / SAMPLE_RATE, samples.numpy()))
-                start += len(samples)
-        self.emit(task, TRANSCRIPTS, heard := task.job.replay(TRANSCRIPTS).items)
-        language = self.recogniser.vocabulary.language(hints.language)
-        task.state = _Listening(replace(hints, language=language), deque(windows[len(heard) :]))
-
-    def _ready(self, task: _ListenerTask) -> bool:
-        return True
-
-    def _advance(self, tasks: list[_ListenerTask]) -> list[_ListenerTask]:
-        for task in sorted(tasks, key=lambda task: task.due):  # The longest unserved first.
-            self._begin_windows(task)
-        batch = self._next_batch()
-        if batch and batch[0].tokens is None:
-            self._resume(batch[0], None)
-        elif batch:
-            isolate(batch, self._decode, lambda run, error: self.fail(run.task, error))
-        for task in tasks:
-            if task.key in self.tasks:
-                self._send_results(task)
-        return list(dict.fromkeys(run.task for run in batch))
-
-    def _close(self, task: _ListenerTask) -> None:
-        for run in [run for run in self._runs if run.task is task]:
-            self._end(run)
-
-    def _begin_windows(self, task: _ListenerTask) -> None:
-        state = task.state
-        while state.waiting:
-            window = state.waiting[0]
-            if not window.digest:
-                key = hashlib.blake2b(repr((state.hints, window.start_s)).encode()).digest()
-                window.digest = hashlib.blake2b(window.samples.data, key=key).digest()
-            if window.digest in self._remembered:
-                self._remembered.move_to_end(window.digest)
-                window.result = self._remembered[window.digest]
-            elif len(self._free) > ROWS // 2 * any(run.task is task for run in self._runs):
-                steps = self.recogniser.hear(window.samples, window.start_s, state.hints, row := self._free.pop())
-                self._runs.append(_Underway(task, window, row, steps))
-                task.add_playback(0)
-            else:
-                return
-            state.begun.append(state.waiting.popleft())
-
-    def _next_batch(self) -> list[_Underway]:
-        """One layer of the shortest window that is encoding, or else a token for all the others.
-
-        Encoding first fills the batch. But a short window, such as a live turn, does not wait for one twice as long.
-        """
-        by_length = sorted(self._runs, key=lambda run: len(run.window.samples))
-        encoding = [run for run in by_length if run.tokens is None]
-        if encoding and len(encoding[0].window.samples) <= 2 * len(by_length[0].window.samples):
-            return encoding[:1]
-        return [run for run in by_length if run.tokens is not None]
-
-    def _decode(self, runs: Sequence[_Underway]) -> None:
-        results = self.recogniser.network.decode([run.row for run in runs], [run.tokens or [] for run in runs])
-        for run, result in zip(runs, results, strict=True):
-            self._resume(run, result)
-
-    def _resume(self, run: _Underway, given: Any) -> None:
-        if run not in self._runs:  # Another window of its request has failed.
-            return
-        try:
-            run.tokens = run.steps.send(given)
-        except StopIteration as stop:
-            run.window.result = self._remembered[run.window.digest] = stop.value
-            if len(self._remembered) > _REMEMBERED_WINDOWS:
-                self._remembered.popitem(last=False)
-            self.counters["windows"] += 1
-            self._end(run)
-        except Exception as error:
-            self.fail(run.task, error)
-
-    def _end(self, run: _Underway) -> None:
-        self._runs.remove(run)
-        self._free.append(run.row)
-
-    def _send_results(self, task: _ListenerTask) -> None:
-        state = task.state
-        while state.begun and state.begun[0].result:
-            window = state.begun.popleft()
-            self.emit(task, TRANSCRIPTS, [[window.clip, msgspec.to_builtins(window.result)]])
-        if not (state.begun or state.waiting):
-            self.emit(task, TRANSCRIPTS, [], "stop")
-            self.finish(task)
+        # The KV cache has a fixed size: each row holds a whole window's sound and text, each in whole blocks.
+        rows = WhisperRecogniser.rows
+        positions = config.max_source_positions + config.max_target_positions
+        cache = rows * (positions + 2 * BLOCK_SIZE) * 2 * config.decoder_layers * config.d_model * value_bytes
+        activations = layer_bytes(rows * positions, config.d_model, config.encoder_ffn_dim, replica.dtype)
+        return Footprint(weights, cache + activations, suits_cpu=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 import torch
@@ -40,10 +40,15 @@ class _WhisperLayer:
 
     def __init__(self, kernels: Kernels, layer: Any, quantization: str | None) -> None:
         attention = layer.self_attn
-        self._kernels, self._quantization, self._dim = kernels, quantization, attention.head_dim
-        self._norm, self._mlp_norm = _norm(layer.self_attn_layer_norm), _norm(layer.final_layer_norm)
+        self._kernels = kernels
+        self._quantization = quantization
+        self._dim = attention.head_dim
+        self._norm = _norm(layer.self_attn_layer_norm)
+        self._mlp_norm = _norm(layer.final_layer_norm)
         self._qkv = self._pack(attention.q_proj, attention.k_proj, attention.v_proj)
-        self._out, self._up, self._down = map(self._pack, (attention.out_proj, layer.fc1, layer.fc2))
+        self._out = self._pack(attention.out_proj)
+        self._up = self._pack(layer.fc1)
+        self._down = self._pack(layer.fc2)
 
     def _pack(self, *linears: Any) -> Linear:
         # The keys' projections have no bias.
@@ -52,11 +57,12 @@ class _WhisperLayer:
         return self._kernels.pack(weight.detach(), torch.cat(biases).detach(), quantization=self._quantization)
 
     def _project(self, x: torch.Tensor, norm: Norm, layer: Linear) -> torch.Tensor:
-        """As (tokens, heads, dim)."""
+        """Normalise `x` and project it, to (tokens, heads, dim)."""
         return self._kernels.linear(self._kernels.layer_norm(x, norm), layer).view(len(x), -1, self._dim)
 
     def _add_mlp(self, x: torch.Tensor) -> None:
-        self._kernels.linear(self._kernels.gelu(self._project(x, self._mlp_norm, self._up).flatten(1)), self._down, x)
+        hidden = self._project(x, self._mlp_norm, self._up).flatten(1)
+        self._kernels.linear(self._kernels.gelu(hidden), self._down, x)
 
 
 class _SoundLayer(_WhisperLayer):
@@ -71,8 +77,10 @@ class _TextLayer(_WhisperLayer):
     def __init__(self, kernels: Kernels, layer: Any, quantization: str | None, blocks: int) -> None:
         super().__init__(kernels, layer, quantization)
         cross = layer.encoder_attn
-        self._cross_norm, self._cross_kv = _norm(layer.encoder_attn_layer_norm), self._pack(cross.k_proj, cross.v_proj)
-        self._cross_query, self._cross_out = self._pack(cross.q_proj), self._pack(cross.out_proj)
+        self._cross_norm = _norm(layer.encoder_attn_layer_norm)
+        self._cross_kv = self._pack(cross.k_proj, cross.v_proj)
+        self._cross_query = self._pack(cross.q_proj)
+        self._cross_out = self._pack(cross.out_proj)
         self._cache = kernels.empty(blocks, 2, cross.num_heads, BLOCK_SIZE, self._dim)
 
     def store_sound(self, states: torch.Tensor, blocks: range) -> None:
@@ -87,7 +95,9 @@ class _TextLayer(_WhisperLayer):
 
     def __call__(self, x: torch.Tensor, text: Batch, sound: Batch, window: int) -> torch.Tensor:
         """Adds to `x` in place. Gives its queries for the sound, (tokens, heads, dim)."""
-        kernels, cache, scale = self._kernels, self._cache, self._dim**-0.5
+        kernels = self._kernels
+        cache = self._cache
+        scale = self._dim**-0.5
         query = kernels.rotate_and_store(self._project(x, self._norm, self._qkv), None, None, cache, text.slot_mapping)
         kernels.linear(kernels.paged_attention(query, cache, text, scale), self._out, x)
         query = self._project(x, self._cross_norm, self._cross_query)
@@ -96,32 +106,55 @@ class _TextLayer(_WhisperLayer):
         return query
 
 
+def _alignment_heads(model: Any) -> list[tuple[int, int]]:
+    """The layer and the head of each attention head that follows the speech.
+
+    A fine-tuned checkpoint may name none, and a distilled one those of its teacher.
+    Then all the heads of the later layers are used.
+    """
+    layers = model.config.decoder_layers
+    named = getattr(model.generation_config, "alignment_heads", None)
+    if named and all(layer < layers for layer, _ in named):
+        return named
+    return list(product(range(layers // 2, layers), range(model.config.decoder_attention_heads)))
+
+
 class Network:
     """Takes the layers of a transformers model apart as it goes, so that no weight is held twice."""
 
     def __init__(self, kernels: Kernels, model: Any, rows: int, quantization: str | None) -> None:
-        config, encoder, decoder = model.config, model.model.encoder, model.model.decoder
-        self.kernels, self._encoder, self._decoder = kernels, encoder, decoder
-        self.max_positions, self.max_tokens = config.max_source_positions, config.max_target_positions
-        sound, both = blocks_for(self.max_positions), blocks_for(self.max_positions) + blocks_for(self.max_tokens)
-        starts = range(0, rows * both, both)
-        full = Window.full(self.max_positions)
-        self.rows = [Row(range(at, at + sound), range(at + sound, at + both), full) for at in starts]
+        config = model.config
+        encoder = model.model.encoder
+        decoder = model.model.decoder
+        self.kernels = kernels
+        self._encoder = encoder
+        self._decoder = decoder
+        self.max_positions = config.max_source_positions
+        self.max_tokens = config.max_target_positions
+
+        # Each row has blocks of the KV cache for its sound, and then blocks for its text.
+        sound_blocks = blocks_for(self.max_positions)
+        row_blocks = sound_blocks + blocks_for(self.max_tokens)
+        self.rows = []
+        for start in range(0, rows * row_blocks, row_blocks):
+            blocks = range(start, start + row_blocks)
+            self.rows.append(Row(blocks[:sound_blocks], blocks[sound_blocks:], Window.full(self.max_positions)))
+
         # The encoder waits for arithmetic and not for memory, so smaller weights would gain it nothing.
         self._encoding = [_SoundLayer(kernels, encoder.layers.pop(0), None) for _ in range(config.encoder_layers)]
         self._decoding = [
-            _TextLayer(kernels, decoder.layers.pop(0), quantization, starts.stop) for _ in range(config.decoder_layers)
+            _TextLayer(kernels, decoder.layers.pop(0), quantization, rows * row_blocks)
+            for _ in range(config.decoder_layers)
         ]
         self._head = kernels.pack(model.proj_out.weight.detach(), quantization=quantization)
-        # A fine-tuned checkpoint may name none, and a distilled one those of its teacher.
-        named = getattr(model.generation_config, "alignment_heads", None) or [(config.decoder_layers, 0)]
-        later = range(config.decoder_layers // 2, config.decoder_layers)
-        unnamed = [(layer, head) for layer in later for head in range(config.decoder_attention_heads)]
-        self._alignment_heads = named if all(layer < config.decoder_layers for layer, _ in named) else unnamed
+        self._alignment_heads = _alignment_heads(model)
         self._norm = _norm(decoder.layer_norm)
-        self._sound_slots = sound * BLOCK_SIZE
-        self.graphs, shapes = Graphs(kernels), [(40,), (3,), (1,)]
-        self._recorded_step = self.graphs.compile("listener", self._step, shapes, self._example, kernels_only=True)
+        self._sound_slots = sound_blocks * BLOCK_SIZE
+        self.graphs = Graphs(kernels)
+        token_counts = [(40,), (3,), (1,)]
+        self._recorded_step = self.graphs.compile(
+            "listener", self._step, token_counts, self._example, kernels_only=True
+        )
 
     def encode(self, features: torch.Tensor, window: Window, row: Row) -> Generator[None, None, None]:
         """Give the row this sound and no text. The generator pauses after each layer, for other work.
@@ -150,7 +183,8 @@ class Network:
     def decode(self, rows: Sequence[Row], tokens: Sequence[list[int]]) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Add tokens to each row. Gives the logits after its last one, and that one's queries for `attention`."""
         inputs = self._inputs(rows, tokens)
-        x, *queries = (self._recorded_step if max(map(len, tokens)) <= _FEW_TOKENS else self._step)(*inputs)
+        step = self._recorded_step if max(map(len, tokens)) <= _FEW_TOKENS else self._step
+        x, *queries = step(*inputs)
         last = upload([end - 1 for end in accumulate(map(len, tokens))], self.kernels.device)
         aligning = torch.stack([queries[layer][:, head] for layer, head in self._alignment_heads], 1)[last]
         logits = self.kernels.linear(x[last], self._head).cpu().float()
@@ -165,12 +199,16 @@ class Network:
         return (scores * keys.shape[-1] ** -0.5).softmax(-1).cpu()
 
     def _step(self, x: torch.Tensor, *batches: Any) -> tuple[torch.Tensor, ...]:
-        x, text, sound = self.kernels.copy(x), Batch(*batches[:5]), Batch(*batches[5:])
+        x = self.kernels.copy(x)
+        text = Batch(*batches[:5])
+        sound = Batch(*batches[5:])
         queries = [layer(x, text, sound, self._sound_slots) for layer in self._decoding]
         return self.kernels.layer_norm(x, self._norm), *queries
 
     def _inputs(self, rows: Sequence[Row], tokens: Sequence[list[int]]) -> tuple[Any, ...]:
-        device, decoder, pairs = self.kernels.device, self._decoder, list(zip(rows, map(len, tokens), strict=True))
+        device = self.kernels.device
+        decoder = self._decoder
+        pairs = list(zip(rows, map(len, tokens), strict=True))
         text = paged_batch([(row.text_blocks, row.tokens, row.tokens + count) for row, count in pairs], device)
         sound = paged_batch([extent for row, count in pairs for extent in self._sound(row, count)], device)
         places = upload([row.tokens + n for row, count in pairs for n in range(count)], device)

@@ -1,32 +1,29 @@
-"""Turns one window of sound into text, as a generator whose steps the listener batches with those of others."""
+"""Transcribes one window of sound with Whisper, as a generator whose steps the listener stage batches."""
 
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
-from ray_omni.models import silero
-from ray_omni.models.checkpoint import Checkpoint
-from ray_omni.models.replica import Replica
+from ray_omni.common.errors import ConfigError
+from ray_omni.kernels import Kernels
+from ray_omni.loading.checkpoint import Checkpoint
 from ray_omni.models.whisper import alignment
 from ray_omni.models.whisper.network import Network, Row
 from ray_omni.models.whisper.vocabulary import Vocabulary
 from ray_omni.models.whisper.window import POSITION_S, Window
-from ray_omni.pipeline.errors import ConfigError
-from ray_omni.pipeline.protocol.transcription import TranscriptDelta, TranscriptSegment, Word, join
-from ray_omni.stages.coverage import Clip, Draft, Utterance, transcribe_all_speech
+from ray_omni.pipeline.protocol.transcription import TranscriptDelta, TranscriptSegment, Word
+from ray_omni.stages.coverage import Clip, Draft, Utterance
+from ray_omni.stages.recogniser import SAMPLE_RATE, Hints, Recogniser
 
-SAMPLE_RATE = 16_000
 _POSITION_SAMPLES = round(POSITION_S * SAMPLE_RATE)
-#: A quieter window is amplified to this peak.
-_LEAST_PEAK = 0.1
 #: More than anyone says in English. Past it, text that repeats itself is a loop. Other text goes on.
 _TOKENS_PER_SECOND = 12
+#: The voice detector's score above which a frame may be speech.
 _VOICED = 0.3
 #: A window is wordless if Whisper gives no speech more than this chance, and its text less than this mean log
 #: probability. Where the voice detector hears no voice, as in some song, either is enough, and the bounds are tighter.
@@ -40,19 +37,6 @@ _ODDS_TO_CHANGE_LANGUAGE = 20
 _ODDS_TO_TRUST_LANGUAGE = 4
 #: A shorter utterance says too little about its language.
 _SHORTEST_TO_IDENTIFY_S = 0.6
-
-#: It yields None while it encodes, or else tokens to add, and is sent what `Network.decode` gives for them.
-Steps = Generator[list[int] | None, Any, TranscriptDelta]
-
-
-@dataclass(frozen=True)
-class Hints:
-    #: None detects it.
-    language: str | None = None
-    prompt: str = ""
-    translate: bool = False
-    timed: bool = False
-    likely_language: str | None = None
 
 
 @dataclass
@@ -69,38 +53,48 @@ class _Pass:
     has_overflowed: bool = False
 
     def is_wordless(self, has_voice: bool) -> bool:
-        most, least = _BOUNDS_WITH_VOICE if has_voice else _BOUNDS_WITHOUT
-        doubts = [self.no_speech > most, self.has_looped or not self.tokens or np.mean(self.logprobs) < least]
-        return all(doubts) if has_voice else any(doubts)
+        most_no_speech, least_logprob = _BOUNDS_WITH_VOICE if has_voice else _BOUNDS_WITHOUT
+        doubts_speech = self.no_speech > most_no_speech
+        doubts_text = self.has_looped or not self.tokens or bool(np.mean(self.logprobs) < least_logprob)
+        if has_voice:
+            return doubts_speech and doubts_text
+        return doubts_speech or doubts_text
 
 
-class Recogniser:
-    def __init__(self, checkpoint: Checkpoint, replica: Replica, rows: int) -> None:
-        # Late, since it takes seconds and every replica of a cascade imports this file.
+class WhisperRecogniser(Recogniser):
+    #: Whisper takes 30 s at a time, but drops words near the end of a full window.
+    window_s = 25
+
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, quantization: str | None, fits_window: bool) -> None:
+        # The import is late because it takes seconds, and every replica of a cascade imports this file.
         from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
         processor = checkpoint.pretrained(WhisperProcessor)
-        model = checkpoint.pretrained_model(WhisperForConditionalGeneration, dtype=replica.kernels.dtype)
+        model = checkpoint.pretrained_model(WhisperForConditionalGeneration, dtype=kernels.dtype)
         if model.config.activation_function != "gelu":
             raise ConfigError(f"model: {checkpoint.name} has another activation than Whisper's GELU")
-        on_cpu = replica.device.type == "cpu"
-        quantization = replica.settings.quantization if on_cpu else None
         self._extractor = processor.feature_extractor
+        self._fits_window = fits_window
         self.vocabulary = Vocabulary(processor.tokenizer, model)
-        self.network = Network(replica.kernels, model.to(replica.device).eval(), rows, quantization)
-        self._fits = replica.settings.window == "fit" if replica.settings.window else on_cpu
+        self.network = Network(kernels, model.to(kernels.device).eval(), self.rows, quantization)
         self._warm_up()
 
-    def hear(self, samples: np.ndarray, start_s: float, hints: Hints, row: Row) -> Steps:
-        samples = samples * np.float32(max(1, _LEAST_PEAK / max(np.abs(samples).max(), 1e-6)))
-        scores = silero.score_clip(samples)
-        clip = Clip(samples, SAMPLE_RATE, start_s, scores, silero.FRAME_S, hints.prompt, hints.likely_language)
-        parts = yield from transcribe_all_speech(clip, partial(self._transcribe, hints=hints, row=row))
-        return join(parts) if hints.timed else replace(join(parts), segments=[])
+    def checked(self, hints: Hints) -> Hints:
+        return replace(hints, language=self.vocabulary.language(hints.language))
+
+    def transcribe(self, clip: Clip, hints: Hints, row: int) -> Generator[list[int] | None, Any, Draft]:
+        """It yields None while it encodes. After that it yields tokens to add to its row."""
+        return self._transcribe(clip, hints, self.network.rows[row])
+
+    def decode(self, rows: Sequence[int], inputs: Sequence[list[int]]) -> Sequence[Any]:
+        return self.network.decode([self.network.rows[row] for row in rows], inputs)
+
+    def stats(self) -> dict[str, Any]:
+        return self.network.graphs.stats()
 
     def _transcribe(self, clip: Clip, hints: Hints, row: Row) -> Generator[list[int] | None, Any, Draft]:
         has_voice = bool((clip.voice_scores >= _VOICED).any())
-        for window in self._windows(clip):
+        for window in self._windows(clip.seconds):
             yield from self.network.encode(self._features(clip.samples, window), window, row)
             found = yield from self._decode(clip, hints, row, has_voice)
             if found.is_wordless(has_voice):
@@ -117,10 +111,10 @@ class Recogniser:
             return Draft(transcript)
         return Draft(transcript, doubted=(yield from self._foreign_utterances(clip, found.language, row)))
 
-    def _windows(self, clip: Clip) -> list[Window]:
+    def _windows(self, seconds: float) -> list[Window]:
         """The window to encode, and then the full one in case the decoder loops."""
         full = Window.full(self.network.max_positions)
-        first = Window.fitted(full.size, clip.seconds) if self._fits else full
+        first = Window.fitted(full.size, seconds) if self._fits_window else full
         return [full] if first == full else [first, full]
 
     def _features(self, samples: np.ndarray, window: Window) -> torch.Tensor:
@@ -142,7 +136,8 @@ class Recogniser:
             new = [*context, vocabulary.start, *new]
         while True:
             logits, query = yield new
-            token, logprob = _best(logits.numpy() + (vocabulary.mask if found.tokens else vocabulary.first_mask))
+            mask = vocabulary.mask if found.tokens else vocabulary.first_mask
+            token, logprob = _best(logits.numpy() + mask)
             found.logprobs.append(logprob)
             found.queries.append(query)
             if token == vocabulary.end:
@@ -208,16 +203,18 @@ class Recogniser:
         return segments
 
     def _warm_up(self) -> None:
-        """Load the voice detector and run the encoder once, so that the first request does not wait for either."""
+        """Run the encoder once, since its first run is slow."""
         silence = np.zeros(SAMPLE_RATE, np.float32)
-        silero.score_clip(silence)
-        window = Window.fitted(self.network.max_positions, 1) if self._fits else Window.full(self.network.max_positions)
+        window = self._windows(seconds=1)[0]
         for _ in self.network.encode(self._features(silence, window), window, self.network.rows[0]):
             pass
 
 
 def _best(logits: np.ndarray) -> tuple[int, float]:
-    """In NumPy, since torch's threads would go on spinning, on the cores that the next step needs."""
+    """The likeliest token and its log-probability.
+
+    This is done in NumPy, since torch's threads would go on spinning on the cores that the next step needs.
+    """
     token = int(logits.argmax())
     return token, -math.log(np.exp(logits - logits[token]).sum())
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ray_omni.pipeline.errors import BadRequest, quoted
+from ray_omni.common.errors import BadRequest, quoted
 from ray_omni.text.languages import language_code
 
 #: English-only checkpoints have one token fewer than this, and are given neither a language nor a task.
@@ -20,26 +20,35 @@ class Vocabulary:
         self._tokenizer = tokenizer.backend_tokenizer
         # So that a control token typed into a prompt stays text.
         self._tokenizer.encode_special_tokens = True
-        ids, config = tokenizer.get_vocab(), model.generation_config
-        self.start, self.end = ids["<|startoftranscript|>"], ids["<|endoftext|>"]
-        self._previous, self._no_timestamps = ids["<|startofprev|>"], ids["<|notimestamps|>"]
+        ids = tokenizer.get_vocab()
+        config = model.generation_config
+        self.start = ids["<|startoftranscript|>"]
+        self.end = ids["<|endoftext|>"]
+        self._previous = ids["<|startofprev|>"]
+        self._no_timestamps = ids["<|notimestamps|>"]
         #: Its name differs between checkpoints.
         self.no_speech = self._no_timestamps - 1
         self._tasks = {False: ids["<|transcribe|>"], True: ids["<|translate|>"]}
         self.is_multilingual = model.config.vocab_size >= MULTILINGUAL_SIZE
         known = LANGUAGES if self.is_multilingual else ()
         self._languages = {code: ids[f"<|{code}|>"] for code in known if f"<|{code}|>" in ids}
-        # A checkpoint that is fine-tuned for one language says so in one of two ways.
-        forced = {token for _, token in getattr(config, "forced_decoder_ids", None) or ()}
-        named = [code for code, token in self._languages.items() if token in forced]
+        #: The language of a request that names none. With None, it is detected.
         self._default: str | None = None
-        self._default = self.language(next(iter(named), None) or (getattr(config, "language", "") or "").strip("<|>"))
-        #: Added to the logits. The first token has a mask of its own.
+        self._default = self.language(self._fine_tuned_language(config))
+        #: This is added to the logits. The first token has a mask of its own.
         self.mask = np.zeros(model.config.vocab_size, np.float32)
         self.mask[self.end + 1 : self._no_timestamps + 1 + _TIMESTAMPS] = -np.inf
         self.mask[config.suppress_tokens or []] = -np.inf
         self.first_mask = self.mask.copy()
         self.first_mask[config.begin_suppress_tokens or []] = -np.inf
+
+    def _fine_tuned_language(self, generation_config: Any) -> str:
+        """A checkpoint that is fine-tuned for one language says so in one of two ways."""
+        forced = {token for _, token in getattr(generation_config, "forced_decoder_ids", None) or ()}
+        for code, token in self._languages.items():
+            if token in forced:
+                return code
+        return (getattr(generation_config, "language", "") or "").strip("<|>")
 
     def language(self, wanted: str | None) -> str | None:
         """The code for a name or a tag such as pt-BR. None means that it is to be detected."""
@@ -57,12 +66,15 @@ class Vocabulary:
         return dict(zip(self._languages, logits[list(self._languages.values())].tolist(), strict=True))
 
     def context(self, prompt: str, most: int) -> list[int]:
-        """What goes before `start`."""
-        tokens = self._tokenizer.encode(f" {prompt}", add_special_tokens=False).ids if prompt else []
-        return [self._previous, *[token for token in tokens if token < self.end][1 - most :]] if tokens else []
+        """The tokens that go before `start`: a mark and the end of the prompt, `most` in all."""
+        if not prompt:
+            return []
+        tokens = self._tokenizer.encode(f" {prompt}", add_special_tokens=False).ids
+        text_tokens = [token for token in tokens if token < self.end]
+        return [self._previous, *text_tokens[1 - most :]]
 
     def task(self, language: str, translate: bool) -> list[int]:
-        """What goes after `start`."""
+        """The tokens that go after `start`."""
         chosen = [self._languages[language], self._tasks[translate]] if self._languages else []
         return [*chosen, self._no_timestamps]
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from ray_omni.pipeline.errors import OmniError, Overloaded, Unavailable
+from ray_omni.common.errors import OmniError, Overloaded, Unavailable
 from ray_omni.pipeline.settings import Flow
 
 #: How many requests have their media prepared at once. With two, one large video holds up nobody.
@@ -18,13 +18,14 @@ _DRAIN_POLL_S = 0.05
 class Ticket:
     """One admitted request."""
 
-    #: Its decoded media and their features, which it keeps to its end so that it can be tried again.
+    #: The size of its decoded media and their features. It keeps them to its end, so that it can be tried again.
     media_bytes: int = 0
 
 
-#: Set by a caller that admits a request before it builds it, so that the request is not counted twice.
+#: This is set by a caller that admits a request before it builds it, so that the request is not counted twice.
 current_ticket: ContextVar[Ticket | None] = ContextVar("current_ticket", default=None)
-#: Set for work that is begun on a guess. If that is cancelled before the event is set, it is not counted or logged.
+#: This is set for speculative work, such as a draft answer. If the work is cancelled before the event is set, it is
+#: not counted or logged.
 confirmation: ContextVar[asyncio.Event | None] = ContextVar("confirmation", default=None)
 
 
@@ -35,13 +36,17 @@ def shutting_down() -> Unavailable:
 class Admission:
     def __init__(self, flow: Flow) -> None:
         self.on_refusal: Callable[[OmniError], None] = lambda error: None
-        #: Set when a drain is over. Whatever is still open must then end.
+        #: This is set when a drain is over. Whatever is still open must then end.
         self.closed = asyncio.Event()
         self._flow = flow
         self._is_draining = False
+        #: The requests whose replies are not yet wholly sent. They hold media, and a drain waits for them.
         self._open: set[Ticket] = set()
+        #: Those of them that count against `flow.max_requests`.
         self._in_flight: set[Ticket] = set()
+        #: Those whose media are being decoded.
         self._preparing: set[Ticket] = set()
+        #: Those that wait for a turn to decode, in order of arrival.
         self._waiting: dict[Ticket, asyncio.Event] = {}
 
     @property
@@ -57,7 +62,7 @@ class Admission:
             raise shutting_down()
 
     def check(self) -> None:
-        """Raise what `admit` would."""
+        """Refuse a request that `admit` would refuse, without taking a place."""
         try:
             self.check_open()
             if self.in_flight >= self._flow.max_requests:
@@ -68,6 +73,7 @@ class Admission:
 
     @contextmanager
     def admit(self) -> Iterator[Ticket]:
+        """Hold a place for the length of the block. A request that already has one keeps it."""
         if ticket := current_ticket.get():
             if self.closed.is_set():
                 raise shutting_down()
@@ -95,7 +101,8 @@ class Admission:
         """
         if ticket in self._preparing:
             return
-        turn = self._waiting[ticket] = asyncio.Event()
+        turn = asyncio.Event()
+        self._waiting[ticket] = turn
         self._give_turns()
         try:
             async with asyncio.timeout(self._flow.stall_timeout_s):
@@ -127,5 +134,6 @@ class Admission:
 
     def _give_turns(self) -> None:
         while self._waiting and len(self._preparing) < _PREPARERS and self.media_bytes < self._flow.max_media_bytes:
-            self._preparing.add(ticket := next(iter(self._waiting)))
+            ticket = next(iter(self._waiting))
+            self._preparing.add(ticket)
             self._waiting.pop(ticket).set()

@@ -9,11 +9,11 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any, Protocol
 
+from ray_omni.common.errors import StageLost, TimedOut, Unavailable, error_from_code
 from ray_omni.pipeline.control.feed import Feed
 from ray_omni.pipeline.control.journal import STAGE_TOTALS, Journal
 from ray_omni.pipeline.control.routing import Edge, Routing
 from ray_omni.pipeline.control.tracing import Visit
-from ray_omni.pipeline.errors import StageLost, TimedOut, Unavailable, error_from_code
 from ray_omni.pipeline.protocol.graph import INGRESS, Affinity, StreamSpec
 from ray_omni.pipeline.protocol.messages import (
     Abort,
@@ -33,7 +33,7 @@ from ray_omni.pipeline.protocol.messages import (
 _holders: set[asyncio.Task[None]] = set()
 #: A lease whose `Abort` was lost is ended after this long, by the costlier way of cancelling its call.
 _RELEASE_S = 2
-#: New chunks that end probation. The first ones may be only what the crashed replica had made and not yet sent.
+#: Probation ends after this many new chunks. The first ones may be only what the crashed replica had made and not sent.
 _CHUNKS_TO_CLEAR = 3
 
 
@@ -64,32 +64,45 @@ class Attempt:
     ) -> None:
         self.key = key
         self.leases: dict[str, Lease] = {}
-        #: None says only that more input has come.
+        #: The stages' messages. A None says only that more input has come.
         self.inbox: asyncio.Queue[StageMessage | None] = asyncio.Queue()
         #: The pool whose replica died under this attempt, if one did.
         self.crashed: str | None = None
-        #: See `Suspicion.probation`. Set before the leases are taken.
+        #: The coordinator sets this to `Suspicion.probation` before the leases are taken.
         self.probation: dict[str, bool] = {}
+        #: For each pool on probation, how many new chunks have shown its progress.
         self._new_chunks: Counter[str] = Counter()
-        self._routing, self._journal, self._feeds = routing, journal, feeds
-        self._address, self._send = address, send
+        self._routing = routing
+        self._journal = journal
+        self._feeds = feeds
+        self._address = address
+        self._send = send
+        #: For each pool whose lease is not yet released, the task that keeps its call open.
         self._held: dict[str, asyncio.Task[None]] = {}
         self._running = False
-        #: When each pool was given its job, and the timings of those that have finished it.
+        #: When each pool was given its job.
         self._began: dict[str, float] = {}
+        #: The timings of each pool that has finished its job.
         self._finished: dict[str, Mapping[str, float]] = {}
         self._has_all_input: set[str] = set()
-        #: By pool and stream.
+        #: How many items each pool has consumed of each stream.
         self._consumed: Counter[tuple[str, str]] = Counter()
-        #: By stream: the credit that its source has, or for one of the ingress's, the items sent and then its end.
-        self._given: Counter[str] = Counter()
+        #: For each stream that a stage makes, the credit that the stage has been sent.
+        self._credit: Counter[str] = Counter()
+        #: For each stream that the ingress feeds, how many items have been sent. The end counts as one more.
+        self._input_sent: Counter[str] = Counter()
 
     async def take_leases(self, replicas: ReplicaSet, affinity: Affinity, timeout_s: float) -> None:
-        """One order for all requests rules out deadlock. Going from the last stage keeps the first free for others."""
+        """Take a lease on one replica of each pool, from the last stage to the first.
+
+        Any one order for all requests rules out deadlock. With this one, a request that waits for a late stage holds no
+        place in the early ones.
+        """
         for pool in reversed(self._routing.pools):
             granted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
             lease = replicas.lease(pool, self.key, self._address, pool in self.probation, affinity)
-            holder = self._held[pool] = asyncio.create_task(self._hold(pool, lease, granted))
+            holder = asyncio.create_task(self._hold(pool, lease, granted))
+            self._held[pool] = holder
             _holders.add(holder)
             holder.add_done_callback(_holders.discard)
             done, _ = await asyncio.wait([granted, holder], timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
@@ -101,15 +114,18 @@ class Attempt:
     def job(self, pool: str, request_id: str, params: Any) -> Job:
         """The pool's job: its routes, its first credit, and what the journal holds from earlier attempts."""
         self._began[pool] = time.time()
-        journaled, inputs = self._journal.streams, self._routing.inputs(pool)
+        journaled = self._journal.streams
+        inputs = self._routing.inputs(pool)
         job = Job(self.key, request_id, self._address, params, inputs=[stream.name for stream in inputs])
         job.report_every = {stream.name: _quantum(stream) for stream in inputs if stream.window}
         job.delivered = {name: stream.length for name, stream in journaled.items() if stream.length}
         for _, stream, target in self._routing.outputs(pool):
             name = stream.name
-            job.routes.setdefault(name, []).append(self._address if target == INGRESS else self.leases[target].address)
+            address = self._address if target == INGRESS else self.leases[target].address
+            job.routes.setdefault(name, []).append(address)
             if name in self._routing.readers:
-                job.limits[name] = self._given[name] = self._limit(name)
+                job.limits[name] = self._limit(name)
+                self._credit[name] = job.limits[name]
             if stream.journaled and target == INGRESS and (journaled[name].length or journaled[name].complete):
                 job.replays[name] = Replay(journaled[name].read(), journaled[name].finish)
         return job
@@ -129,12 +145,7 @@ class Attempt:
                 raise TimedOut(f"The request made no progress for {stall_timeout_s:g} s.") from None
             self._read(message)
             if self._finished:
-                for pool in [pool for pool in self._held if self._is_spent(pool)]:
-                    self._release(pool)
-                # More input could change nothing, and earlier stages would wait for it.
-                if self._feeds and all(self._journal.streams[name].complete for name in self._routing.results):
-                    for feed in self._feeds.values():
-                        feed.end()
+                self._wind_down()
 
     def give_credit(self, name: str) -> None:
         """Let a stream's source go on, as far as its readers now allow."""
@@ -143,9 +154,10 @@ class Attempt:
         if name in self._feeds:
             self._send_input(name)
         elif readers := self._routing.readers.get(name):
-            (source, stream, _), limit = readers[0], self._limit(name)
-            if source in self._held and limit - self._given[name] >= _quantum(stream):
-                self._given[name] = limit
+            source, stream, _ = readers[0]
+            limit = self._limit(name)
+            if source in self._held and limit - self._credit[name] >= _quantum(stream):
+                self._credit[name] = limit
                 self._send(self.leases[source].address, Credit(self.key, {name: limit}))
 
     def close(self) -> None:
@@ -156,14 +168,31 @@ class Attempt:
     def visits(self, number: int) -> Iterator[Visit]:
         """Each pool's part so far, given which attempt this is."""
         for pool, began in self._began.items():
-            own = self._finished.get(pool, {})
-            moments = own.get("start", began), own.get("end", time.time()), own.get("first_output")
-            outcome = "lost" if pool == self.crashed else "finished" if own else "stopped"
-            totals = {name: own[name] for name in STAGE_TOTALS if name in own}
-            yield Visit(pool, self.leases[pool].address, number, *moments, outcome, totals)
+            timings = self._finished.get(pool, {})
+            outcome = "finished" if timings else "stopped"
+            yield Visit(
+                pool,
+                self.leases[pool].address,
+                attempt=number,
+                start=timings.get("start", began),
+                end=timings.get("end", time.time()),
+                first_output=timings.get("first_output"),
+                outcome="lost" if pool == self.crashed else outcome,
+                totals={name: timings[name] for name in STAGE_TOTALS if name in timings},
+            )
+
+    def _wind_down(self) -> None:
+        """Release the leases that are no longer needed, and end any input that no longer matters."""
+        for pool in list(self._held):
+            if self._is_spent(pool):
+                self._release(pool)
+        # Once the caller has every result, more input could change nothing, and earlier stages would wait for it.
+        if all(self._journal.streams[name].complete for name in self._routing.results):
+            for feed in self._feeds.values():
+                feed.end()
 
     def _is_over(self) -> bool:
-        """With no stage, the input is the whole answer."""
+        """An attempt is over when all its leases are released. If it has no stage, its input is the whole answer."""
         if self._routing.pools:
             return not self._held
         return all(self._journal.streams[name].complete for name in self._feeds)
@@ -190,6 +219,7 @@ class Attempt:
                 self.give_credit(stream.name)
 
     def _count_progress(self, stream: str) -> None:
+        """Count a new chunk for each pool on probation whose progress it shows."""
         for pool, can_end in list(self.probation.items()):
             if can_end and not self.crashed and stream in self._routing.witnesses(pool):
                 self._new_chunks[pool] += 1
@@ -198,6 +228,7 @@ class Attempt:
                     self._send(self.leases[pool].address, Cleared(self.key))
 
     def _limit(self, name: str) -> int:
+        """How far a stream's source may go, which is a window ahead of its slowest reader."""
         return min(map(self._allowance, self._routing.readers.get(name, ())), default=sys.maxsize)
 
     def _allowance(self, edge: Edge) -> int:
@@ -213,23 +244,33 @@ class Attempt:
 
     def _send_input(self, name: str) -> None:
         """Every attempt sends the ingress's streams from their start, which is how they are replayed."""
-        stream, start, limit = self._journal.streams[name], self._given[name], self._limit(name)
+        stream = self._journal.streams[name]
+        limit = self._limit(name)
         self._feeds[name].allow(limit)
+        start = self._input_sent[name]
         end = min(stream.length, limit)
         is_last = stream.complete and end == stream.length
-        if end + is_last > start:
-            self._given[name] = end + is_last
-            chunk = Chunk(self.key, name, start, stream.read(start, end), *(("stop", end) if is_last else ()))
-            for _, spec, target in self._routing.outputs(INGRESS):
-                if spec.name == name and target in self._held:
-                    self._send(self.leases[target].address, chunk)
+        sent = end + 1 if is_last else end
+        if sent <= start:
+            return
+        self._input_sent[name] = sent
+
+        chunk = Chunk(self.key, name, start, stream.read(start, end))
+        if is_last:
+            chunk.finish = "stop"
+            chunk.total = end
+        for edge in self._routing.outputs(INGRESS):
+            if edge.stream.name == name and edge.target in self._held:
+                self._send(self.leases[edge.target].address, chunk)
 
     def _is_spent(self, pool: str) -> bool:
         """A stage's objects die with it, so its lease lasts until all its output has been read."""
-        return pool in self._finished and all(
-            self._journal.streams[stream.name].complete if target == INGRESS else target in self._has_all_input
-            for _, stream, target in self._routing.outputs(pool)
-        )
+        return pool in self._finished and all(map(self._has_arrived, self._routing.outputs(pool)))
+
+    def _has_arrived(self, edge: Edge) -> bool:
+        if edge.target == INGRESS:
+            return self._journal.streams[edge.stream.name].complete
+        return edge.target in self._has_all_input
 
     def _release(self, pool: str) -> None:
         holder = self._held.pop(pool)

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, get_args
 
+from ray_omni.common.errors import BadRequest, OmniError, StageLost, TimedOut
+from ray_omni.media.items import Audio
 from ray_omni.pipeline.channel import Channel
 from ray_omni.pipeline.control.admission import Admission, Ticket, confirmation, shutting_down
 from ray_omni.pipeline.control.attempt import Attempt, ReplicaSet
@@ -22,12 +24,11 @@ from ray_omni.pipeline.control.routing import Routing
 from ray_omni.pipeline.control.suspicion import Suspicion
 from ray_omni.pipeline.control.timings import summary
 from ray_omni.pipeline.control.tracing import RequestTrace
-from ray_omni.pipeline.errors import BadRequest, OmniError, StageLost, TimedOut
 from ray_omni.pipeline.faults import isolate, public_error
 from ray_omni.pipeline.protocol.events import Done, Event, FinishReason, Started, TextDelta
 from ray_omni.pipeline.protocol.graph import INGRESS, Plan, PoolId
 from ray_omni.pipeline.protocol.messages import Failed, Outbox, StageMessage
-from ray_omni.pipeline.protocol.request import Audio, Part, Request, decoded_bytes
+from ray_omni.pipeline.protocol.request import Part, Request, decoded_bytes
 from ray_omni.pipeline.protocol.transcription import Transcription
 from ray_omni.pipeline.settings import Flow
 
@@ -38,8 +39,8 @@ _RETRY_PAUSE_S = 0.05
 #: Media up to this size, such as a spoken turn, are prepared without waiting for a turn.
 _LITTLE_MEDIA_BYTES = 4 * 2**20
 #: How long the errors that end a drain may take to be sent.
-_LAST_WORDS_S = 1
-#: Not the loop's default executor, which encodes live audio.
+_DRAIN_ERRORS_S = 1
+#: Planning has threads of its own, since the loop's default executor encodes live audio.
 _PLANNERS = ThreadPoolExecutor(8, thread_name_prefix="ray_omni-plan")
 
 
@@ -47,8 +48,9 @@ _PLANNERS = ThreadPoolExecutor(8, thread_name_prefix="ray_omni-plan")
 class _Admitted:
     """A request in the ingress."""
 
-    #: Messages are routed by this. The caller's own id is only a label, since it need not be unique.
+    #: Messages are routed by this id.
     id: str
+    #: The caller's own id. It is only for logs, since it need not be unique.
     label: str
     ticket: Ticket
     trace: RequestTrace
@@ -71,14 +73,17 @@ class Coordinator:
         self.info = frontend.info
         self.pools = list(map(str, pools))
         self.channel = channel
-        #: Called with each request's outcome (a finish reason, an error code or "cancelled") and its timings.
+        #: This is called with each request's outcome (a finish reason, an error code or "cancelled") and its timings.
         self.on_outcome: Callable[[str, dict[str, Any]], None] = lambda outcome, timings: None
-        #: Called with each request's label as it arrives.
+        #: This is called with each request's label as it arrives.
         self.trace: Callable[[str], RequestTrace] = RequestTrace
         self.failovers: Counter[str] = Counter()
         self.admission = Admission(flow)
         self.admission.on_refusal = lambda error: self.on_outcome(error.code, {})
-        self._frontend, self._pool_ids, self._flow, self._replicas = frontend, pools, flow, replicas
+        self._frontend = frontend
+        self._pool_ids = pools
+        self._flow = flow
+        self._replicas = replicas
         self._requests: dict[str, _Admitted] = {}
         self._outbox: Outbox = defaultdict(list)
         self._loop = asyncio.get_running_loop()
@@ -128,7 +133,7 @@ class Coordinator:
         await self.admission.drain(timeout_s)
         for request in self._requests.values():
             request.journal.tell(shutting_down())
-        await self.admission.until_empty(_LAST_WORDS_S)
+        await self.admission.until_empty(_DRAIN_ERRORS_S)
 
     async def _events(
         self,
@@ -138,7 +143,7 @@ class Coordinator:
         timeout_s: float | None = None,
     ) -> AsyncGenerator[Event, None]:
         with self._admit(label) as request:
-            # A task of its own, so that timeouts and failover go on while the caller is not reading.
+            # The driver is a task of its own, so that timeouts and failover go on while the caller is not reading.
             driver = asyncio.create_task(self._drive(request, make_plan, parts, timeout_s))
             try:
                 while True:
@@ -150,15 +155,20 @@ class Coordinator:
                     yield event
             finally:
                 driver.cancel()
+        # `Done` comes after the request has given up its place, since the caller may send its next one at once.
         yield event
 
     @contextmanager
     def _admit(self, label: str | None) -> Iterator[_Admitted]:
         """Count a request in and out."""
         with self.admission.admit() as ticket:
-            outcome, own_id = "cancelled", uuid.uuid4().hex
-            request = self._requests[own_id] = _Admitted(own_id, label or own_id, ticket, self.trace(label or own_id))
-            journal, confirmed = request.journal, confirmation.get()
+            outcome = "cancelled"
+            own_id = uuid.uuid4().hex
+            label = label or own_id
+            request = _Admitted(own_id, label, ticket, self.trace(label))
+            self._requests[own_id] = request
+            journal = request.journal
+            confirmed = confirmation.get()
             try:
                 yield request
                 outcome = journal.finish_reason
@@ -170,7 +180,8 @@ class Coordinator:
                 self.admission.finish(ticket)
                 journal.timings.setdefault("total_s", journal.age())
                 request.trace.ended(outcome, journal.timings)
-                if outcome != "cancelled" or confirmed is None or confirmed.is_set():
+                was_speculative = confirmed is not None and not confirmed.is_set()
+                if not (outcome == "cancelled" and was_speculative):
                     logger.info("request %s %s: %s", request.label, _ending(outcome), summary(journal.timings))
                     self.on_outcome(outcome, journal.timings)
 
@@ -178,10 +189,12 @@ class Coordinator:
         self, request: _Admitted, make_plan: Callable[[], Plan], parts: Sequence[Part], timeout_s: float | None
     ) -> None:
         """Whatever happens, the caller's stream ends with `Done` or an error."""
-        journal, deadline = request.journal, asyncio.timeout(timeout_s)
+        journal = request.journal
+        deadline = asyncio.timeout(timeout_s)
         try:
             async with deadline:
-                await self._run(request, plan := await self._prepare(request.ticket, make_plan, parts))
+                plan = await self._prepare(request.ticket, make_plan, parts)
+                await self._run(request, plan)
                 while plan.then:
                     plan = await self._loop.run_in_executor(_PLANNERS, plan.then, journal.streams)
                     await self._run(request, plan)
@@ -199,11 +212,15 @@ class Coordinator:
             )
             journal.tell(done)
         except Exception as error:
-            late = TimedOut("The request passed its deadline.", "timeout_s")
-            journal.tell(late if deadline.expired() else public_error(error, INGRESS, request.label))
+            if deadline.expired():
+                journal.tell(TimedOut("The request passed its deadline.", "timeout_s"))
+            else:
+                journal.tell(public_error(error, INGRESS, request.label))
 
     async def _prepare(self, ticket: Ticket, make_plan: Callable[[], Plan], parts: Sequence[Part]) -> Plan:
-        if (size := sum(map(decoded_bytes, parts))) > _LITTLE_MEDIA_BYTES:
+        """Make the request's first plan, and count its media against the budget."""
+        size = sum(map(decoded_bytes, parts))
+        if size > _LITTLE_MEDIA_BYTES:
             await self.admission.begin_preparing(ticket)
         ticket.media_bytes = size
         plan = await self._loop.run_in_executor(_PLANNERS, make_plan)
@@ -215,13 +232,16 @@ class Coordinator:
         """Make attempts at a plan until one ends without losing a stage."""
         if plan.check:
             await plan.check()
-        routing, journal, suspicion = Routing(plan, self._pool_ids), request.journal, Suspicion()
+        routing = Routing(plan, self._pool_ids)
+        journal = request.journal
+        suspicion = Suspicion()
         journal.open_streams(plan.streams)
         with ExitStack() as stack:
             feeds = {name: stack.enter_context(closing(Feed(name, plan.inputs[name], journal))) for name in plan.inputs}
             while True:
                 key = f"{request.id}.{next(request.attempt_numbers)}"
-                attempt = request.attempt = Attempt(key, routing, journal, feeds, self.channel.address, self._send_soon)
+                attempt = Attempt(key, routing, journal, feeds, self.channel.address, self._send_soon)
+                request.attempt = attempt
                 attempt.probation = suspicion.probation()
                 try:
                     await attempt.take_leases(self._replicas, plan.affinity, self._flow.stall_timeout_s)
@@ -241,21 +261,25 @@ class Coordinator:
                     attempt.close()
                     for visit in attempt.visits(journal.timings["attempts"]):
                         request.trace.visited(visit)
-                # The accused goes first, so that it is tried with no other suspect there.
-                await asyncio.sleep(_RETRY_PAUSE_S * journal.timings["attempts"] / (2 if suspicion.is_accused else 1))
+                pause_s = _RETRY_PAUSE_S * journal.timings["attempts"]
+                if suspicion.has_strikes:
+                    pause_s /= 2  # The likeliest cause retries first, so that it runs with no other suspect there.
+                await asyncio.sleep(pause_s)
                 journal.begin_again()
 
     async def _start(self, request: _Admitted, attempt: Attempt, plan: Plan, routing: Routing) -> None:
         """Send each pool its job, if the request fits the replicas that it was given."""
         pools = routing.pools.items()
         rooms = [plan.work[pool.stage].check_fit(pool, attempt.leases[name].context) for name, pool in pools]
-        if not (request.has_started or plan.then):
+        # The caller is told only of the last plan, and only of its first attempt.
+        if not request.has_started and not plan.then:
             request.has_started = True
             room = min(filter(None, rooms), default=None)
             started = Started(request.label, plan.prompt_tokens, list(plan.transcripts), room, left_out=plan.left_out)
             request.journal.tell(started)
         for name, pool in pools:
-            work, address = plan.work[pool.stage], attempt.leases[name].address
+            work = plan.work[pool.stage]
+            address = attempt.leases[name].address
             job = attempt.job(name, request.label, work.params)
             if work.media_bytes:
                 await self._loop.run_in_executor(_PLANNERS, self.channel.send, address, [job])
@@ -269,21 +293,27 @@ class Coordinator:
         self._outbox[address].append(message)
 
     def _flush(self) -> None:
-        outbox, self._outbox = self._outbox, defaultdict(list)
+        outbox = self._outbox
+        self._outbox = defaultdict(list)
         for address, messages in outbox.items():
             isolate(messages, partial(self.channel.send, address), self._undeliverable)
 
     def _undeliverable(self, message: StageMessage, error: Exception) -> None:
-        request = self._requests.get(message.key.partition(".")[0])
+        request = self._request_of(message)
         shown = public_error(error, "connector", request.label if request else message.key)
         self._route([Failed(message.key, INGRESS, shown.code, shown.message)])
 
+    def _request_of(self, message: StageMessage) -> _Admitted | None:
+        request_id, _, _ = message.key.partition(".")
+        return self._requests.get(request_id)
+
     def _deliver(self, messages: list[StageMessage]) -> None:
+        """The channel calls this from any thread."""
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(partial(self._route, messages))
 
     def _route(self, messages: list[StageMessage]) -> None:
         for message in messages:
-            request = self._requests.get(message.key.partition(".")[0])
+            request = self._request_of(message)
             if request and request.attempt and request.attempt.key == message.key:
                 request.attempt.inbox.put_nowait(message)

@@ -12,23 +12,27 @@ class Feed:
     """Takes one of a plan's inputs into the journal, from where each attempt sends it. It outlasts the attempts."""
 
     def __init__(self, name: str, source: AsyncIterable[list[Any]], journal: Journal) -> None:
-        #: Called whenever the stream has grown or ended. Set by the current attempt.
+        #: The current attempt sets this, to be called whenever the stream has grown or ended.
         self.on_change: Callable[[], None] = lambda: None
-        self._name, self._source, self._journal = name, source, journal
+        self._name = name
+        self._source = source
+        self._journal = journal
         self._has_room = asyncio.Event()
         self._limit = 0
         self._task: asyncio.Task[None] | None = None
 
     def allow(self, limit: int) -> None:
-        """The source is read until the stream has this many items."""
+        """Read the source until the stream has this many items."""
         self._limit = limit
         self._has_room.set()
-        self._task = self._task or asyncio.create_task(self._run())
+        if not self._task:
+            self._task = asyncio.create_task(self._run())
 
     def end(self) -> None:
         """End the stream where it is, whatever more the source has."""
         self.close()
-        if not (stream := self._journal.streams[self._name]).complete:
+        stream = self._journal.streams[self._name]
+        if not stream.complete:
             self._journal.accept(Chunk("", self._name, stream.length, [], "stop", stream.length))
             self.on_change()
 

@@ -4,10 +4,10 @@ import secrets
 from collections.abc import AsyncIterable
 from dataclasses import replace
 
-from ray_omni.pipeline.control.service import ModelInfo
-from ray_omni.pipeline.errors import BadRequest
+from ray_omni.common.errors import BadRequest
+from ray_omni.pipeline.control.model_info import ModelInfo
 from ray_omni.pipeline.protocol.graph import Plan
-from ray_omni.pipeline.protocol.request import Request
+from ray_omni.pipeline.protocol.request import Request, media_in
 from ray_omni.pipeline.protocol.transcription import Transcription
 
 
@@ -31,15 +31,16 @@ class Frontend:
         raise self.info.refusal("transcription")
 
     def plan(self, request: Request, more: AsyncIterable[str] | None = None) -> Plan:
+        """Check a request against the model, settle its seed and its voice, and plan it."""
         if request.messages and "chat" not in self.info.abilities:
             raise self.info.refusal("chat")
         if more is not None and not (request.say and isinstance(more, AsyncIterable)):
             raise BadRequest("more must be an async iterable of text, in a request that has `say`.", "more")
-        for m, message in enumerate(request.messages):
-            for p, part in enumerate(message.parts):
-                kind = type(part).__name__.lower()
-                if not isinstance(part, str) and kind not in self.info.inputs:
-                    raise BadRequest(f"This model takes no {kind} input.", f"messages[{m}].content[{p}]")
+        for where, item in media_in(request.messages):
+            if item.kind not in self.info.inputs:
+                raise BadRequest(f"This model takes no {item.kind} input.", where)
+
         seed = secrets.randbits(63) if request.seed is None else request.seed
-        request = replace(request, seed=seed, voice=self.info.voice_for(request) if request.speak else None)
+        voice = self.info.voice_for(request) if request.speak else None
+        request = replace(request, seed=seed, voice=voice)
         return self.plan_chat(request) if request.say is None else self.plan_speech(request, more)

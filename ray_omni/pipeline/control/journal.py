@@ -14,10 +14,11 @@ from ray_omni.pipeline.protocol.stream import Stream
 STAGE_TOTALS = ("busy_s", "transfer_s", "transfer_bytes")
 
 
-class _Entry(NamedTuple):
+class _JournalEntry(NamedTuple):
     event: Event | Exception
-    #: The stream that the event was made from, and how many of its items.
+    #: The stream that the event was made from.
     stream: str = ""
+    #: How many of that stream's items went into it.
     items: int = 0
 
 
@@ -32,17 +33,22 @@ class Journal:
         self.texts: list[str] = []
         self.timings: dict[str, Any] = {"attempts": 1, "stages": {}}
         self._specs: dict[str, StreamSpec] = {}
-        self._entries: asyncio.Queue[_Entry] = asyncio.Queue()
+        self._entries: asyncio.Queue[_JournalEntry] = asyncio.Queue()
         self._arrived = time.time()
+        #: The chunks that wait for what they depend on.
         self._held: list[Chunk] = []
+        #: The request's age at which a player would run out of the sound so far.
         self._plays_until: float | None = None
 
     @property
     def finish_reason(self) -> FinishReason:
         finishes = {stream.finish for stream in self.streams.values()}
-        return "length" if "length" in finishes else "tool_calls" if "tool_calls" in finishes else "stop"
+        if "length" in finishes:
+            return "length"
+        return "tool_calls" if "tool_calls" in finishes else "stop"
 
     def age(self, moment: float | None = None) -> float:
+        """The seconds from the request's arrival until `moment`, or until now."""
         return (time.time() if moment is None else moment) - self._arrived
 
     def open_streams(self, specs: Iterable[StreamSpec]) -> None:
@@ -58,9 +64,12 @@ class Journal:
             self._held.remove(settled)
             for items in self.streams[settled.stream].accept(settled):
                 if to_event := self._specs[settled.stream].to_event:
-                    self._entries.put_nowait(_Entry(self._measured(to_event(items)), settled.stream, len(items)))
+                    event = to_event(items)
+                    self._measure(event)
+                    self._entries.put_nowait(_JournalEntry(event, settled.stream, len(items)))
 
     def begin_again(self) -> None:
+        """Prepare for another attempt, by forgetting whatever is not settled."""
         self.timings["attempts"] += 1
         self._held.clear()
         for stream in self.streams.values():
@@ -68,7 +77,7 @@ class Journal:
 
     def tell(self, event: Event | Exception) -> None:
         """Queue for the caller something that belongs to no stream."""
-        self._entries.put_nowait(_Entry(event))
+        self._entries.put_nowait(_JournalEntry(event))
 
     async def take(self) -> tuple[Event, str]:
         """The caller's next event, and the stream that it came from. A failure is raised."""
@@ -84,23 +93,27 @@ class Journal:
         self.timings["stages"][pool] = marks | totals
 
     def _has_its_dependencies(self, chunk: Chunk) -> bool:
-        others = ((self.streams[name], count) for name, count in chunk.depends_on.items() if name != chunk.stream)
-        return all(stream.length + stream.complete >= count for stream, count in others)
+        for name, count in chunk.depends_on.items():
+            stream = self.streams[name]
+            recorded = stream.length + 1 if stream.complete else stream.length  # The end counts as an item.
+            if name != chunk.stream and recorded < count:
+                return False
+        return True
 
-    def _measured(self, event: Event) -> Event:
+    def _measure(self, event: Event) -> None:
         if isinstance(event, TextDelta):
             self.texts.append(event.text)
-        if isinstance(event, TextDelta) and event.token_ids:
-            self.timings.setdefault("first_text_s", self.age())
-            self.completion_tokens += len(event.token_ids)
-            self.cached_tokens += event.cached_tokens
+            if event.token_ids:
+                self.timings.setdefault("first_text_s", self.age())
+                self.completion_tokens += len(event.token_ids)
+                self.cached_tokens += event.cached_tokens
         elif isinstance(event, AudioDelta):
             self._time_playback(len(event.samples) / event.sample_rate)
-        return event
 
     def _time_playback(self, seconds: float) -> None:
         """Follow a player that plays each chunk as soon as it can."""
-        now, timings = self.age(), self.timings
+        now = self.age()
+        timings = self.timings
         if self._plays_until is None:
             self._plays_until = now
             timings.update(first_audio_s=now, audio_s=0.0, playback_gaps=0, playback_gap_s=0.0)

@@ -2,20 +2,20 @@
 
 from collections import Counter
 
-from ray_omni.pipeline.errors import CrashesStage
+from ray_omni.common.errors import CrashesStage
 
 #: Any two crashes may be unrelated. After this many a request is a suspect, and goes on probation: no two
 #: requests on probation share a replica, so a crash then points at one of them.
 _CRASHES_TO_SUSPECT = 3
-#: Probation ends once the stage gets past where it crashed. After this many it lasts, for a request that crashes
-#: the stage a little further on each time.
+#: Probation ends once the stage gets past where it crashed. After this many crashes it never ends, which catches a
+#: request that crashes the stage a little further on each time.
 _CRASHES_TO_CONFINE = 6
-#: More than one, so that an unrelated crash does not condemn it.
+#: A strike is a crash during probation. It takes this many in a row to fail a request, since one may be unrelated.
 _STRIKES_TO_FAIL = 2
 
 
 class Suspicion:
-    """One request's record, by pool."""
+    """One request's record of crashes, in each pool."""
 
     def __init__(self) -> None:
         self._crashes: Counter[str] = Counter()
@@ -27,11 +27,15 @@ class Suspicion:
         return {pool: count < _CRASHES_TO_CONFINE for pool, count in suspected.items()}
 
     @property
-    def is_accused(self) -> bool:
+    def has_strikes(self) -> bool:
         return any(self._strikes.values())
 
     def record_crash(self, pool: str, on_probation: bool, beside_suspects: bool) -> None:
-        """A suspect that was cleared may still be the cause, so a crash beside one condemns nobody."""
+        """Raises `CrashesStage` if this request must be the cause.
+
+        `beside_suspects` says that the replica also held suspects whose probation had ended. One of those may still
+        be the cause, so such a crash fails nobody.
+        """
         self._crashes[pool] += 1
         self._strikes[pool] = self._strikes[pool] + 1 if on_probation else 0
         if self._strikes[pool] >= _STRIKES_TO_FAIL and not beside_suspects:

@@ -9,14 +9,15 @@ _MARKS = ("turn_end_s", "first_text_s", "first_audio_s", "total_s")
 
 def summary(timings: Mapping[str, Any]) -> str:
     """The marks, then when each stage that finished began and ended, and how long it computed."""
-    marks = [f"{name}={timings[name]:.3f}" for name in _MARKS if name in timings]
-    stages = timings.get("stages", {}).items()
-    return " ".join(marks + [f"{name}={s['start_s']:.3f}..{s['end_s']:.3f}/{s['busy_s']:.3f}" for name, s in stages])
+    fields = [f"{name}={timings[name]:.3f}" for name in _MARKS if name in timings]
+    for name, stage in timings.get("stages", {}).items():
+        fields.append(f"{name}={stage['start_s']:.3f}..{stage['end_s']:.3f}/{stage['busy_s']:.3f}")
+    return " ".join(fields)
 
 
 def shifted(stages: Mapping[str, Mapping[str, float]], seconds: float) -> dict[str, dict[str, float]]:
     """The stages' timings, counted from this much earlier."""
     return {
-        name: {key: value + seconds * (key in _STAGE_MARKS) for key, value in stage.items()}
+        name: {key: value + seconds if key in _STAGE_MARKS else value for key, value in stage.items()}
         for name, stage in stages.items()
     }

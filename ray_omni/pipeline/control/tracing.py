@@ -26,13 +26,13 @@ class Visit:
 
 
 class RequestTrace:
-    """This one records nothing."""
+    """The trace of one request. This base class records nothing."""
 
     def __init__(self, request_id: str) -> None:
         pass
 
     def visited(self, visit: Visit) -> None:
-        """It may come after `ended`."""
+        """Record a pool's part in an attempt. This may be called after `ended`."""
 
     def ended(self, outcome: str, timings: Mapping[str, Any]) -> None:
         pass

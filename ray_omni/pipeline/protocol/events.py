@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ray_omni.pipeline.protocol.request import Audio, Message
+from ray_omni.media.items import Audio
+from ray_omni.pipeline.protocol.request import Message
 from ray_omni.pipeline.protocol.tools import ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -134,15 +135,19 @@ async def collect(stream: AsyncGenerator[Event, None]) -> Reply:
     """A whole reply is its stream, joined."""
     async with aclosing(stream):
         events = [event async for event in stream]
-    started, done = events[0], events[-1]
+    started = events[0]
+    done = events[-1]
     assert isinstance(started, Started) and isinstance(done, Done)
     texts = [event for event in events if isinstance(event, TextDelta)]
     sounds = [event for event in events if isinstance(event, AudioDelta)]
+    audio = None
+    if sounds:
+        audio = Audio(np.concatenate([sound.samples for sound in sounds]), sounds[0].sample_rate)
     return Reply(
         request_id=started.request_id,
         text="".join(delta.text for delta in texts),
         token_ids=[token for delta in texts for token in delta.token_ids],
-        audio=Audio(np.concatenate([s.samples for s in sounds]), sounds[0].sample_rate) if sounds else None,
+        audio=audio,
         codes=[frame for event in events if isinstance(event, CodesDelta) for frame in event.frames],
         transcripts=started.transcripts,
         finish_reason=done.finish_reason,

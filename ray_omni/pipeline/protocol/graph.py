@@ -2,13 +2,11 @@
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from ray_omni.pipeline.errors import ContextOverflow
+from ray_omni.common.errors import ContextOverflow
 from ray_omni.pipeline.protocol.events import Event
-
-if TYPE_CHECKING:  # It imports torch, which a process that only decodes media can do without.
-    from ray_omni.pipeline.protocol.stream import Stream
+from ray_omni.pipeline.protocol.stream import Stream
 
 INGRESS = "ingress"
 
@@ -60,9 +58,11 @@ class Work:
 
     #: An instance of the stage's `params_type`.
     params: Any
-    #: The positions that the request needs in a stage with a context, and the field that asked for the new ones.
+    #: In a stage that has a context, the positions that the prompt takes.
     prompt_tokens: int = 0
+    #: The positions that the request has asked for beyond its prompt, if it has.
     new_tokens: int | None = None
+    #: The field that asked for those, for error messages.
     new_tokens_param: str = "max_tokens"
     #: The size of the media in `params`. A job that has any is packed off the event loop.
     media_bytes: int = 0
@@ -71,7 +71,9 @@ class Work:
         """Refuse a request that could never finish in this context. Returns the room for new tokens, if limited."""
         if context is None:
             return None
-        prompt, new, param = self.prompt_tokens, self.new_tokens, self.new_tokens_param
+        prompt = self.prompt_tokens
+        new = self.new_tokens
+        param = self.new_tokens_param
         if prompt >= context:
             message = f"The prompt takes {prompt} tokens in the {pool}, which has room for {context}."
             raise ContextOverflow(message, "messages")
@@ -107,8 +109,8 @@ class Plan:
     #: For a text that is not known in advance: given all of it at the end, this finds `Done.left_out`.
     find_left_out: Callable[[str], list[str]] | None = None
     #: Makes a plan to run after this one, from the journaled streams. `Started` and `Done` tell only of the last.
-    then: Callable[[Mapping[str, "Stream"]], "Plan"] | None = None
-    #: Awaited before any lease is taken, for a check so slow that it would hold up the threads that plan.
+    then: Callable[[Mapping[str, Stream]], "Plan"] | None = None
+    #: This is awaited before any lease is taken. It is for a check so slow that it would hold up the planning threads.
     check: Callable[[], Awaitable[None]] | None = None
 
     def __add__(self, part: "Plan") -> "Plan":

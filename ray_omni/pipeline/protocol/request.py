@@ -1,80 +1,17 @@
 """What a caller asks for. Each value is checked when it is built."""
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from importlib import import_module
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from ray_omni.pipeline.protocol.checks import check_number, is_json_object, is_list_of, is_text, require
+from ray_omni.common.checks import check_number, is_json_object, is_list_of, is_text, require
+from ray_omni.media.items import Audio, Image, Video
 from ray_omni.pipeline.protocol.tools import MAX_TOOLS, Tool, ToolCall, ToolChoice
 
 MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 256
 MAX_LOGPROBS = 20
-
-
-def _is_array(value: object, rank: int, kind: type) -> bool:
-    return isinstance(value, np.ndarray) and value.ndim == rank and value.size > 0 and np.issubdtype(value.dtype, kind)
-
-
-@dataclass(frozen=True, eq=False)
-class Audio:
-    """Mono floating-point samples from -1 to 1, at any rate."""
-
-    samples: np.ndarray
-    sample_rate: int
-
-    def __post_init__(self) -> None:
-        valid = _is_array(self.samples, 1, np.floating) and np.isfinite(self.samples).all()
-        require(valid, "samples", "a non-empty, one-dimensional array of finite floats")
-        check_number(self.sample_rate, "sample_rate", 1_000, 768_000, whole=True)
-
-    @staticmethod
-    def load(path: str | os.PathLike[str]) -> "Audio":
-        """The sound of any file that FFmpeg reads, mixed down to mono."""
-        return import_module("ray_omni.media.files").load_audio(path)  # By name, since imports point down.
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a file in the format that its extension names."""
-        import_module("ray_omni.media.files").save_audio(self, path)
-
-    @property
-    def seconds(self) -> float:
-        return len(self.samples) / self.sample_rate
-
-    @property
-    def is_wordless(self) -> bool:
-        """Whether it is too short for a word, or 60 dB below full scale. Speech models make words up for such audio."""
-        return self.seconds < 0.15 or bool(np.ptp(self.samples) < 2e-3)
-
-
-@dataclass(frozen=True, eq=False)
-class Image:
-    """RGB bytes, shaped (height, width, 3)."""
-
-    pixels: np.ndarray
-
-    def __post_init__(self) -> None:
-        valid = _is_array(self.pixels, 3, np.uint8) and self.pixels.shape[-1] == 3
-        require(valid, "pixels", "a uint8 array shaped (height, width, 3)")
-
-
-@dataclass(frozen=True, eq=False)
-class Video:
-    """Evenly spaced RGB frames, shaped (time, height, width, 3). The model hears `sound` if it is given."""
-
-    frames: np.ndarray
-    fps: float
-    sound: Audio | None = None
-
-    def __post_init__(self) -> None:
-        valid = _is_array(self.frames, 4, np.uint8) and self.frames.shape[-1] == 3
-        require(valid, "frames", "a uint8 array shaped (time, height, width, 3)")
-        check_number(self.fps, "fps", 0.001, 1000)
 
 
 Part = str | Audio | Image | Video
@@ -92,10 +29,11 @@ def decoded_bytes(part: Part) -> int:
 class Message:
     role: Literal["system", "user", "assistant", "tool"]
     content: Part | Sequence[Part]
-    #: For the assistant: the calls that it made after its content, and what it thought before.
+    #: The calls that the assistant made after its content.
     tool_calls: Sequence[ToolCall] = field(default=(), kw_only=True)
+    #: What the assistant thought before its content.
     reasoning: str = field(default="", kw_only=True)
-    #: For a tool: the call whose result this is.
+    #: In a tool's message, the call whose result this is.
     tool_call_id: str | None = field(default=None, kw_only=True)
     #: Who is speaking, to tell participants with one role apart. For a tool, the function's name.
     name: str | None = field(default=None, kw_only=True)
@@ -115,6 +53,16 @@ class Message:
     @property
     def parts(self) -> list[Part]:
         return [self.content] if isinstance(self.content, Part) else list(self.content)
+
+
+def media_in(messages: Sequence[Message]) -> list[tuple[str, Audio | Image | Video]]:
+    """Each part that is not text, with its place in the request."""
+    return [
+        (f"messages[{message_index}].content[{part_index}]", part)
+        for message_index, message in enumerate(messages)
+        for part_index, part in enumerate(message.parts)
+        if not isinstance(part, str)
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,8 +104,21 @@ class Sampling:
 
     def over(self, defaults: "Sampling") -> "Sampling":
         """These settings, with `defaults` wherever one is None."""
-        missing = [f.name for f in fields(self) if getattr(self, f.name) is None]
+        missing = [own.name for own in fields(self) if getattr(self, own.name) is None]
         return replace(self, **{name: getattr(defaults, name) for name in missing})
+
+
+class VoiceOption(NamedTuple):
+    """Describes a field of a `Request` that only some voices honour. The others refuse it."""
+
+    #: The values, besides None, that ask for nothing.
+    neutral: tuple[Any, ...]
+    #: Whether the field is about cloning a voice.
+    clones: bool
+
+
+def _voice_option(*neutral: Any, clones: bool = False) -> dict[type, VoiceOption]:
+    return {VoiceOption: VoiceOption(neutral, clones)}
 
 
 @dataclass(frozen=True)
@@ -169,7 +130,7 @@ class Request:
     say: str | None = field(default=None, kw_only=True)
     #: Seeds every stage that has no seed of its own.
     seed: int | None = field(default=None, kw_only=True)
-    #: Only families read these three.
+    #: How each stage samples. The pipeline passes these on, and only the models read them.
     thinker: Sampling = field(default=Sampling(), kw_only=True)
     talker: Sampling = field(default=Sampling(), kw_only=True)
     vocoder: Sampling = field(default=Sampling(), kw_only=True)
@@ -187,24 +148,26 @@ class Request:
     #: Return each token's log-probability, and those of this many of the likeliest in its place.
     logprobs: int | None = field(default=None, kw_only=True)
     #: The language of the speech, by its English name or its code. None leaves it to the model.
-    language: str | None = field(default=None, kw_only=True)
+    language: str | None = field(default=None, kw_only=True, metadata=_voice_option("", "auto", "Auto"))
     #: How to speak, or a description of the voice. A voice that cannot follow them ignores them.
     instructions: str | None = field(default=None, kw_only=True)
-    #: A clip whose voice is cloned in place of `voice`, and what is said in it.
-    ref_audio: Audio | None = field(default=None, kw_only=True)
-    ref_text: str | None = field(default=None, kw_only=True)
+    #: A clip whose voice is cloned in place of `voice`.
+    ref_audio: Audio | None = field(default=None, kw_only=True, metadata=_voice_option(clones=True))
+    #: What is said in `ref_audio`.
+    ref_text: str | None = field(default=None, kw_only=True, metadata=_voice_option("", clones=True))
     #: Clone from the clip's speaker embedding alone, which needs no transcript.
-    x_vector_only_mode: bool = field(default=False, kw_only=True)
+    x_vector_only_mode: bool = field(default=False, kw_only=True, metadata=_voice_option(False, clones=True))
     #: Whether the model reads all of a passage before it speaks. None leaves it to the model.
-    non_streaming_mode: bool | None = field(default=None, kw_only=True)
+    non_streaming_mode: bool | None = field(default=None, kw_only=True, metadata=_voice_option())
 
     def __post_init__(self) -> None:
         valid = is_list_of(self.messages, Message)
         require(valid and (self.messages or self.say is not None), "messages", "a non-empty list of messages")
         require(self.say is None or (is_text(self.say) and self.say.strip()), "say", "non-empty text")
         require(self.voice is None or is_text(self.voice), "voice", "a name")
-        for name in (f.name for f in fields(self) if f.type is Sampling):
-            require(isinstance(getattr(self, name), Sampling), name, "a Sampling")
+        for own in fields(self):
+            if own.type is Sampling:
+                require(isinstance(getattr(self, own.name), Sampling), own.name, "a Sampling")
         check_number(self.seed, "seed", -(2**63), 2**64 - 1, whole=True)
         check_number(self.timeout_s, "timeout_s", 0.001, math.inf)
         if (label := self.request_id) is not None:
@@ -221,8 +184,14 @@ class Request:
             require(isinstance(getattr(self, name), bool | None), name, "true or false")
 
     def _check_tools(self) -> None:
-        tools, choice = self.tools, self.tool_choice
+        tools = self.tools
+        choice = self.tool_choice
         require(is_list_of(tools, Tool) and len(tools) <= MAX_TOOLS, "tools", f"a list of at most {MAX_TOOLS} tools")
         require(len({tool.name for tool in tools}) == len(tools), "tools", "a list in which no name is repeated")
         valid = choice in ("auto", "none") or choice in tools or (choice == "required" and bool(tools))
         require(valid, "tool_choice", '"auto", "none" or, if there are tools, "required" or one of them')
+
+
+VOICE_OPTIONS: Mapping[str, VoiceOption] = {
+    own.name: own.metadata[VoiceOption] for own in fields(Request) if VoiceOption in own.metadata
+}

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ray_omni.pipeline.errors import HandoffError
+from ray_omni.common.errors import HandoffError
 from ray_omni.pipeline.protocol.messages import Chunk
 
 
@@ -13,15 +13,21 @@ class Stream:
     """Puts chunks in order: drops what it has, holds what came early, and ends only when it has the total."""
 
     def __init__(self, *, keep: bool = True) -> None:
+        """Without `keep`, items are put in order and counted, but cannot be read later."""
+        #: How many items have come with no gap before them.
         self.length = 0
         #: See `Chunk.origin`.
         self.origin = 0
         #: The first item that can still be read.
         self.start = 0
         self._keep = keep
-        self._starts: list[int] = []
+        #: The items that are held, in the runs in which they came.
         self._pieces: list[Any] = []
+        #: The offset of each run.
+        self._starts: list[int] = []
+        #: The chunks that wait for a gap before them to be filled.
         self._early: list[Chunk] = []
+        #: The chunk that ends the stream, without its items, once it has come.
         self._last: Chunk | None = None
 
     @property
@@ -35,7 +41,9 @@ class Stream:
     def accept(self, chunk: Chunk) -> list[Any]:
         """Take a chunk, and return the runs of items that are new and in order."""
         if chunk.origin > self.length:
-            self.origin = self.start = self.length = chunk.origin
+            self.origin = chunk.origin
+            self.start = chunk.origin
+            self.length = chunk.origin
         if chunk.total is not None:
             if self._last and self._last.total != chunk.total:
                 raise HandoffError(f"The {chunk.stream} stream ended at both {self._last.total} and {chunk.total}.")
@@ -44,12 +52,17 @@ class Stream:
         reach = max(self.length, *(held.offset + len(held.items) for held in self._early))
         if self._last and reach > self._last.offset:
             raise HandoffError(f"The {chunk.stream} stream has {reach} items but a total of {self._last.total}.")
+        return self._take_in_order()
+
+    def _take_in_order(self) -> list[Any]:
         self._early.sort(key=lambda held: held.offset, reverse=True)
         new = []
         while self._early and self._early[-1].offset <= self.length:
-            held = self._early.pop()
-            # Slicing a tensor in the object store is slow, and seldom needed.
-            if len(items := held.items[self.length - held.offset :] if held.offset < self.length else held.items):
+            chunk = self._early.pop()
+            known = self.length - chunk.offset
+            # Slicing a tensor in the object store is slow, so it is done only if some of the items are known.
+            items = chunk.items[known:] if known else chunk.items
+            if len(items):
                 new.append(items)
                 if self._keep:
                     self._starts.append(self.length)
@@ -69,7 +82,8 @@ class Stream:
             return
         self.start = min(end, self.length)
         spent = len(self._starts) if self.start == self.length else bisect_right(self._starts, self.start) - 1
-        del self._starts[:spent], self._pieces[:spent]
+        del self._starts[:spent]
+        del self._pieces[:spent]
 
     def take(self, most: int | None = None) -> Any:
         """Read the next items, and discard them."""
@@ -83,8 +97,10 @@ class Stream:
         if start >= end:
             return []
         assert start >= self.start, "these items were discarded"
-        touched = range(bisect_right(self._starts, start) - 1, bisect_right(self._starts, end - 1))
-        parts = [self._pieces[i][max(start - self._starts[i], 0) : end - self._starts[i]] for i in touched]
+        parts = []
+        for index in range(bisect_right(self._starts, start) - 1, bisect_right(self._starts, end - 1)):
+            offset = self._starts[index]
+            parts.append(self._pieces[index][max(start - offset, 0) : end - offset])
         if isinstance(parts[0], torch.Tensor):
             return torch.cat(parts)
         return [item for part in parts for item in part]

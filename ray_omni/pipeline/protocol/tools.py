@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ray_omni.pipeline.protocol.checks import is_json_object, is_text, require
+from ray_omni.common.checks import is_json_object, is_text, require
 
 MAX_TOOLS = 512
 _NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ray_omni.pipeline.errors import BadRequest
-from ray_omni.pipeline.protocol.checks import is_text
+from ray_omni.common.checks import is_text
+from ray_omni.common.errors import BadRequest
+from ray_omni.media.items import Audio
 from ray_omni.pipeline.protocol.events import TextDelta
-from ray_omni.pipeline.protocol.request import Audio
 
 #: Of a longer prompt, a model would read only the end anyway.
 _PROMPT_CHARACTERS = 4096

@@ -11,6 +11,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -42,14 +43,17 @@ _HOLD_S = 0.04
 
 
 @dataclass
-class _Tenant:
+class _Leaseholder:
     """An attempt that holds a lease here."""
 
     ingress: str
+    #: Ends the lease. It can be called from any thread.
     release: Callable[[], object]
+    #: Lets the next request on probation in. It can be called from any thread.
     end_probation: Callable[[], object]
+    #: Whether it came on probation.
     is_suspect: bool
-    #: Messages that overtook the job. None once it has come.
+    #: The messages that arrived before its job. This is None once the job has come.
     early: list[StageMessage] | None = field(default_factory=list)
 
 
@@ -59,7 +63,7 @@ class Worker:
         self.channel = channel
         #: What broke the stage, if anything has.
         self.fault: BaseException | None = None
-        self._tenants: dict[str, _Tenant] = {}
+        self._holders: dict[str, _Leaseholder] = {}
         self._inbox: deque[StageMessage] = deque()
         self._send_buffer = SendBuffer()
         self._sent_at = 0.0
@@ -67,61 +71,67 @@ class Worker:
         self._turn_began: float | None = None
         self._thread: threading.Thread | None = None
         self._stopping = False
+        #: The one request that is on probation here holds this lock.
         self._probation = asyncio.Lock()
         self._places = asyncio.Semaphore(stage.capacity or sys.maxsize)
         #: How many leases wait for a place.
         self.waiting = 0
         channel.deliver = self._deliver
-        stage.send_now, stage.wake = channel.send, self._wake.set
+        stage.send_now = channel.send
+        stage.wake = self._wake.set
 
     async def lease(self, key: str, ingress: str, alone: bool = False) -> AsyncGenerator[Lease, None]:
         """Hold a lease until an `Abort` comes or the call is cancelled.
 
         An `alone` lease waits until the one before it has ended or is `Cleared`.
         """
-        soon, released = asyncio.get_running_loop().call_soon_threadsafe, asyncio.Event()
-        with ExitStack() as probation, await self._take_place():
+        on_this_loop = asyncio.get_running_loop().call_soon_threadsafe
+        released = asyncio.Event()
+        await self._wait_for_place()
+        with ExitStack() as place, ExitStack() as probation:
+            place.callback(self._places.release)
             if alone:
                 await self._probation.acquire()
                 probation.callback(self._probation.release)
             if self.fault or self._stopping:
                 return
-            has_suspects = alone and any(tenant.is_suspect for tenant in list(self._tenants.values()))
-            self._tenants[key] = _Tenant(ingress, partial(soon, released.set), partial(soon, probation.close), alone)
+            has_suspects = alone and any(holder.is_suspect for holder in list(self._holders.values()))
+            self._holders[key] = _Leaseholder(
+                ingress,
+                release=partial(on_this_loop, released.set),
+                end_probation=partial(on_this_loop, probation.close),
+                is_suspect=alone,
+            )
             try:
                 yield Lease(self.channel.address, self.stage.context, has_suspects)
                 await released.wait()
             finally:
                 self._deliver([Abort(key)])
 
-    async def _take_place(self) -> ExitStack:
+    async def _wait_for_place(self) -> None:
         self.waiting += 1
         try:
             await self._places.acquire()
         finally:
             self.waiting -= 1
-        (place := ExitStack()).callback(self._places.release)
-        return place
 
     def ingresses(self) -> set[str]:
-        return {tenant.ingress for tenant in list(self._tenants.values())}
+        return {holder.ingress for holder in list(self._holders.values())}
 
     def evict(self, ingress: str | None = None) -> None:
         """End the leases of one ingress, or all of them."""
-        self._deliver([Abort(key) for key, tenant in list(self._tenants.items()) if ingress in (None, tenant.ingress)])
+        self._deliver([Abort(key) for key, holder in list(self._holders.items()) if ingress in (None, holder.ingress)])
 
     def seconds_in_turn(self) -> float:
+        """How long the stage has been in its current step, or 0 between steps."""
         began = self._turn_began
         return 0 if began is None else time.monotonic() - began
 
     def report(self) -> dict[str, Any]:
-        return {
-            "pid": os.getpid(),
-            "leases": len(self._tenants),
-            **({"capacity": self.stage.capacity, "waiting": self.waiting} if self.stage.capacity else {}),
-            **self.stage.stats(),
-            "link": dict(self.channel.counters),
-        }
+        report: dict[str, Any] = {"pid": os.getpid(), "leases": len(self._holders)}
+        if self.stage.capacity:
+            report |= {"capacity": self.stage.capacity, "waiting": self.waiting}
+        return report | self.stage.stats() | {"link": dict(self.channel.counters)}
 
     def start(self, threads: int | None = None) -> None:
         self._thread = threading.Thread(target=self._run, args=(threads,), name=self.stage.pool, daemon=True)
@@ -146,8 +156,11 @@ class Worker:
             self._read(self._inbox.popleft())
         began = time.monotonic()
         self._send_buffer.add(self.stage.step())
-        now, moved = time.monotonic(), self.stage.runnable > 0
-        if not moved or (now - self._sent_at) + (now - began) >= hold_s * self._send_buffer.patience:
+        now = time.monotonic()
+        moved = self.stage.runnable > 0
+        # The next step is taken to last as long as this one did.
+        wait_if_held = (now - self._sent_at) + (now - began)
+        if not moved or wait_if_held >= hold_s * self._send_buffer.patience:
             self._sent_at = now
             self._send(self._send_buffer.take())
         return moved
@@ -170,49 +183,54 @@ class Worker:
 
     def _deliver(self, messages: list[StageMessage]) -> None:
         for message in messages:
-            if isinstance(message, Abort) and (tenant := self._tenants.pop(message.key, None)):
-                tenant.release()
+            if isinstance(message, Abort) and (holder := self._holders.pop(message.key, None)):
+                holder.release()
         self._inbox.extend(messages)
         self._wake.set()
 
     def _read(self, message: StageMessage) -> None:
-        tenant = self._tenants.get(message.key)
-        if tenant is None:
+        holder = self._holders.get(message.key)
+        if holder is None:
             self.stage.abort(message.key)
         elif isinstance(message, Job):
-            if tenant.early is not None:
-                early, tenant.early = tenant.early, None
+            if holder.early is not None:
+                early = holder.early
+                holder.early = None
                 self.stage.add(message, lambda params: msgspec.convert(params, self.stage.params_type))
                 for held in early:
                     self._read(held)
         elif isinstance(message, Failed):
-            self._send({tenant.ingress: [message]})
+            self._send({holder.ingress: [message]})
         elif isinstance(message, Cleared):
-            tenant.end_probation()
-        elif tenant.early is not None:
-            tenant.early.append(message)
+            holder.end_probation()
+        elif holder.early is not None:
+            holder.early.append(message)
         elif isinstance(message, Chunk):
             self.stage.feed(message)
         elif isinstance(message, Credit):
             self.stage.add_credit(message)
 
     def _send(self, outbox: Outbox) -> None:
-        messages = [message for some in outbox.values() for message in some]
-        timings = {message.key: message.timings for message in messages if isinstance(message, Finished)}
-        timings |= {message.key: task.timings for message in messages if (task := self.stage.tasks.get(message.key))}
+        # Each request is charged for the time of its sends. A finished one's timings are in its `Finished` message.
+        timings = {}
+        for message in chain.from_iterable(outbox.values()):
+            if task := self.stage.tasks.get(message.key):
+                timings[message.key] = task.timings
+            elif isinstance(message, Finished):
+                timings[message.key] = message.timings
 
-        def send(address: str, some: Sequence[StageMessage]) -> None:
-            seconds = self.channel.send(address, some)
-            for key in timings.keys() & {message.key for message in some}:
+        def send(address: str, messages: Sequence[StageMessage]) -> None:
+            seconds = self.channel.send(address, messages)
+            for key in timings.keys() & {message.key for message in messages}:
                 timings[key]["transfer_s"] += seconds
 
-        # The next stage before the ingress, since it is what playback is waiting for.
+        # The next stage is served before the ingress, since playback is waiting for that stage.
         ingresses = self.ingresses()
         for address in sorted(outbox, key=ingresses.__contains__):
             isolate(outbox[address], partial(send, address), self._undeliverable)
 
     def _undeliverable(self, message: StageMessage, error: Exception) -> None:
-        if tenant := self._tenants.get(message.key):
+        if holder := self._holders.get(message.key):
             task = self.stage.tasks.get(message.key)
             shown = public_error(error, "connector", task.job.request_id if task else message.key)
-            self.channel.send(tenant.ingress, [Failed(message.key, self.stage.pool, shown.code, shown.message)])
+            self.channel.send(holder.ingress, [Failed(message.key, self.stage.pool, shown.code, shown.message)])

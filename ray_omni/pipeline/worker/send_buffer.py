@@ -7,16 +7,21 @@ from ray_omni.pipeline.protocol.messages import Chunk, Outbox, StageMessage
 
 #: A stream's first items decide how soon speech starts, so they never wait.
 _FIRST_ITEMS = 3
-#: Later tokens and frames may wait longer, since their reader has more in hand. Patience multiplies the usual wait.
-_MOST_PATIENCE, _ITEMS_PER_PATIENCE = 2.5, 16
+#: Later tokens and frames may wait longer, since their reader has more in hand. This is the most, in usual waits.
+_MOST_PATIENCE = 2.5
+#: A stream's wait grows by one usual wait for every so many items.
+_ITEMS_PER_PATIENCE = 16
 
 
 def _patience(message: StageMessage) -> float:
+    """How long a message may wait, as a multiple of the usual wait."""
     if not isinstance(message, Chunk):
         return 1
     if message.offset < _FIRST_ITEMS:
         return 0
-    return 1 + message.offset / _ITEMS_PER_PATIENCE if isinstance(message.items, list) else 1
+    if isinstance(message.items, list):
+        return 1 + message.offset / _ITEMS_PER_PATIENCE
+    return 1
 
 
 class SendBuffer:
@@ -24,8 +29,8 @@ class SendBuffer:
         #: How long the most urgent message may wait, as a multiple of the usual.
         self.patience = _MOST_PATIENCE
         self._outbox: Outbox = defaultdict(list)
-        #: Where each stream's last chunk is, by address, key and stream.
-        self._last: dict[tuple[str, str, str], int] = {}
+        #: By address, key and stream: the last chunk and its index, if more items can be merged into it.
+        self._last: dict[tuple[str, str, str], tuple[int, Chunk]] = {}
 
     def add(self, outbox: Outbox) -> None:
         for address, messages in outbox.items():
@@ -34,16 +39,24 @@ class SendBuffer:
                 self._add(address, message)
 
     def take(self) -> Outbox:
-        messages, self._outbox, self._last, self.patience = self._outbox, defaultdict(list), {}, _MOST_PATIENCE
+        messages = self._outbox
+        self._outbox = defaultdict(list)
+        self._last = {}
+        self.patience = _MOST_PATIENCE
         return messages
 
     def _add(self, address: str, message: StageMessage) -> None:
+        """A chunk of list items is merged into its stream's last chunk. Anything else is appended."""
         messages = self._outbox[address]
-        if isinstance(message, Chunk):
-            index = self._last.get((address, message.key, message.stream), len(messages))
-            last = messages[index] if index < len(messages) else None
-            if isinstance(last, Chunk) and isinstance(last.items, list) and isinstance(message.items, list):
-                messages[index] = replace(message, offset=last.offset, items=last.items + message.items)
+        if isinstance(message, Chunk) and isinstance(message.items, list):
+            stream = (address, message.key, message.stream)
+            if stream in self._last:
+                index, last = self._last[stream]
+                message = replace(message, offset=last.offset, items=last.items + message.items)
+                messages[index] = message
+                self._last[stream] = (index, message)
                 return
-            self._last[address, message.key, message.stream] = len(messages)
+            self._last[stream] = (len(messages), message)
+        elif isinstance(message, Chunk):
+            self._last.pop((address, message.key, message.stream), None)
         messages.append(message)

@@ -16,8 +16,9 @@ from ray_omni.pipeline.protocol.stream import Stream
 P = TypeVar("P")
 S = TypeVar("S")
 
-#: While some request has less than this many seconds left to play, one with `COMFORTABLE_S` more waits.
+#: A request is urgent when it has less than this many seconds of speech left to play.
 URGENT_S = 0.5
+#: While any request is urgent, one that has this many seconds more than that must wait.
 COMFORTABLE_S = 4.0
 #: Long work with no output yet, such as a prefill or a transcription, tells the ingress this often that it is moving.
 HEARTBEAT_S = 1.0
@@ -32,11 +33,15 @@ class Task(Generic[P, S]):
         self.job = job
         self.key = job.key
         self.inputs = {name: Stream() for name in job.inputs}
-        #: The offset of each output stream's next item, and the one at which it began.
+        #: The offset of each output stream's next item.
         self.sent: Counter[str] = Counter()
+        #: The offset at which each output stream began. See `skip`.
         self.origins: Counter[str] = Counter()
+        #: The credit: the offset that each output stream may reach.
         self.limits = dict(job.limits)
+        #: What the next chunk will have been made from. See `Chunk.depends_on`.
         self.depends_on: dict[str, int] = {}
+        #: The last progress that was sent to the ingress.
         self.reported = Progress(job.key, "", dict.fromkeys(job.report_every, 0), not job.inputs)
         self.reported_at = time.monotonic()
         self.timings: dict[str, float] = defaultdict(float, start=time.time())
@@ -61,7 +66,8 @@ class Task(Generic[P, S]):
 
     def skip(self, stream: str, count: int) -> None:
         """Leave out the first items of an output, whose results were delivered. Call it before any `emit`."""
-        self.origins[stream] = self.sent[stream] = count
+        self.origins[stream] = count
+        self.sent[stream] = count
 
 
 def most_urgent(tasks: Sequence[Task[P, S]]) -> list[Task[P, S]]:
@@ -89,10 +95,11 @@ class Stage(ABC, Generic[P, S]):
         self.tasks: dict[str, Task[P, S]] = {}
         #: How many requests could move at the last step.
         self.runnable = 0
-        self.counters: Any = Counter()  # Any, because it also counts seconds.
-        #: Sends at once, from any thread, for output that cannot wait for the step's end. Set by the worker.
+        #: Its type is `Any` because it also counts seconds, and a `Counter` is typed for whole numbers.
+        self.counters: Any = Counter()
+        #: The worker sets this. It sends at once, from any thread, for output that cannot wait for the step's end.
         self.send_now: Callable[[str, list[StageMessage]], object] | None = None
-        #: Asks for a step soon, from any thread, when work that a request waited for is done. Set by the worker.
+        #: The worker sets this. It asks for a step soon, from any thread, when work that a request waited for is done.
         self.wake: Callable[[], None] = lambda: None
         self._outbox: Outbox = defaultdict(list)
 
@@ -118,11 +125,12 @@ class Stage(ABC, Generic[P, S]):
                 task.limits[stream] = max(task.limits[stream], limit)
 
     def abort(self, key: str) -> None:
-        """The one way out for a request, finished or not."""
+        """Drop a request and free what it holds. Every request leaves this way, finished or not."""
         if task := self.tasks.pop(key, None):
             self._close(task)
 
     def step(self) -> Outbox:
+        """Advance the requests that have input and credit, and return the messages that are to be sent."""
         ready = [task for task in list(self.tasks.values()) if task.has_credit and self.guard(task, self._ready)]
         self.runnable = len(ready)
         batch: Sequence[Task[P, S]] = ()
@@ -137,7 +145,8 @@ class Stage(ABC, Generic[P, S]):
         moved = {task.key for task in batch}
         for task in self.tasks.values():
             self._report(task, task.key in starved, task.key in moved)
-        outbox, self._outbox = self._outbox, defaultdict(list)
+        outbox = self._outbox
+        self._outbox = defaultdict(list)
         return outbox
 
     def stats(self) -> dict[str, Any]:
@@ -155,9 +164,10 @@ class Stage(ABC, Generic[P, S]):
         if not addresses or not (len(items) or finish):
             return
         offset = task.sent[stream]
-        end = task.sent[stream] = offset + len(items)
+        end = offset + len(items)
+        task.sent[stream] = end
         if task.job.ingress in addresses:
-            task.depends_on[stream] = end + bool(finish)
+            task.depends_on[stream] = end + 1 if finish else end
         total = end if finish else None
         chunk = Chunk(task.key, stream, offset, items, finish, total, dict(task.depends_on), task.origins[stream])
         for address in addresses:
@@ -188,10 +198,13 @@ class Stage(ABC, Generic[P, S]):
 
     def _report(self, task: Task[P, S], starved: bool, moved: bool) -> None:
         """Tell the ingress how far the inputs are consumed, so that their sources get credit."""
-        last, every, inputs = task.reported, task.job.report_every, task.inputs
+        last = task.reported
+        every = task.job.report_every
+        inputs = task.inputs
         consumed = {name: max(self._consumed(task, name), last.consumed[name]) for name in every}
         if starved and consumed:
-            # It may need more than a window of some input to move, so its shortest one counts as consumed.
+            # The request may need more than a window of some input before it can move. So the open input that has
+            # the fewest unread items counts as wholly consumed, and its source gets more credit.
             name = min(consumed, key=lambda name: (inputs[name].complete, inputs[name].length - consumed[name]))
             consumed[name] = inputs[name].length
         is_due = any(consumed[name] - last.consumed[name] >= every[name] for name in every)

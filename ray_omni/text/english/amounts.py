@@ -62,10 +62,12 @@ def _rate(match: Match) -> str:
 
 
 def _money(match: Match) -> str:
-    code, amount = match["code"] or _SIGNS[match["sign"]], match["amount"]
+    code = match["code"] or _SIGNS[match["sign"]]
+    amount = match["amount"]
     one, many = (get_currency_name(code, count, _ENGLISH) for count in (1, 2))
     if not match["code"] and len(match["sign"]) == 1:
-        one, many = one.split()[-1].lower(), many.split()[-1].lower()
+        one = one.split()[-1].lower()
+        many = many.split()[-1].lower()
     many = one if _is_adjective(match) else many
     whole, _, decimals = amount.partition(".")
     hundredths = _HUNDREDTHS.get(one.split()[-1])
@@ -94,7 +96,8 @@ def _price_range(match: Match) -> str:
 
 
 def _measure(match: Match) -> str:
-    amount, (one, many) = match["amount"], _UNITS[match["unit"]]
+    amount = match["amount"]
+    one, many = _UNITS[match["unit"]]
     if regex.fullmatch(r"[1-7]/[2-8]", amount) and amount[0] < amount[2]:
         share = "half" if amount == "1/2" else f"{fraction(amount)} of"
         words = f"{share} {'an' if one in ('ounce', 'hour', 'atmosphere', 'ohm') else 'a'} {one}"
@@ -105,7 +108,8 @@ def _measure(match: Match) -> str:
 
 
 def _height(match: Match) -> str:
-    feet, inches = match[1], match[2]
+    feet = match[1]
+    inches = match[2]
     return f"{feet} {'foot' if feet == '1' else 'feet'} {inches} inch{'es' * (inches != '1')}"
 
 

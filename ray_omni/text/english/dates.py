@@ -33,7 +33,8 @@ def _date(month: str, days: list[str], in_year: str | None, day_first: bool) -> 
 
 
 def _in_figures(day_first: bool, match: Match) -> str:
-    month, day = match["first"], match["second"]
+    month = match["first"]
+    day = match["second"]
     year_leads = 0 <= match.start("year") < match.start("first")
     # Where only one order makes a date, that one is meant.
     if not year_leads and (int(month) > 12 or (day_first and int(day) <= 12)):
@@ -47,7 +48,9 @@ def _named(day_first: bool, match: Match) -> str:
 
 
 def _time(match: Match) -> str:
-    hour, minutes, seconds = int(match["hour"]), match["minutes"] or "00", int(match["seconds"] or 0)
+    hour = int(match["hour"])
+    minutes = match["minutes"] or "00"
+    seconds = int(match["seconds"] or 0)
     words = [cardinal(str(hour))]
     if minutes != "00":
         words.append(two_digits(minutes))
@@ -62,7 +65,9 @@ def _time(match: Match) -> str:
 
 
 def dates(day_first: bool) -> list[ReadingRule]:
-    in_figures, first, second = partial(_in_figures, day_first), f"(?P<first>{_DAY})", f"(?P<second>{_DAY})"
+    in_figures = partial(_in_figures, day_first)
+    first = f"(?P<first>{_DAY})"
+    second = f"(?P<second>{_DAY})"
     return [
         (rf"\b({SHORT_WEEKDAY}|{WEEKDAY}) ?[-–] ?({SHORT_WEEKDAY}|{WEEKDAY})\b",
          lambda match: f"{_full(_WEEKDAYS, match[1])} to {_full(_WEEKDAYS, match[2])}"),

@@ -11,7 +11,8 @@ from unicode_rbnf import FormatPurpose, RbnfEngine
 ReadingRule = tuple[str, str | Callable[[Match], str]]
 
 #: The edges of a number that stands by itself, unlike those in "mp3" and "1.2.3".
-START, END = r"(?<!\w|\d[.,])", r"(?!\w|[.,]\d)"
+START = r"(?<!\w|\d[.,])"
+END = r"(?!\w|[.,]\d)"
 _WHOLE = r"(?:\d{1,3}(?:,\d{3}){1,9}|\d\d?(?:,\d\d){1,3},\d{3}|\d++)"
 NUMBER = rf"(?:{_WHOLE}(?:\.\d++)?|(?<![\w.])\.\d++)"
 FRACTION = r"(?:\d{1,3}[ -](?=\d/))?\d{1,3}/\d{1,3}"
@@ -57,7 +58,8 @@ def two_digits(text: str) -> str:
 
 def fraction(text: str) -> str:
     *whole, top, bottom = regex.split(r"[ /-]", text)
-    above, below = int(top), int(bottom)
+    above = int(top)
+    below = int(bottom)
     if text in _IDIOMS:
         return f"{cardinal(top)} {cardinal(bottom)}"
     if below in (10, 100) and 1 < above <= below and not whole:
@@ -95,7 +97,8 @@ def _decade(match: Match) -> str:
 
 
 def _bare(match: Match) -> str:
-    text, around = match[0], match.string
+    text = match[0]
+    around = match.string
     if len(text) == 4 and text.isdigit() and "1000" < text < "2100":
         is_count = text < "1100" or _COUNT_AFTER.match(around, match.end()) or _SUM_NEAR.match(around, match.end())
         if not is_count or _YEAR_BEFORE.match(around, 0, match.start()):

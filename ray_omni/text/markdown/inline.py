@@ -130,7 +130,9 @@ class InlineRenderer:
         if taken:
             self._before = taken[-1]
             self._held = self._held[length:]
-            self._searched = self._parsed = self._marks = 0
+            self._searched = 0
+            self._parsed = 0
+            self._marks = 0
         return taken
 
 

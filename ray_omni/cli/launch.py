@@ -1,0 +1,126 @@
+"""What `ray-omni serve` does once the model is known to be served: start Ray, deploy, and wait for Ctrl-C."""
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import ray
+from ray import serve
+from rich.console import Console
+
+from ray_omni import Audio
+from ray_omni.api.access import HOW_TO_SERVE_OTHERS, configured_key, is_loopback
+from ray_omni.app import build
+from ray_omni.cli.options import say
+from ray_omni.cli.remote import DEFAULT_URL
+from ray_omni.cluster.attach import advertised
+from ray_omni.cluster.launcher import APP_NAME, start_cluster
+from ray_omni.cluster.survey import this_machine
+from ray_omni.config import Config
+from ray_omni.models.registry import open_family, pin_revisions
+from ray_omni.parts.family import Family
+from ray_omni.placement.plan_table import plan_table
+from ray_omni.placement.planner import plan_on
+
+#: How long the last bytes of a reply get to pass through Serve's proxy, before Ray is stopped.
+_FLUSH_S = 0.5
+
+
+def serve_until_stopped(
+    args: Mapping[str, Any], config: Config, host: str, port: int, metrics_port: int | None
+) -> None:
+    """`config` is what `args` were parsed into."""
+    warn_of_refusals(host, config)
+    config = pin_revisions(config)
+    family = _plan_for_this_machine(config)
+    handle: Any = None
+    try:
+        _start_ray(family, host, port, metrics_port)
+        say("Fetching the weights, unless they are here already...")
+        family.download()
+        say(f"Loading the stages: {', '.join(family.pools)}...")
+        handle = serve.run(build({**args, "revisions": config.revisions}), name=APP_NAME)
+        _warm_up(handle, family)
+        url = own_url(host, port)
+        with advertised(port):
+            say(
+                f"\nReady at {url}. Open it in a browser, point an OpenAI client at {url}/v1, or try:\n\n"
+                f"  {_example(family, url)}\n\nCtrl-C stops it."
+            )
+            threading.Event().wait()
+    except KeyboardInterrupt:
+        if handle:
+            _drain(handle)
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        ray.shutdown()
+
+
+def warn_of_refusals(host: str, config: Config) -> None:
+    """Whoever listens beyond loopback expects other machines to be served, and should learn at once if they are not."""
+    if not (is_loopback(host) or configured_key() or config.allow_anonymous):
+        say(f"This server has no API key, so it answers only on localhost, despite --host. {HOW_TO_SERVE_OTHERS}")
+
+
+def own_url(host: str, port: int) -> str:
+    """Where this machine reaches a server that listens on `host`. A server with no key refuses the name 0.0.0.0."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _plan_for_this_machine(config: Config) -> Family:
+    """Refuse whatever would fail later, while that is still quick. Shows the plan if it uses any GPU."""
+    family = open_family(config)
+    plan = plan_on(family, config.ingress, [this_machine()])
+    family = family.with_gpus(plan.gpus(family))
+    family.check()
+    family.check_files()
+    if any(assignment.cards for assignment in plan.assignments):
+        Console(stderr=True, width=120, markup=False).print(plan_table(plan, list(family.pools)))
+    return family
+
+
+def _start_ray(family: Family, host: str, port: int, metrics_port: int | None) -> None:
+    say("Starting Ray...")
+    if metrics_port:
+        # Prometheus does not have this private cluster's token.
+        os.environ.setdefault("RAY_AUTH_SKIP_METRICS", "1")
+    # Starting Ray is mostly waiting for its processes, so the tokenizer is loaded and checked meanwhile.
+    with ThreadPoolExecutor(1) as thread:
+        frontend = thread.submit(family.frontend)
+        start_cluster(host, port, metrics_port=metrics_port)
+    frontend.result()
+    # A shell starts a background job with SIGINT ignored.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+
+
+def _warm_up(handle: Any, family: Family) -> None:
+    """The first request through each stage is slow, so it should not be a user's."""
+    for request in family.warm_ups():
+        method = handle.transcribe if isinstance(request, Audio) else handle.generate
+        method.remote(request).result()
+
+
+def _example(family: Family, url: str) -> str:
+    """The family's example, as this user must type it."""
+    command = family.example(url).removesuffix(f" --url {DEFAULT_URL}")
+    is_on_path = shutil.which("ray-omni") == sys.argv[0]
+    if command.startswith("ray-omni ") and not is_on_path:
+        return sys.argv[0] + command.removeprefix("ray-omni")
+    return command
+
+
+def _drain(handle: Any) -> None:
+    """The application is not deleted, since Serve would then answer new requests with a 404."""
+    with contextlib.suppress(KeyboardInterrupt):
+        say("\nStopping once the running requests have ended. Ctrl-C again stops at once.")
+        handle.broadcast("_drain").results(return_exceptions=True)
+        time.sleep(_FLUSH_S)

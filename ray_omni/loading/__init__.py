@@ -1,0 +1,1 @@
+"""Reads a model's files: the hub, checkpoints and quantised weights."""

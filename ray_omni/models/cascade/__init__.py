@@ -1,1 +1,0 @@
-"""Any chat model, between a speech recogniser and a voice."""

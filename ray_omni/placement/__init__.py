@@ -1,0 +1,1 @@
+"""Decides which GPU each replica gets. It is plain arithmetic, and needs no Ray."""

@@ -1,0 +1,264 @@
+"""Splits an answer into reasoning, text and calls as it is written. Where it is cut makes no difference."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple
+
+import regex
+
+from ray_omni.text.chat.answer_format import AnswerFormat, CallFormat, ValueKind
+
+#: "unspoken" is a call that could not be read. It is shown as text, so that nothing is lost.
+Kind = Literal["text", "unspoken", "reasoning", "markup", "name", "arguments"]
+
+_NAME = r"\s*+([\w.:/-]{1,128}+)(?=[^\w.:/-])"
+#: Some models write an id after the arguments.
+_OWN_ID = r'(?:\s*+,\s*+"id"\s*+:\s*+"\w*+")?'
+_PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
+
+
+class AnswerPiece(NamedTuple):
+    kind: Kind
+    text: str
+    #: How many of the answer's characters it stands for.
+    size: int
+
+
+class _NeedsMore(Exception):
+    """The held text cannot be placed until more has come."""
+
+
+def _loose(markup: str) -> str:
+    """A pattern for this markup, however it is spaced."""
+    return "".join(r"\s*+" + regex.escape(word) for word in regex.findall(r"[{}:,]|[^\s{}:,]+", markup))
+
+
+class AnswerParser:
+    """Each state is a method that takes what it can from the front of the held text."""
+
+    def __init__(self, form: AnswerFormat) -> None:
+        self.whole_calls = 0
+        self._form = form
+        #: The text that has come and is not yet placed.
+        self._held = ""
+        self._is_last = False
+        self._pieces: list[AnswerPiece] = []
+        self._state: Callable[[], None] = self._text
+        if form.starts_reasoning:
+            self._state = self._before_reasoning
+        elif form.reasoning or form.calls:
+            self._state = self._start
+        #: The function that is being called.
+        self._name = ""
+        #: The last key of its tagged arguments.
+        self._key = ""
+        # These three follow arguments that are JSON, to find where they end.
+        self._depth = 0
+        self._in_string = False
+        self._escaped = False
+
+    @property
+    def is_at_text(self) -> bool:
+        """Whether a character that begins no marker would be text."""
+        return not self._held and self._state in (self._start, self._gap, self._text)
+
+    def feed(self, text: str, is_last: bool = False) -> list[AnswerPiece]:
+        self._held = self._held + text
+        self._is_last = is_last
+        self._pieces = []
+        with suppress(_NeedsMore):
+            while self._held and not (self._form.one_call and self.whole_calls):
+                self._state()
+        if is_last or (self._form.one_call and self.whole_calls):
+            self._take("markup", len(self._held))
+        return self._pieces
+
+    @property
+    def _calls(self) -> CallFormat:
+        assert self._form.calls
+        return self._form.calls
+
+    def _take(self, kind: Kind, size: int, text: str | None = None) -> None:
+        """Make a piece of the first `size` held characters. With `text`, the piece has that in their place."""
+        if size or text:
+            self._pieces.append(AnswerPiece(kind, self._held[:size] if text is None else text, size))
+        self._held = self._held[size:]
+
+    def _match(self, pattern: str) -> regex.Match | None:
+        # What is cut short inside a call stays held, so that it is never taken for text.
+        is_in_call = self._state in (self._tagged_key, self._after_call)
+        found = regex.match(pattern, self._held, partial=is_in_call or not self._is_last)
+        if found and found.partial:
+            raise _NeedsMore
+        return found
+
+    def _take_until(self, kind: Kind, pattern: str) -> regex.Match | None:
+        """Take all before the pattern, and before anything that may become it."""
+        found = regex.search(pattern, self._held, partial=not self._is_last)
+        self._take(kind, found.start() if found else len(self._held))
+        if found and found.partial:
+            raise _NeedsMore
+        return found
+
+    def _start(self) -> None:
+        """The answer may open with reasoning, a call or text."""
+        if self._form.reasoning and (found := self._match(_loose(self._form.reasoning[0]))):
+            self._take("markup", found.end())
+            self._state = self._before_reasoning
+        elif not self._opens_call():
+            self._state = self._text
+
+    def _before_reasoning(self) -> None:
+        if self._skips_space():
+            self._state = self._reasoning
+
+    def _reasoning(self) -> None:
+        assert self._form.reasoning
+        if found := self._take_until("reasoning", _loose(self._form.reasoning[1])):
+            self._take("markup", len(found[0]))
+            self._state = self._gap
+
+    def _gap(self) -> None:
+        """After reasoning or a call, white space is markup."""
+        if self._skips_space() and not self._opens_call():
+            self._state = self._text
+
+    def _skips_space(self) -> bool:
+        self._take("markup", len(self._held) - len(self._held.lstrip()))
+        return bool(self._held)
+
+    def _text(self) -> None:
+        if self._form.calls and self._calls.opener and not self._form.is_json:
+            if self._take_until("text", regex.escape(self._calls.opener)):
+                self._state = self._call
+        else:
+            self._take("text", len(self._held))
+
+    def _opens_call(self) -> bool:
+        if not self._form.calls:
+            return False
+        if self._calls.opener:
+            pattern = _loose(self._calls.opener)
+        elif self._form.is_json:
+            # The answer's own JSON begins with a bracket too, so only a whole header shows a call.
+            pattern = self._header(self._calls.start)
+        else:
+            pattern = _loose(self._calls.start[0])
+        if found := self._match(pattern):
+            self._state = self._call
+        return bool(found)
+
+    def _header(self, lead: str) -> str:
+        """A pattern for `lead`, a function's name, and all that comes before its arguments."""
+        return _loose(lead) + _NAME + _loose(self._calls.after_name) + ("" if self._calls.tags else r"\s*+(?=\{)")
+
+    def _begins_call(self, lead: str) -> bool:
+        if found := self._match(_OWN_ID + self._header(lead)):
+            self._name = found[1]
+            self._key = ""
+            self._take("name", found.end(), self._name)
+            self._state = self._tagged_key if self._calls.tags else self._json_arguments
+        return bool(found)
+
+    def _call(self) -> None:
+        if not self._begins_call(self._calls.start):
+            self._state = self._irregular_call
+
+    def _json_arguments(self) -> None:
+        for size, character in enumerate(self._held, 1):
+            if self._in_string:
+                self._in_string = self._escaped or character != '"'
+                self._escaped = character == "\\" and not self._escaped
+            elif character == '"':
+                self._in_string = True
+            elif character == "{":
+                self._depth += 1
+            elif character == "}":
+                self._depth -= 1
+            if not self._depth:
+                self._take("arguments", size)
+                self._end_call()
+                return
+        self._take("arguments", len(self._held))
+
+    def _tagged_key(self) -> None:
+        tags = self._calls.tags
+        assert tags
+        if found := self._match(_loose(tags.key_open) + r"([^<>\n]++)" + _loose(tags.key_close)):
+            lead = ", " if self._key else "{"
+            self._key = found[1]
+            self._take("arguments", found.end(), f"{lead}{json.dumps(self._key.strip(), ensure_ascii=False)}: ")
+            self._state = self._tagged_value
+        else:
+            self._take("arguments", 0, "}" if self._key else "{}")
+            self._end_call()
+
+    def _tagged_value(self) -> None:
+        tags = self._calls.tags
+        assert tags
+        value, closer, _ = self._held.partition(tags.value_close.strip())
+        if not closer:
+            raise _NeedsMore
+        size = len(value + closer)
+        newline = "\n" if tags.key_close.endswith("\n") else ""
+        kind = self._form.value_kinds.get(self._name, {}).get(self._key.strip(), "json")
+        self._take("arguments", size, _as_json(value.removeprefix(newline).removesuffix(newline), kind))
+        self._state = self._tagged_key
+
+    def _end_call(self) -> None:
+        self.whole_calls += 1
+        self._state = self._after_call
+
+    def _after_call(self) -> None:
+        calls = self._calls
+        if calls.between is not None and self._begins_call(calls.between):
+            return
+        # Models often miscount their closing braces, or leave the closer out.
+        opener = regex.escape(calls.opener)
+        closer = regex.escape(calls.closer)
+        junk = rf"(?s).*?(?:{closer}|(?={opener}))" if opener and closer else r"[\s}\];,]*+(?=.)"
+        found = self._match(_OWN_ID + _loose(calls.end)) or self._match(junk)
+        self._take("markup", found.end() if found else 0)
+        self._state = self._gap
+
+    def _irregular_call(self) -> None:
+        """Read a call that does not follow the format, such as one with its keys in another order, once it is whole."""
+        closer = self._calls.closer
+        size = self._held.index(closer) + len(closer) if closer and closer in self._held else 0
+        if not (size or self._is_last):
+            raise _NeedsMore
+        size = size or len(self._held)
+        if call := _json_call(self._held[:size], needs_arguments=not self._calls.opener):
+            self._take("name", size, call[0])
+            self._take("arguments", 0, call[1])
+            self.whole_calls += 1
+        else:
+            self._take("unspoken" if self._calls.opener else "text", size)
+        self._state = self._gap
+
+
+def _json_call(text: str, needs_arguments: bool) -> tuple[str, str] | None:
+    try:
+        call, _ = json.JSONDecoder().raw_decode(text, text.index("{"))
+    except (ValueError, RecursionError):
+        return None
+    arguments = call.get("arguments", call.get("parameters"))
+    if not isinstance(call.get("name"), str) or (needs_arguments and arguments is None):
+        return None
+    written = arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
+    # An escape can spell half of a surrogate pair, which cannot be sent.
+    return call["name"].encode(errors="replace").decode(), written.encode(errors="replace").decode()
+
+
+def _refuse(constant: str) -> Any:
+    raise ValueError(f"{constant} is not JSON")
+
+
+def _as_json(value: str, kind: ValueKind) -> str:
+    written = _PYTHON_LITERALS.get(value.strip(), value.strip())
+    with suppress(ValueError, RecursionError):
+        is_scalar = isinstance(json.loads(written, parse_constant=_refuse), int | float)
+        if kind == "json" or (kind == "mostly text" and not is_scalar):
+            return written
+    return json.dumps(value, ensure_ascii=False)
