@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from functools import cache
 from pathlib import Path
 
 import httpx
+import jiwer
 import numpy as np
 import pytest
 
@@ -52,8 +54,9 @@ def assert_last_answer_sounds_like_its_text(folder, call, said):
     """An independent listener transcribes the last answer that played to its end."""
     last = max(folder.glob(f"{call}-*.pcm"))
     heard = hear(np.fromfile(last, "<i2") / 32768, 24_000)
-    # The voice reads a name such as get_time as two words.
-    assert word_error_rate(said[-1].replace("_", " "), heard) < 0.3, (said, heard)
+    # Letters are compared, since the model may answer in code, whose signs and word breaks no listener writes back.
+    text, transcript = (re.sub("[^a-z]", "", words.lower()) for words in (said[-1], heard))
+    assert jiwer.cer(text, transcript) < 0.2, (said, heard)
 
 
 @pytest.mark.parametrize("library", ["pipecat", "livekit", "openai_agents"])
