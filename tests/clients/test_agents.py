@@ -50,25 +50,33 @@ def hold_calls(library, url, folder):
     return json.loads((folder / "report.json").read_text())
 
 
-def assert_last_answer_sounds_like_its_text(folder, call, said):
+def letters_heard(pcm):
+    return letters(hear(np.frombuffer(pcm, "<i2") / 32768, 24_000))
+
+
+def letters(text):
+    return re.sub("[^a-z]", "", text.lower())
+
+
+def assert_last_answer_sounds_like_its_text(url, folder, call, said):
     """An independent listener transcribes the last answer that played to its end."""
-    last = max(folder.glob(f"{call}-*.pcm"))
-    heard = hear(np.fromfile(last, "<i2") / 32768, 24_000)
-    # Letters are compared, since the model may answer in code, whose signs and word breaks no listener writes back.
-    text, transcript = (re.sub("[^a-z]", "", words.lower()) for words in (said[-1], heard))
-    assert jiwer.cer(text, transcript) < 0.2, (said, heard)
+    heard = letters_heard(max(folder.glob(f"{call}-*.pcm")).read_bytes())
+    # The model may answer in code, which no listener writes back. Such an answer must sound like a reading of it.
+    is_written_back = jiwer.cer(letters(said[-1]), heard) < 0.2
+    assert is_written_back or jiwer.cer(letters_heard(clip(url, said[-1], 24_000)), heard) < 0.2, (said, heard)
 
 
 @pytest.mark.parametrize("library", ["pipecat", "livekit", "openai_agents"])
 def test_a_library_runs_a_tool_and_holds_three_turns_with_an_interruption(launcher, library, tmp_path):
     """Pipecat's agent is the example. The Agents SDK also reads a text aloud."""
-    report = hold_calls(library, f"{launcher.running().url}/v1", tmp_path)
+    url = f"{launcher.running().url}/v1"
+    report = hold_calls(library, url, tmp_path)
     assert not report["errors"], report
     for call in "realtime", "pipeline":
         events, heard, said = (report[call][key] for key in ("events", "heard", "said"))
         assert events[:3] == ["tool", "sound", "played"], report
         assert events[-4:] == ["sound", "interrupted", "sound", "played"], report
         assert word_error_rate(" ".join(TURNS.values()), " ".join(heard)) < 0.15, report
-        assert_last_answer_sounds_like_its_text(tmp_path, call, said)
+        assert_last_answer_sounds_like_its_text(url, tmp_path, call, said)
     if library == "openai_agents":
-        assert_last_answer_sounds_like_its_text(tmp_path, "reading", report["reading"]["said"])
+        assert_last_answer_sounds_like_its_text(url, tmp_path, "reading", report["reading"]["said"])
