@@ -108,6 +108,7 @@ class _Completion:
         assert isinstance(event, Done)
         self._prompt_tokens = event.prompt_tokens
         self._completion_tokens = event.completion_tokens
+        self._cached_tokens = event.cached_tokens
         # The SDK joins the strings of all deltas, so the id is sent once.
         chunks = [self._chunk({"audio": self._audio_label(text)} if speak else {}, event.finish_reason)]
         chunks[0] |= left_out_field(event.left_out)

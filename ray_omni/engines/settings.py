@@ -33,6 +33,8 @@ class ThinkerSettings(SplitEngineSettings):
     quantization: Literal["int8"] | None = None
     #: Replaces keys of the checkpoint's generation_config.json.
     generation_config: Annotated[dict[str, Any], ReadBy(INGRESS)] = Field(default_factory=dict)
+    #: Whether the choice step drops arguments that do not come from the conversation.
+    check_arguments: Annotated[bool, ReadBy(INGRESS)] = True
     #: Passed on to vLLM's EngineArgs.
     vllm_args: dict[str, Any] = Field(default_factory=dict)
 

@@ -18,6 +18,7 @@ from ray_omni.pipeline.protocol.graph import Plan
 from ray_omni.pipeline.protocol.request import Message, Part, Request
 from ray_omni.pipeline.protocol.transcription import Transcription
 from ray_omni.pipeline.settings import Settings
+from ray_omni.stages.streams import SPEECH_TEXT
 
 
 class Member(NamedTuple):
@@ -109,7 +110,11 @@ class CascadeFrontend(Frontend):
         clips = [part for message in request.messages for part in message.parts if isinstance(part, Audio)]
 
         def after_transcripts(speaking: Plan, transcripts: list[str]) -> Plan:
-            return replace(plan_text(transcripts) + speaking, transcripts=transcripts)
+            def complete(plan: Plan) -> Plan:
+                has_speech_text = any(stream.name == SPEECH_TEXT for stream in plan.streams)
+                return replace(plan + speaking if has_speech_text else plan, transcripts=transcripts)
+
+            return plan_text(transcripts).map_chain(complete)
 
         def after_voice(speaking: Plan) -> Plan:
             if clips and self._listener:

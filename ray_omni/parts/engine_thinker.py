@@ -1,6 +1,7 @@
 """A thinker whose weights are loaded here, on the torch engine or on vLLM."""
 
 from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
@@ -18,15 +19,17 @@ from ray_omni.engines.vllm.support import check_supported
 from ray_omni.loading.quantised import Scheme, scheme_of
 from ray_omni.parts.generation_config import GenerationConfig
 from ray_omni.parts.part import PartConfig
+from ray_omni.parts.plans.choosing import plan_choice
 from ray_omni.parts.plans.thinking import plan_thinking
 from ray_omni.parts.replica import Replica
 from ray_omni.parts.stage_spec import StageSpec
 from ray_omni.parts.thinker import Thinker
 from ray_omni.pipeline.control.model_info import ModelInfo
 from ray_omni.pipeline.protocol.graph import Plan, PoolId
-from ray_omni.pipeline.protocol.request import Request
+from ray_omni.pipeline.protocol.request import Message, Request
 from ray_omni.stages.thinker import ThinkerStage
 from ray_omni.text.chat.format import ChatFormat
+from ray_omni.text.choice.transcript import write_transcript
 
 #: vLLM's workspace for attention.
 _VLLM_WORKSPACE_BYTES = 394 * 2**20
@@ -60,7 +63,11 @@ class EngineThinker(Thinker):
         """The footprint on the torch engine. With a `scheme`, the weights are counted as they are quantised."""
 
     def write_prompt(self, request: Request) -> Prompt:
-        return Prompt(self.chat.prompt(request.messages, request))
+        return self.with_media(self.chat.prompt(request.messages, request), request.messages)
+
+    def with_media(self, template_ids: list[int], messages: Sequence[Message]) -> Prompt:
+        """The prompt for the chat template's tokens, which have one placeholder for each media part of the messages."""
+        return Prompt(template_ids)
 
     def check_torch_can_read(self, scheme: Scheme) -> None:
         """Refuse a quantised checkpoint that the torch engine cannot load."""
@@ -90,7 +97,18 @@ class EngineThinker(Thinker):
         return replace(info, abilities=info.abilities | {"chat"}, context=self.chat.context)
 
     def plan_answer(self, request: Request) -> Plan:
-        return self.plan_prompt(request, self.write_prompt(request), talker_reads_text=True)
+        def plan_words(request: Request) -> Plan:
+            return self.plan_prompt(request, self.write_prompt(request), talker_reads_text=True)
+
+        return self.plan_turn(request, plan_words)
+
+    def plan_turn(self, request: Request, plan_answer: Callable[[Request], Plan]) -> Plan:
+        """Plan the answer, after a choice step if this model needs one for the request's tools."""
+        if not self.chat.needs_choice_step(request):
+            return plan_answer(request)
+        template_ids = self.chat.open_ended_prompt(*write_transcript(request.messages, request.tools))
+        prompt = self.with_media(template_ids, request.messages)
+        return plan_choice(request, prompt, plan_answer, self.chat.context, self.settings.check_arguments)
 
     def plan_prompt(
         self, request: Request, prompt: Prompt, given: list[int] | None = None, talker_reads_text: bool = False

@@ -119,7 +119,7 @@ class Answer:
 
     def _record(self, piece: AnswerPiece, extras: dict[str, Any]) -> None:
         before = len(self._text)
-        if piece.kind in ("text", "unspoken"):
+        if piece.kind == "text":
             self._text += piece.text
         elif piece.kind == "reasoning":
             extras["reasoning"] = extras.get("reasoning", "") + piece.text

@@ -31,6 +31,8 @@ class ThinkerParams:
     given_answer: list[int] | None = None
     form: AnswerFormat = field(default_factory=AnswerFormat)
     logprobs: int | None = None
+    #: Whether only the ingress reads this answer. Then nothing but its grammar or its length ends it.
+    is_internal: bool = False
 
 
 @dataclass
@@ -110,7 +112,7 @@ class ThinkerStage(Stage[ThinkerParams, _ThinkerState]):
         stop_strings = list(sampling.stop)
         if not sampling.ignore_eos:
             stop_tokens.update(self._eos_tokens)
-            stop_strings += self._stop_strings
+            stop_strings += [] if params.is_internal else self._stop_strings
         room = self.context - len(params.prompt.token_ids)
         limit = min(sampling.max_tokens or room, room)
         return Answer(self._decode, stop_tokens, stop_strings, limit, form=params.form)
@@ -181,13 +183,21 @@ class ThinkerStage(Stage[ThinkerParams, _ThinkerState]):
             answer.push(output.token, **self._logprobs(output), **_cache_hit(state, output))
             self._send_text(task)
             if state.matcher and not answer.finish:
-                state.matcher.result().advance([output.token])
+                self._follow_grammar(task, state.matcher.result(), output.token)
         if output.hidden_states is not None:
             self._take_hidden_states(task, output.hidden_states)
         if state.held_states:
             self._send_spoken_states(task)
         if self.pool_id.role != "prefill":
             self._finish_if_done(task)
+
+    def _follow_grammar(self, task: _ThinkerTask, matcher: Matcher, token: int) -> None:
+        matcher.advance([token])
+        if task.params.is_internal and matcher.is_complete:
+            # Only a stop token can follow, so the engine need not spend a step on it.
+            end = min(self._eos_tokens)
+            task.state.answer.push(end, logprobs=[[end, b"", 0.0]])
+            self._send_text(task)
 
     def _take_hidden_states(self, task: _ThinkerTask, states: torch.Tensor) -> None:
         """The prompt's states come first, and are sent at once. The answer's are held until judged spoken."""

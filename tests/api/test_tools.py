@@ -16,7 +16,7 @@ from tests.support.rig import Rig
 FLAT = {"type": "function", "name": "weather", "description": WEATHER.description, "parameters": WEATHER.parameters}
 NESTED = {"type": "function", "function": {key: value for key, value in FLAT.items() if key != "type"}}
 QUESTION = [{"role": "user", "content": "Rain?"}]
-CITIES = ['{"city": "Köln"}', '{"city": "Oslo"}']
+CITIES = [f'{{"city": "{city}", "days": 1, "unit": "C"}}' for city in ("Köln", "Oslo")]
 WRITTEN = "<think>Two.</think>Looking." + "".join(
     f'\n<tool_call>\n{{"name": "weather", "arguments": {city}}}\n</tool_call>' for city in CITIES
 )

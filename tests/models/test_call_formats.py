@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 from dataclasses import replace
 
 import jsonschema
@@ -17,7 +18,7 @@ from ray_omni.stages.answer import Answer
 from ray_omni.stages.streams import text_delta
 from ray_omni.text.chat.grammar import TokenTable
 from ray_omni.text.chat.grammar_trial import find_fault
-from tests.support.answers import CLOCK, SCHEMAS, TEMPLATES, WEATHER, chat_format, record
+from tests.support.answers import CLOCK, SCHEMAS, TEMPLATES, WEATHER, WITHOUT_TOOLS, chat_format, record
 
 QUESTION = Message("user", "Will it rain?")
 NOTE = Tool(
@@ -33,7 +34,9 @@ NOTE = Tool(
 NOTED = {"words": ' a "}" \\ {\né 😀 ', "pin": "0123", "maybe": None, "urgent": True, "more": {"k": [1, {"x": "}"}]}}
 FORECAST = {"city": "Köln", "days": 3, "unit": "C"}
 ASK = Request([QUESTION], tools=[WEATHER, NOTE, CLOCK])
+FORCE = replace(ASK, tool_choice="required")
 each_template = pytest.mark.parametrize("name", TEMPLATES)
+each_format = pytest.mark.parametrize("name", TEMPLATES + WITHOUT_TOOLS)
 
 
 def form_of(name, request=ASK):
@@ -46,7 +49,9 @@ def written_by_template(name, calls):
     chat = chat_format(name)
     made = [ToolCall(f"id{n}", tool, json.dumps(arguments)) for n, (tool, arguments) in enumerate(calls)]
     messages = [QUESTION, Message("assistant", "", tool_calls=made), Message("tool", "DONE", tool_call_id="id0")]
-    turn = chat.tokenizer.decode(chat.prompt(messages, ASK)).partition(QUESTION.content)[2].partition("DONE")[0]
+    turn = chat.tokenizer.decode(chat.prompt(messages, FORCE)).partition(QUESTION.content)[2].partition("DONE")[0]
+    # gpt-oss's template shows the recipient before the channel, and the model writes it after.
+    turn = re.sub(r" to=(\S+)<\|channel\|>commentary json", r"<|channel|>commentary to=\1 <|constrain|>json", turn)
     start = turn.index(chat.calls.start)
     last = chat.calls.end or json.dumps(calls[-1][1], ensure_ascii=False)
     return turn[start : turn.rindex(last) + len(last)]
@@ -85,24 +90,37 @@ def thought(form):
     return ("" if form.starts_reasoning else form.reasoning[0]) + f"\nHm, é.\n{form.reasoning[1]}\n\n"
 
 
-@each_template
+@each_format
 def test_reasoning_words_and_calls_come_apart_at_any_cut(name):
-    form = form_of(name)
+    form = form_of(name, FORCE)
     calls = [("note", NOTED), ("weather_clock", {}), ("weather", FORECAST)][: 3 if form.calls.between else 1]
-    words = "One <moment> 😀.\n" if form.calls.opener else ""
+    words = "One <moment> 😀.\n" if form.calls.opener and not form.text_opener else ""
     written = (thought(form) if form.reasoning else "") + words + written_by_template(name, calls)
     assert read(written, form) == ("Hm, é." if form.reasoning else "", words, words, calls, "tool_calls")
 
 
-def test_a_template_that_knows_tools_is_given_them_and_others_get_them_described():
-    for name in TEMPLATES:
-        chat = chat_format(name)
-        prompt = chat.tokenizer.decode(chat.prompt(ASK.messages, ASK))
-        assert WEATHER.description in prompt
-        assert ("You can call these functions" in prompt) == (name in ("smollm2", "gemma")), name
-        assert WEATHER.description not in chat.tokenizer.decode(
-            chat.prompt(ASK.messages, replace(ASK, tool_choice="none"))
-        )
+@each_format
+def test_a_model_is_told_of_its_tools_once_and_only_if_it_may_call_them(name):
+    chat = chat_format(name)
+    assert chat.tokenizer.decode(chat.prompt(ASK.messages, FORCE)).count(WEATHER.description) == 1
+    assert WEATHER.description not in chat.tokenizer.decode(chat.prompt(ASK.messages, replace(ASK, tool_choice="none")))
+    assert chat.needs_choice_step(ASK) == (name in WITHOUT_TOOLS)
+
+
+@each_template
+def test_the_words_before_a_call_stay_before_its_result(name):
+    chat = chat_format(name)
+    asked = Message("assistant", "Let me look.", tool_calls=[ToolCall("1", "weather_clock", "{}")])
+    prompt = chat.tokenizer.decode(chat.prompt([QUESTION, asked, Message("tool", "DONE", tool_call_id="1")], ASK))
+    assert "Let me look." not in prompt.partition("DONE")[2] and "DONE" in prompt
+
+
+def test_gpt_oss_speaks_only_its_final_channel():
+    written = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>It will."
+    assert read(written, form_of("gptoss", Request([QUESTION]))) == ("Hm.", "It will.", "It will.", [], "stop")
+    assert accepts("gptoss", ASK, written)
+    chat = chat_format("gptoss")
+    assert chat.decode(chat.tokenizer.encode(written)) == written
 
 
 HERMES = '<tool_call>\n{"name": "weather_clock", "arguments": {}}\n</tool_call>'
@@ -110,26 +128,25 @@ TIME = [("weather_clock", {})]
 
 
 @pytest.mark.parametrize(
-    ("name", "written", "text", "spoken", "calls"),
+    ("name", "written", "text", "calls"),
     [
-        ("qwen3", " a < b <tool_ <think> c", " a < b <tool_ <think> c", None, []),
-        ("qwen3", f"\n\n{HERMES}\n", "", None, TIME),
-        ("qwen3", f"Now. {HERMES}\nThere.", "Now. There.", None, TIME),
-        ("qwen3", '<tool_call>{"name":"weather_clock","arguments":{}}}\n</tool_call>Yes', "Yes", None, TIME),
-        ("qwen3", '<tool_call>\n{"name": "weather_clock", "arguments": {}}', "", None, TIME),
-        ("qwen3", '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>', "", None, [("f", {"a": 1})]),
-        ("qwen3", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>', "", None, [("f", {"a": 1})]),
-        ("qwen3", f"{HERMES[:-13]} oops {HERMES}", "", None, TIME * 2),
-        ("qwen3", '<tool_call>{"name": "weather_clock"}</tool_call>', "", None, TIME),
-        ("qwen3", "So. <tool_call>what?</tool_call> Oh.", "So. <tool_call>what?</tool_call>Oh.", "So. Oh.", []),
-        ("llama3_1", '{"name": "Bob", "age": 3}', '{"name": "Bob", "age": 3}', None, []),
-        ("llama3_1", '{"type": "function", "name": "weather_clock", "parameters": {}}', "", None, TIME),
-        ("llama3_1", 'Like {"name": "f", "parameters": {}}', 'Like {"name": "f", "parameters": {}}', None, []),
+        ("qwen3", " a < b <tool_ <think> c", " a < b <tool_ <think> c", []),
+        ("qwen3", f"\n\n{HERMES}\n", "", TIME),
+        ("qwen3", f"Now. {HERMES}", "Now. ", TIME),
+        ("qwen3", '<tool_call>\n{"name": "wea', "", []),
+        ("llama3_1", '{"age": 3}', '{"age": 3}', []),
+        ("llama3_1", '{"name": "wea', "", []),
+        ("llama3_1", 'Like {"name": "f", "parameters": {}}', 'Like {"name": "f", "parameters": {}}', []),
+        (
+            "lfm2",
+            "<|tool_call_start|>[f(a='it\\'s', b=None, c=-1.5e3)]",
+            "",
+            [("f", {"a": "it's", "b": None, "c": -1500})],
+        ),
     ],
 )
-def test_what_models_really_write(name, written, text, spoken, calls):
-    finish = "tool_calls" if calls else "stop"
-    assert read(written, form_of(name)) == ("", text, text if spoken is None else spoken, calls, finish)
+def test_what_looks_like_a_call_is_text_and_what_is_one_never_is(name, written, text, calls):
+    assert read(written, form_of(name)) == ("", text, text, calls, "tool_calls" if calls else "stop")
 
 
 def test_one_call_ends_the_answer_if_parallel_calls_are_off():
@@ -139,19 +156,21 @@ def test_one_call_ends_the_answer_if_parallel_calls_are_off():
 
 def test_stop_strings_look_only_at_the_text():
     form = form_of("qwen3")
-    answer = answer_to([bytes([byte]) for byte in f"{thought(form)}{HERMES}Hi\nthere".encode()], form, ["\n"])
+    answer = answer_to([bytes([byte]) for byte in f"{thought(form)}Hi{HERMES}".encode()], form, ["\n"])
     assert outcome(answer) == ("Hm, é.", "Hi", "Hi", TIME, "tool_calls")
 
 
-@each_template
-def test_no_part_of_a_call_is_spoken_wherever_the_answer_is_cut_short(name):
-    form = form_of(name)
-    if form.calls.opener:
-        lead = ((thought(form) if form.reasoning else "") + "Wait." + form.calls.opener).encode()
-        raw = lead + written_by_template(name, [("weather", FORECAST)]).removeprefix(form.calls.opener).encode()
-        for limit in range(len(lead), len(raw) + 1):
-            answer = answer_to([bytes([byte]) for byte in raw], form, limit=limit)
-            assert ("".join(text for _, text in answer.spoken), answer.finish) == ("Wait.", "length")
+@each_format
+def test_no_part_of_a_call_is_spoken_or_written_wherever_the_answer_is_cut_short(name):
+    form = form_of(name, FORCE)
+    opener = form.calls.opener
+    words = "Wait." if opener and not form.text_opener else ""
+    lead = ((thought(form) if form.reasoning else "") + words + opener).encode()
+    raw = lead + written_by_template(name, [("weather", FORECAST)]).removeprefix(opener).encode()
+    for limit in range(max(len(lead), 1), len(raw) + 1):
+        answer = answer_to([bytes([byte]) for byte in raw], form, limit=limit)
+        spoken = "".join(text for _, text in answer.spoken)
+        assert (spoken, text_delta(answer.sampled).text, answer.finish) == (words, words, "length")
 
 
 def test_a_template_variable_turns_reasoning_off_and_cannot_reach_the_renderer():
@@ -198,21 +217,25 @@ def test_a_grammar_takes_the_models_own_way_of_calling_and_no_wrong_call(name):
     lead = thought(form) if form.reasoning else ""
     right, wrong = (written_by_template(name, [("weather", FORECAST | {"days": days})]) for days in (3, 30))
     strict = replace(ASK, tools=[replace(WEATHER, strict=True), CLOCK])
-    for request in strict, replace(ASK, tool_choice="required"), replace(ASK, tool_choice=WEATHER):
+    before_words = lead + form.text_opener
+    for request in ASK, strict, FORCE, replace(ASK, tool_choice=WEATHER):
         assert accepts(name, request, lead + right) and not accepts(name, request, lead + wrong)
-        assert accepts(name, request, lead + "Sunny.") == (request is strict)
-    assert accepts(name, strict, lead + written_by_template(name, [("weather_clock", {"any": "thing"})]))
-    assert not accepts(name, strict, lead + written_by_template(name, [("unknown", {})]))
+        assert accepts(name, request, before_words + "Sunny.") == (request.tool_choice == "auto")
+    assert accepts(name, ASK, lead + written_by_template(name, [("note", NOTED)]))
+    assert accepts(name, ASK, lead + written_by_template(name, [("weather_clock", {})]))
+    assert not accepts(name, ASK, lead + written_by_template(name, [("weather_clock", {"any": "thing"})]))
+    assert not accepts(name, ASK, lead + written_by_template(name, [("weather", {"city": "Köln"})]))
+    assert not accepts(name, ASK, lead + written_by_template(name, [("unknown", {})]))
     if form.calls.between:
         two = lead + written_by_template(name, [("weather", FORECAST), ("weather_clock", {})])
-        assert accepts(name, replace(ASK, tool_choice="required"), two)
-        assert not accepts(name, replace(ASK, tool_choice="required", parallel_tool_calls=False), two)
-        assert accepts(name, strict, lead + "Let me see.\n" + right)
+        assert accepts(name, FORCE, two)
+        assert not accepts(name, replace(FORCE, parallel_tool_calls=False), two)
+        assert accepts(name, ASK, lead + "Let me see.\n" + right)
     both = replace(strict, schema=SCHEMAS[1])
-    assert accepts(name, both, lead + right) and accepts(name, both, lead + '{"ok": true, "why": null}')
-    assert not accepts(name, both, lead + "Sunny.")
+    assert accepts(name, both, lead + right) and accepts(name, both, before_words + '{"ok": true, "why": null}')
+    assert not accepts(name, both, before_words + "Sunny.")
     named = replace(strict, schema=record(name={"type": "string"}))
-    assert accepts(name, named, lead + right) and accepts(name, named, lead + '{"name": "we"}')
+    assert accepts(name, named, lead + right) and accepts(name, named, before_words + '{"name": "we"}')
 
 
 def test_after_a_call_a_request_without_tools_cannot_write_another():
@@ -221,24 +244,26 @@ def test_after_a_call_a_request_without_tools_cannot_write_another():
     assert accepts("qwen3", request, "It is <b>nine</b>.") and not accepts("qwen3", request, HERMES)
 
 
-@pytest.mark.parametrize("name", ["smollm2", "gemma"])
-def test_a_model_with_no_call_format_and_no_tools_now_is_shown_results_and_no_markup(name):
-    calls = [ToolCall("1", "f", '{"a": 1}'), ToolCall("2", "g", "{}")]
+@pytest.mark.parametrize("name", WITHOUT_TOOLS)
+def test_a_model_with_no_call_format_is_shown_outcomes_and_no_names_or_markup(name):
+    calls = [ToolCall("1", "weather", '{"cityName": "Köln"}'), ToolCall("2", "weather_clock", "{}")]
     results = [Message("tool", "9", tool_call_id="1"), Message("tool", "ok", tool_call_id="2")]
     messages, chat = [QUESTION, Message("assistant", "", tool_calls=calls), *results], chat_format(name)
-    prompt = chat.tokenizer.decode(chat.prompt(messages, Request(messages)))
-    told = (
-        f'{QUESTION.content}\nThe function f, given {{"a": 1}}, returned: 9\nThe function g, given {{}}, returned: ok'
-    )
-    assert told in prompt and "tool_call" not in prompt
+    prompt = chat.tokenizer.decode(chat.prompt(messages, replace(ASK, messages=messages)))
+    assert "- Weather (city name: Köln). Result: 9\n- Weather clock. Result: ok" in prompt
+    assert "tool_call" not in prompt and "weather_clock" not in prompt
 
 
-@each_template
+@each_format
 def test_any_walk_through_a_forced_calls_grammar_reads_back_as_valid_arguments(name):
     rng = random.Random(0)
     for schema in (schema for schema in SCHEMAS if schema.get("type") == "object"):
         tool = Tool("f", parameters=schema)
         request = Request([QUESTION], tools=[tool], tool_choice=tool, chat_template_kwargs={"enable_thinking": False})
+        if name == "gemma4_v10" and re.search('"(format|pattern)"', json.dumps(schema)):
+            with pytest.raises(BadRequest, match="cannot be held to"):
+                form_of(name, request)
+            continue
         chat, form, matcher = matcher_for(name, request)
         answer = Answer(chat.decode, {chat.tokenizer.eos_token_id}, (), 1000, form=form)
         while not answer.finish:

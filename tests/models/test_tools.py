@@ -10,17 +10,21 @@ import pytest
 import torch
 from transformers import Qwen3OmniMoeThinkerForConditionalGeneration
 
-from ray_omni import BadRequest, Message, Reply, Request, Sampling
+from ray_omni import BadRequest, Message, Reply, Request, Sampling, Tool
 from ray_omni.pipeline.protocol.messages import Chunk
 from ray_omni.stages.streams import ANSWER_HIDDEN_STATES, SPEECH_TEXT
 from ray_omni.text.chat import grammar
 from ray_omni.text.chat.answer_format import AnswerFormat
-from tests.support.answers import CLOCK, SCHEMAS, WEATHER, script
+from tests.support.answers import CLOCK, SCHEMAS, WEATHER, record, script
 from tests.support.equality import assert_same
 from tests.support.rig import Rig, prompt_of
 
 QUESTION = [Message("user", "Rain?")]
-CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Köln"}}\n</tool_call>'
+FORECAST = '{"city": "Köln", "days": 1, "unit": "C"}'
+CALL = f'<tool_call>\n{{"name": "weather", "arguments": {FORECAST}}}\n</tool_call>'
+CIRCULAR = record(x={"$ref": "#/$defs/a"}) | {
+    "$defs": {"a": {"$ref": "#/$defs/b"}, "b": {"allOf": [{"$ref": "#/$defs/a"}]}}
+}
 
 
 def held_to(schema, seed=0, **more):
@@ -102,6 +106,7 @@ async def test_a_grammar_resumes_exactly_after_preemption(qwen3, rig):
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "integer", "minimum": 3, "maximum": 1}, "minimum"),
         ({"$ref": "#"}, "no value"),
+        (CIRCULAR, "leads back to itself"),
         ({"$ref": "other.json"}, "other.json"),
         pytest.param({"type": "array", "minItems": 10**9}, "too much time or memory", marks=pytest.mark.slow),
     ],
@@ -112,6 +117,22 @@ async def test_a_schema_that_cannot_be_used_is_refused_before_any_stage_sees_it(
     (error,) = await rig.run(held_to(schema))
     assert isinstance(error, BadRequest) and error.param == "schema" and cause in error.message
     assert not rig.workers["thinker"].report()["leases"]
+
+
+@pytest.mark.slow
+async def test_a_tool_whose_references_go_in_a_circle_is_refused_before_the_stream_starts(qwen):
+    with pytest.raises(BadRequest, match="leads back to itself") as refusal:
+        await anext(Rig(qwen).stream(Request(QUESTION, tools=[Tool("f", parameters=CIRCULAR)])))
+    assert refusal.value.param == "tools"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("odd", [{"type": "array", "uniqueItems": True}, {"type": "string", "pattern": "(?!x)"}])
+async def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(rig, odd):
+    tool = Tool("f", parameters=record(x=odd))
+    request = Request(QUESTION, tools=[tool], thinker=Sampling(max_tokens=2))
+    loose, strict = await rig.run(request, replace(request, tools=[replace(tool, strict=True)]))
+    assert isinstance(loose, Reply) and isinstance(strict, BadRequest)
 
 
 async def test_others_go_on_while_a_grammar_compiles(rig, monkeypatch):
@@ -128,8 +149,10 @@ async def test_others_go_on_while_a_grammar_compiles(rig, monkeypatch):
 async def test_the_talker_gets_only_the_words_and_each_words_own_hidden_state(qwen, monkeypatch):
     rig, sent = Rig(qwen), {SPEECH_TEXT: [], ANSWER_HIDDEN_STATES: []}
     monkeypatch.setattr(rig.family.thinker.chat, "_reasoning", ("<think>", "</think>"))
+    # Qwen2.5-Omni's own calls are made by the choice step, which leaves no markup among the words.
+    monkeypatch.setattr(rig.family.thinker.chat._tools, "is_native", True)
     tokenizer, thought = rig.family.thinker.chat.tokenizer, "<think>Hm.</think>\n"
-    written = f"{thought}Wait é.{CALL}Done."
+    written = f"{thought}Wait é.{CALL}"
     request = Request(QUESTION, speak=True, seed=0, tools=[WEATHER, CLOCK], talker=Sampling(max_tokens=20))
 
     def note(address, message):
@@ -140,7 +163,7 @@ async def test_the_talker_gets_only_the_words_and_each_words_own_hidden_state(qw
     script(rig, written)
     rig.tamper = note
     reply = await rig.one(request)
-    assert (reply.reasoning, reply.text, calls(reply)) == ("Hm.", "Wait é.Done.", [("weather", '{"city": "Köln"}')])
+    assert (reply.reasoning, reply.text, calls(reply)) == ("Hm.", "Wait é.", [("weather", FORECAST)])
     assert [token for token, _ in sent[SPEECH_TEXT]] == tokenizer.encode(reply.text)
 
     if rows := list(sent[ANSWER_HIDDEN_STATES]):
@@ -151,7 +174,7 @@ async def test_the_talker_gets_only_the_words_and_each_words_own_hidden_state(qw
             await rig.one(request)
         first, every = len(tokenizer.encode(thought)), sent[ANSWER_HIDDEN_STATES]
         assert len(every) == len(tokenizer.encode(written))
-        assert torch.equal(torch.stack(rows), torch.stack([*every[first : first + 8], *every[-5:]]))
+        assert torch.equal(torch.stack(rows), torch.stack(every[first : first + 8]))
     assert bool(rows) == ("qwen25" in str(qwen))
 
     call = rig.begin(request)

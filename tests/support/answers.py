@@ -9,12 +9,26 @@ from ray_omni import Tool
 from ray_omni.text.chat.format import ChatFormat
 from tests.support.checkpoints import MEDIA_TOKENS, build_tokenizer
 
-#: One of each call format, then two whose templates know no tools.
+#: One of each call format that is learned from its template, and of each that is known by its markers.
 TEMPLATES = ["qwen3", "qwen3_5_think", "qwen3_coder", "glm4moe", "glm5", "llama3_1", "mistral_large_4"]
-TEMPLATES += ["smollm2", "gemma"]
+TEMPLATES += [
+    "deepseekv4_1_flash",
+    "gemma4_v10",
+    "gptoss",
+    "deepseekv3_v4",
+    "deepseekv3_v6",
+    "lfm2_v2",
+    "olmo3_instruct",
+]
+#: These templates write no earlier call by themselves.
+TEMPLATES += ["lfm2", "deepseekv3_v3"]
+WITHOUT_TOOLS = ["smollm2", "gemma"]
 #: As in their own tokenizers, where only some are special.
 _MARKERS = {
     "qwen3": (["<tool_call>", "</tool_call>", "<think>", "</think>"], False),
+    "lfm2": (["<|tool_call_start|>", "<|tool_call_end|>"], True),
+    "gemma4_v10": (["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|tool_response>"], True),
+    "gptoss": (["<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|call|>"], True),
     "mistral_large_4": (["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"], True),
 }
 

@@ -130,7 +130,9 @@ class Response:
                 await self._send_audio(encoder.push(last=True), encoder)
         except Exception as error:
             return {"type": "failed", "error": describe(error, connection.request_id)}
+        self._input_tokens = event.prompt_tokens
         self._output_tokens = event.completion_tokens
+        self._cached_tokens = event.cached_tokens
         self._left_out = event.left_out
         self._timings["stages"] |= shifted(event.timings["stages"], asked - self._origin)
         if event.finish_reason == "length":

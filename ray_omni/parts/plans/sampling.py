@@ -8,6 +8,8 @@ from ray_omni.pipeline.protocol.request import Request, Sampling
 _NEUTRAL = Sampling(
     temperature=1.0, top_p=1.0, top_k=0, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0
 )
+#: It takes the likeliest token, whatever the model's own defaults are.
+GREEDY = replace(_NEUTRAL, temperature=0.0, seed=0)
 
 
 def stage_seed(request: Request, stage: str) -> int:

@@ -2,10 +2,11 @@
 
 import hashlib
 import secrets
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from ray_omni.common.errors import BadRequest
+from ray_omni.common.errors import BadRequest, quoted
 from ray_omni.engines.prompt import Prompt
 from ray_omni.media.items import Audio, Video
 from ray_omni.parts.plans.sampling import stage_sampling
@@ -17,6 +18,8 @@ from ray_omni.stages.thinker import ThinkerParams
 from ray_omni.text.chat.answer_format import AnswerFormat
 from ray_omni.text.chat.format import ChatFormat
 from ray_omni.text.chat.grammar_trial import find_fault
+from ray_omni.text.chat.grammars import write_grammar
+from ray_omni.text.chat.json_schema import circular_reference
 
 
 def plan_thinking(
@@ -38,8 +41,9 @@ def plan_thinking(
     answer_format = replace(answer_format, pauses_at_calls=talker_reads_text)
 
     sampling = stage_sampling(request, "thinker", defaults)
+    params = ThinkerParams(prompt, sampling, given, answer_format, request.logprobs)
     work = Work(
-        ThinkerParams(prompt, sampling, given, answer_format, request.logprobs),
+        params,
         prompt_tokens=len(prompt.token_ids),
         new_tokens=new_tokens,
         new_tokens_param="max_tokens" if given is None else "say",
@@ -48,12 +52,16 @@ def plan_thinking(
     # A request that cannot fit is refused now, so that it does not wait for a lease first.
     work.check_fit(PoolId("thinker"), chat.context)
 
+    async def check() -> None:
+        check_schemas(request)
+        await settle_grammar(params, request, partial(write_grammar, request, answer_format, only_strict=True))
+
     return Plan(
         {"thinker": work},
         _streams(request, prompt, flow),
         affinity=_affinity(request),
         prompt_tokens=work.prompt_tokens,
-        check=partial(_check_grammar, answer_format.grammar, request) if answer_format.grammar else None,
+        check=check if answer_format.grammar else None,
     )
 
 
@@ -69,12 +77,27 @@ def _streams(request: Request, prompt: Prompt, flow: Flow) -> list[StreamSpec]:
     return streams
 
 
-async def _check_grammar(grammar: str, request: Request) -> None:
+def check_schemas(request: Request) -> None:
+    """Refuse what llguidance would compile, and then fail on in the middle of the answer."""
     if request.thinker.ignore_eos:
         raise BadRequest("ignore_eos cannot be set for an answer that is held to a schema or to tools.", "ignore_eos")
-    if fault := await find_fault(grammar):
+    schemas = [("schema", request.schema or {}), *(("tools", tool.parameters) for tool in request.tools)]
+    for param, schema in schemas:
+        if reference := circular_reference(schema):
+            cause = f"$ref {quoted(reference)} only leads back to itself, so no value satisfies it"
+            raise BadRequest(f"{param}: the JSON Schema cannot be enforced: {cause}.", param)
+
+
+async def settle_grammar(params: ThinkerParams, request: Request, write_looser: Callable[[], str | None]) -> None:
+    """Make sure that the grammar compiles. If it does not, one that enforces only the strict tools takes its place."""
+    assert params.form.grammar
+    fault = await find_fault(params.form.grammar)
+    if fault and (looser := write_looser()):
+        params.form = replace(params.form, grammar=looser)
+        fault = await find_fault(looser)
+    if fault:
         is_forced = request.tool_choice not in ("auto", "none")
-        param = "tools" if is_forced or request.schema is None else "schema"
+        param = "tools" if is_forced or request.schema is None or params.is_internal else "schema"
         raise BadRequest(f"{param}: the JSON Schema cannot be enforced: {fault}.", param)
 
 

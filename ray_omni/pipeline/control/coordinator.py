@@ -7,7 +7,7 @@ import uuid
 from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, aclosing, closing, contextmanager
+from contextlib import AsyncExitStack, aclosing, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, get_args
@@ -26,7 +26,7 @@ from ray_omni.pipeline.control.timings import summary
 from ray_omni.pipeline.control.tracing import RequestTrace
 from ray_omni.pipeline.faults import isolate, public_error
 from ray_omni.pipeline.protocol.events import Done, Event, FinishReason, Started, TextDelta
-from ray_omni.pipeline.protocol.graph import INGRESS, Plan, PoolId
+from ray_omni.pipeline.protocol.graph import INGRESS, Plan, PoolId, Usage
 from ray_omni.pipeline.protocol.messages import Failed, Outbox, StageMessage
 from ray_omni.pipeline.protocol.request import Part, Request, decoded_bytes
 from ray_omni.pipeline.protocol.transcription import Transcription
@@ -202,12 +202,14 @@ class Coordinator:
                 if plan.find_left_out:
                     left_out = await self._loop.run_in_executor(_PLANNERS, plan.find_left_out, "".join(journal.texts))
             journal.timings["total_s"] = journal.age()
+            counted = Usage(plan.prompt_tokens, journal.completion_tokens, journal.cached_tokens)
+            usage = plan.usage() if plan.usage else counted
             done = Done(
                 journal.finish_reason,
-                plan.prompt_tokens,
-                journal.completion_tokens,
+                usage.prompt_tokens,
+                usage.completion_tokens,
                 journal.timings,
-                cached_tokens=journal.cached_tokens,
+                cached_tokens=usage.cached_tokens,
                 left_out=left_out,
             )
             journal.tell(done)
@@ -236,7 +238,9 @@ class Coordinator:
         journal = request.journal
         suspicion = Suspicion()
         journal.open_streams(plan.streams)
-        with ExitStack() as stack:
+        async with AsyncExitStack() as stack:
+            if plan.connect:
+                await stack.enter_async_context(plan.connect())
             feeds = {name: stack.enter_context(closing(Feed(name, plan.inputs[name], journal))) for name in plan.inputs}
             while True:
                 key = f"{request.id}.{next(request.attempt_numbers)}"
@@ -271,10 +275,10 @@ class Coordinator:
         """Send each pool its job, if the request fits the replicas that it was given."""
         pools = routing.pools.items()
         rooms = [plan.work[pool.stage].check_fit(pool, attempt.leases[name].context) for name, pool in pools]
-        # The caller is told only of the last plan, and only of its first attempt.
-        if not request.has_started and not plan.then:
+        # The caller is told of only one plan, and only of its first attempt.
+        if not request.has_started and (plan.starts_stream or not plan.then):
             request.has_started = True
-            room = min(filter(None, rooms), default=None)
+            room = min((room for room in rooms if room is not None), default=None)
             started = Started(request.label, plan.prompt_tokens, list(plan.transcripts), room, left_out=plan.left_out)
             request.journal.tell(started)
         for name, pool in pools:

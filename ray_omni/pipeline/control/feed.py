@@ -5,13 +5,14 @@ from collections.abc import AsyncIterable, Callable
 from typing import Any
 
 from ray_omni.pipeline.control.journal import Journal
+from ray_omni.pipeline.protocol.graph import Ending
 from ray_omni.pipeline.protocol.messages import Chunk
 
 
 class Feed:
     """Takes one of a plan's inputs into the journal, from where each attempt sends it. It outlasts the attempts."""
 
-    def __init__(self, name: str, source: AsyncIterable[list[Any]], journal: Journal) -> None:
+    def __init__(self, name: str, source: AsyncIterable[list[Any] | Ending], journal: Journal) -> None:
         #: The current attempt sets this, to be called whenever the stream has grown or ended.
         self.on_change: Callable[[], None] = lambda: None
         self._name = name
@@ -28,12 +29,12 @@ class Feed:
         if not self._task:
             self._task = asyncio.create_task(self._run())
 
-    def end(self) -> None:
+    def end(self, finish: str = "stop") -> None:
         """End the stream where it is, whatever more the source has."""
         self.close()
         stream = self._journal.streams[self._name]
         if not stream.complete:
-            self._journal.accept(Chunk("", self._name, stream.length, [], "stop", stream.length))
+            self._journal.accept(Chunk("", self._name, stream.length, [], finish, stream.length))
             self.on_change()
 
     def close(self) -> None:
@@ -44,6 +45,9 @@ class Feed:
         stream = self._journal.streams[self._name]
         try:
             async for items in self._source:
+                if isinstance(items, Ending):
+                    self.end(items.finish)
+                    return
                 self._journal.accept(Chunk("", self._name, stream.length, items))
                 self.on_change()
                 while stream.length >= self._limit:

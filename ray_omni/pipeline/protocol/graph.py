@@ -1,11 +1,12 @@
 """How a family describes one request: the work of each stage, and the streams between them."""
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from ray_omni.common.errors import ContextOverflow
-from ray_omni.pipeline.protocol.events import Event
+from ray_omni.pipeline.protocol.events import Event, FinishReason
 from ray_omni.pipeline.protocol.stream import Stream
 
 INGRESS = "ingress"
@@ -66,6 +67,8 @@ class Work:
     new_tokens_param: str = "max_tokens"
     #: The size of the media in `params`. A job that has any is packed off the event loop.
     media_bytes: int = 0
+    #: The length of a second prompt that the same conversation keeps in the stage's cache. It takes from the room.
+    other_prompt_tokens: int = 0
 
     def check_fit(self, pool: PoolId, context: int | None) -> int | None:
         """Refuse a request that could never finish in this context. Returns the room for new tokens, if limited."""
@@ -82,7 +85,7 @@ class Work:
         if new and prompt + new > context:
             message = f"The prompt's {prompt} tokens and {new} more for {param} exceed the {pool}'s {context}."
             raise ContextOverflow(message, param)
-        return context - prompt
+        return max(context - prompt - self.other_prompt_tokens, 0)
 
 
 class Affinity(NamedTuple):
@@ -93,6 +96,19 @@ class Affinity(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Ending:
+    """One of a plan's inputs may give this last, to say why it ends."""
+
+    finish: FinishReason
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
 class Plan:
     """A request's graph. Pools, routes, the order of leases, credit and resuming all follow from it."""
 
@@ -100,7 +116,7 @@ class Plan:
     work: Mapping[str, Work] = field(default_factory=dict)
     streams: Sequence[StreamSpec] = ()
     #: Lists of items for each stream whose source is the ingress. The request stays open until these end.
-    inputs: Mapping[str, AsyncIterable[list[Any]]] = field(default_factory=dict)
+    inputs: Mapping[str, AsyncIterable[list[Any] | Ending]] = field(default_factory=dict)
     affinity: Affinity = field(default_factory=Affinity)
     #: What `Started` tells the caller.
     prompt_tokens: int = 0
@@ -108,10 +124,21 @@ class Plan:
     left_out: Sequence[str] = ()
     #: For a text that is not known in advance: given all of it at the end, this finds `Done.left_out`.
     find_left_out: Callable[[str], list[str]] | None = None
-    #: Makes a plan to run after this one, from the journaled streams. `Started` and `Done` tell only of the last.
+    #: Makes a plan to run after this one, from the journaled streams. `Done` tells only of the last.
     then: Callable[[Mapping[str, Stream]], "Plan"] | None = None
+    #: Whether `Started` tells of this plan although another follows it. Otherwise it tells of the last.
+    starts_stream: bool = False
     #: This is awaited before any lease is taken. It is for a check so slow that it would hold up the planning threads.
     check: Callable[[], Awaitable[None]] | None = None
+    #: This is entered after that check, and left when the plan ends. It opens whatever the inputs are read from.
+    connect: Callable[[], AbstractAsyncContextManager[None]] | None = None
+    #: For an answer whose tokens are counted elsewhere: this gives the counts at its end.
+    usage: Callable[[], Usage] | None = None
+
+    def map_chain(self, change: Callable[["Plan"], "Plan"]) -> "Plan":
+        """Apply a change to this plan, and to each plan that follows it."""
+        then = self.then
+        return change(replace(self, then=then and (lambda streams: then(streams).map_chain(change))))
 
     def __add__(self, part: "Plan") -> "Plan":
         """This plan, with the work, streams and inputs of another that runs beside it."""

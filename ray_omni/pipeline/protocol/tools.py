@@ -1,5 +1,6 @@
 """Functions that a model may call, and its calls of them."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ class Tool:
     description: str = ""
     #: A JSON Schema for the object of its arguments.
     parameters: Mapping[str, Any] = field(default_factory=lambda: {"type": "object", "properties": {}})
-    #: Hold its arguments to the schema even when the model chose the call by itself.
+    #: Refuse the request if any keyword of the schema cannot be enforced. Otherwise such a keyword is ignored.
     strict: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -35,9 +36,17 @@ ToolChoice = Literal["auto", "none", "required"] | Tool
 class ToolCall:
     id: str
     name: str
-    #: JSON, as the model wrote it. Only a forced or strict call that was not cut short is sure to be valid.
+    #: JSON, as the model wrote it. It is not valid if the call was cut short.
     arguments: str
 
     def __post_init__(self) -> None:
         for name in "id", "name", "arguments":
             require(is_text(getattr(self, name)), name, "text")
+
+    def parsed_arguments(self) -> dict[str, Any]:
+        """The arguments as an object. A call that was cut short has none."""
+        try:
+            arguments = json.loads(self.arguments)
+        except (ValueError, RecursionError):
+            return {}
+        return arguments if is_json_object(arguments) else {}

@@ -4,19 +4,34 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec import Struct
+
 #: How a tagged argument is read. "text" takes it as it stands. "json" takes it as JSON if it is valid JSON, and else
 #: as text. "mostly text" does the same, except that a number or a boolean stays text.
 ValueKind = Literal["text", "mostly text", "json"]
 _MARKER = re.compile(r"<[^<>]+>|\[\w+\]")
 
 
-@dataclass(frozen=True)
-class Tags:
+# These two are tagged structs, so that a stage can tell which of them it has been sent.
+class Tags(Struct, frozen=True, tag=True):
     """Each argument is `key_open KEY key_close VALUE value_close`."""
 
     key_open: str
     key_close: str
     value_close: str
+    #: What takes the place of `key_close` before a value that is not a string, if the two differ.
+    json_key_close: str | None = None
+
+
+class Literals(Struct, frozen=True, tag=True):
+    """The arguments are `open KEY assign VALUE`, any more of `separator KEY assign VALUE`, and `close`."""
+
+    open: str
+    assign: str
+    separator: str
+    close: str
+    #: The marker on each side of a string, which then has no escapes. None means that values are Python's or JSON's.
+    quote: str | None = None
 
 
 @dataclass(frozen=True)
@@ -28,20 +43,16 @@ class CallFormat:
     #: None if the model makes one call at a time.
     between: str | None
     end: str
-    #: None if the arguments are a JSON object.
-    tags: Tags | None = None
+    #: How the arguments are written. None means as a JSON object.
+    syntax: Tags | Literals | None = None
+    #: The beginning of `start` that shows a call, if its first marker can begin other things too.
+    long_opener: str = ""
 
     @property
     def opener(self) -> str:
         """The marker that begins calls. Where there is none, they are bare JSON at the start of the answer."""
         found = _MARKER.match(self.start)
-        return found[0] if found else ""
-
-    @property
-    def closer(self) -> str:
-        """The marker that ends calls, if there is one."""
-        markers = _MARKER.findall(self.end)
-        return markers[-1] if markers else ""
+        return self.long_opener or (found[0] if found else "")
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,8 @@ class AnswerFormat:
     reasoning: tuple[str, str] | None = None
     #: Whether the prompt ends with the first of those markers.
     starts_reasoning: bool = False
+    #: The markup before the answer's text, if the model writes any.
+    text_opener: str = ""
     calls: CallFormat | None = None
     one_call: bool = False
     #: For calls with `Tags`: how to read each argument, by tool and key.

@@ -7,14 +7,12 @@ from typing import Any, Literal, NamedTuple
 
 import regex
 
-from ray_omni.text.chat.answer_format import AnswerFormat, CallFormat, ValueKind
+from ray_omni.text.chat.answer_format import AnswerFormat, CallFormat, Literals, Tags, ValueKind
+from ray_omni.text.chat.literals import Incomplete, read_literals
 
-#: "unspoken" is a call that could not be read. It is shown as text, so that nothing is lost.
-Kind = Literal["text", "unspoken", "reasoning", "markup", "name", "arguments"]
+Kind = Literal["text", "reasoning", "markup", "name", "arguments"]
 
 _NAME = r"\s*+([\w.:/-]{1,128}+)(?=[^\w.:/-])"
-#: Some models write an id after the arguments.
-_OWN_ID = r'(?:\s*+,\s*+"id"\s*+:\s*+"\w*+")?'
 _PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -35,7 +33,10 @@ def _loose(markup: str) -> str:
 
 
 class AnswerParser:
-    """Each state is a method that takes what it can from the front of the held text."""
+    """Each state is a method that takes what it can from the front of the held text.
+
+    Calls are always written under a grammar, so they are well formed. But an answer may be cut short anywhere.
+    """
 
     def __init__(self, form: AnswerFormat) -> None:
         self.whole_calls = 0
@@ -53,6 +54,8 @@ class AnswerParser:
         self._name = ""
         #: The last key of its tagged arguments.
         self._key = ""
+        #: Whether the model has said that the value of that key is a string.
+        self._is_marked_as_text = False
         # These three follow arguments that are JSON, to find where they end.
         self._depth = 0
         self._in_string = False
@@ -86,9 +89,11 @@ class AnswerParser:
         self._held = self._held[size:]
 
     def _match(self, pattern: str) -> regex.Match | None:
-        # What is cut short inside a call stays held, so that it is never taken for text.
-        is_in_call = self._state in (self._tagged_key, self._after_call)
-        found = regex.match(pattern, self._held, partial=is_in_call or not self._is_last)
+        found = regex.match(pattern, self._held, partial=True)
+        # At the answer's end, a marker's beginning is only text. But what may be a call's stays held, and is dropped.
+        is_text = self._state == self._start and pattern != self._call_pattern()
+        if found and found.partial and self._is_last and is_text:
+            return None
         if found and found.partial:
             raise _NeedsMore
         return found
@@ -106,8 +111,8 @@ class AnswerParser:
         if self._form.reasoning and (found := self._match(_loose(self._form.reasoning[0]))):
             self._take("markup", found.end())
             self._state = self._before_reasoning
-        elif not self._opens_call():
-            self._state = self._text
+        else:
+            self._begin_call_or_text()
 
     def _before_reasoning(self) -> None:
         if self._skips_space():
@@ -120,9 +125,17 @@ class AnswerParser:
             self._state = self._gap
 
     def _gap(self) -> None:
-        """After reasoning or a call, white space is markup."""
-        if self._skips_space() and not self._opens_call():
-            self._state = self._text
+        """After reasoning, white space is markup."""
+        if self._skips_space():
+            self._begin_call_or_text()
+
+    def _begin_call_or_text(self) -> None:
+        if self._form.calls and self._match(self._call_pattern()):
+            self._state = self._call
+            return
+        if self._form.text_opener and (found := self._match(_loose(self._form.text_opener))):
+            self._take("markup", found.end())
+        self._state = self._text
 
     def _skips_space(self) -> bool:
         self._take("markup", len(self._held) - len(self._held.lstrip()))
@@ -135,35 +148,50 @@ class AnswerParser:
         else:
             self._take("text", len(self._held))
 
-    def _opens_call(self) -> bool:
-        if not self._form.calls:
-            return False
-        if self._calls.opener:
-            pattern = _loose(self._calls.opener)
-        elif self._form.is_json:
-            # The answer's own JSON begins with a bracket too, so only a whole header shows a call.
-            pattern = self._header(self._calls.start)
-        else:
-            pattern = _loose(self._calls.start[0])
-        if found := self._match(pattern):
-            self._state = self._call
-        return bool(found)
+    def _call_pattern(self) -> str:
+        """What shows that the answer begins with a call."""
+        calls = self._form.calls
+        if not calls:
+            return ""
+        # An answer in JSON begins with a bracket too, so where there is no opener, only a whole header shows a call.
+        return _loose(calls.opener) if calls.opener else self._header(calls.start)
 
     def _header(self, lead: str) -> str:
         """A pattern for `lead`, a function's name, and all that comes before its arguments."""
-        return _loose(lead) + _NAME + _loose(self._calls.after_name) + ("" if self._calls.tags else r"\s*+(?=\{)")
+        syntax = self._calls.syntax
+        header = _loose(lead) + _NAME + _loose(self._calls.after_name)
+        if isinstance(syntax, Tags):
+            return header
+        return rf"{header}\s*+(?={regex.escape(syntax.open if syntax else '{')})"
 
     def _begins_call(self, lead: str) -> bool:
-        if found := self._match(_OWN_ID + self._header(lead)):
-            self._name = found[1]
-            self._key = ""
-            self._take("name", found.end(), self._name)
-            self._state = self._tagged_key if self._calls.tags else self._json_arguments
-        return bool(found)
+        found = self._match(self._header(lead))
+        if not found:
+            return False
+        self._name = found[1]
+        self._key = ""
+        self._take("name", found.end(), self._name)
+        match self._calls.syntax:
+            case Tags():
+                self._state = self._tagged_key
+            case Literals():
+                self._state = self._literal_arguments
+            case None:
+                self._state = self._json_arguments
+        return True
 
     def _call(self) -> None:
         if not self._begins_call(self._calls.start):
-            self._state = self._irregular_call
+            self._state = self._ending
+
+    def _literal_arguments(self) -> None:
+        assert isinstance(self._calls.syntax, Literals)
+        try:
+            arguments, size = read_literals(self._held, self._calls.syntax)
+        except Incomplete:
+            raise _NeedsMore from None
+        self._take("arguments", size, json.dumps(arguments, ensure_ascii=False))
+        self._end_call()
 
     def _json_arguments(self) -> None:
         for size, character in enumerate(self._held, 1):
@@ -183,9 +211,11 @@ class AnswerParser:
         self._take("arguments", len(self._held))
 
     def _tagged_key(self) -> None:
-        tags = self._calls.tags
-        assert tags
-        if found := self._match(_loose(tags.key_open) + r"([^<>\n]++)" + _loose(tags.key_close)):
+        tags = self._calls.syntax
+        assert isinstance(tags, Tags)
+        closers = "|".join(_loose(closer) for closer in (tags.key_close, tags.json_key_close) if closer)
+        if found := self._match(rf"{_loose(tags.key_open)}([^<>\n]+?)({closers})"):
+            self._is_marked_as_text = bool(tags.json_key_close) and found[2] == tags.key_close
             lead = ", " if self._key else "{"
             self._key = found[1]
             self._take("arguments", found.end(), f"{lead}{json.dumps(self._key.strip(), ensure_ascii=False)}: ")
@@ -195,14 +225,15 @@ class AnswerParser:
             self._end_call()
 
     def _tagged_value(self) -> None:
-        tags = self._calls.tags
-        assert tags
+        tags = self._calls.syntax
+        assert isinstance(tags, Tags)
         value, closer, _ = self._held.partition(tags.value_close.strip())
         if not closer:
             raise _NeedsMore
         size = len(value + closer)
         newline = "\n" if tags.key_close.endswith("\n") else ""
         kind = self._form.value_kinds.get(self._name, {}).get(self._key.strip(), "json")
+        kind = "text" if self._is_marked_as_text else kind
         self._take("arguments", size, _as_json(value.removeprefix(newline).removesuffix(newline), kind))
         self._state = self._tagged_key
 
@@ -211,44 +242,13 @@ class AnswerParser:
         self._state = self._after_call
 
     def _after_call(self) -> None:
-        calls = self._calls
-        if calls.between is not None and self._begins_call(calls.between):
-            return
-        # Models often miscount their closing braces, or leave the closer out.
-        opener = regex.escape(calls.opener)
-        closer = regex.escape(calls.closer)
-        junk = rf"(?s).*?(?:{closer}|(?={opener}))" if opener and closer else r"[\s}\];,]*+(?=.)"
-        found = self._match(_OWN_ID + _loose(calls.end)) or self._match(junk)
-        self._take("markup", found.end() if found else 0)
-        self._state = self._gap
+        between = self._calls.between
+        if between is None or not self._begins_call(between):
+            self._state = self._ending
 
-    def _irregular_call(self) -> None:
-        """Read a call that does not follow the format, such as one with its keys in another order, once it is whole."""
-        closer = self._calls.closer
-        size = self._held.index(closer) + len(closer) if closer and closer in self._held else 0
-        if not (size or self._is_last):
-            raise _NeedsMore
-        size = size or len(self._held)
-        if call := _json_call(self._held[:size], needs_arguments=not self._calls.opener):
-            self._take("name", size, call[0])
-            self._take("arguments", 0, call[1])
-            self.whole_calls += 1
-        else:
-            self._take("unspoken" if self._calls.opener else "text", size)
-        self._state = self._gap
-
-
-def _json_call(text: str, needs_arguments: bool) -> tuple[str, str] | None:
-    try:
-        call, _ = json.JSONDecoder().raw_decode(text, text.index("{"))
-    except (ValueError, RecursionError):
-        return None
-    arguments = call.get("arguments", call.get("parameters"))
-    if not isinstance(call.get("name"), str) or (needs_arguments and arguments is None):
-        return None
-    written = arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
-    # An escape can spell half of a surrogate pair, which cannot be sent.
-    return call["name"].encode(errors="replace").decode(), written.encode(errors="replace").decode()
+    def _ending(self) -> None:
+        """An answer ends with its calls, so all that follows them is markup."""
+        self._take("markup", len(self._held))
 
 
 def _refuse(constant: str) -> Any:

@@ -1,5 +1,6 @@
 """Learns how a model writes calls, by having its own chat template write some."""
 
+import json
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,13 +25,13 @@ _TOOLS = [{"type": "function", "function": _FUNCTION}]
 _QUESTION = [{"role": "user", "content": "Hello"}]
 _ID = "CallId123"
 _AS_JSON = re.compile(r'(.*)FIRST_NAME(.*)\{\s*"FIRST_KEY":\s*"FIRST_VALUE",\s*"SECOND_KEY":\s*271828\s*\}(.*)', re.S)
-_AS_TAGS = re.compile(r"(.*)FIRST_NAME(.*)FIRST_KEY(.+)FIRST_VALUE(.*<.*)SECOND_KEY\3(?:271828)(.*)", re.S)
+_AS_TAGS = re.compile(r"(.*)FIRST_NAME(.*)FIRST_KEY(.+)FIRST_VALUE(.*<.*)SECOND_KEY(.+)271828(.*)", re.S)
 
 
 def learn_call_format(render: Render) -> CallFormat | None:
     """None if the template shows no tools, or writes calls in a way that `CallFormat` cannot describe."""
     one = _written(render, "FIRST_NAME")
-    if one.count("FIRST_NAME") != 1 or "ITS_USE" not in render(_QUESTION, _TOOLS, True):
+    if one.count("FIRST_NAME") != 1 or not shows_tools(render):
         return None
     calls: CallFormat | None
     if found := _AS_JSON.fullmatch(one):
@@ -50,21 +51,51 @@ def learn_call_format(render: Render) -> CallFormat | None:
     return replace(calls, between=two[1] if two else None)
 
 
-def _tagged_format(start: str, to_key: str, key_close: str, to_next_key: str, to_end: str) -> CallFormat | None:
-    """The arguments are the texts around the name, the first key, its value and the second key, and at the end."""
+def shows_tools(render: Render) -> bool:
+    return "ITS_USE" in _try(render, _QUESTION)
+
+
+def shows_calls(render: Render, as_json_text: bool) -> bool:
+    """Whether the template writes an earlier call, given its arguments as an object or else as JSON text."""
+    call = _call("SECOND_NAME", json.dumps(_ARGUMENTS) if as_json_text else _ARGUMENTS)
+    return "FIRST_VALUE" in _try(render, [*_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}])
+
+
+def puts_words_last(render: Render) -> bool:
+    """Whether the template moves the words before a call to after its result, and so ends the model's turn."""
+    asked = {"role": "assistant", "content": "WORDS", "tool_calls": [_call("FIRST_NAME", _ARGUMENTS)]}
+    result = {"role": "tool", "content": "RESULT", "name": "FIRST_NAME", "tool_call_id": _ID}
+    return "WORDS" in _try(render, [*_QUESTION, asked, result]).partition("RESULT")[2]
+
+
+def _call(name: str, arguments: Any) -> dict[str, Any]:
+    return {"type": "function", "id": _ID, "function": {"name": name, "arguments": arguments}}
+
+
+def _try(render: Render, turns: list[dict[str, Any]]) -> str:
+    try:
+        return render(turns, _TOOLS, True)
+    except Exception:  # A template is a program, and may fail in any way.
+        return ""
+
+
+def _tagged_format(
+    start: str, to_key: str, key_close: str, to_next_key: str, to_number: str, to_end: str
+) -> CallFormat | None:
+    """The arguments are the texts around the name, the first key, its value, the second key and its value."""
     # What opens a key is the longest ending that the texts before the two keys have in common.
     endings = (to_key[cut:] for cut in range(len(to_key) + 1))
-    key_open = next(ending for ending in endings if to_next_key.endswith(ending))
+    key_open = next(ending for ending in endings if to_next_key.endswith(ending)).removeprefix(">")
     value_close = to_next_key.removesuffix(key_open)
     if not (key_open.strip() and value_close.strip() and to_end.startswith(value_close)):
         return None
-    tags = Tags(key_open, key_close, value_close)
+    tags = Tags(key_open, key_close, value_close, None if to_number == key_close else to_number)
     return CallFormat(start, to_key.removesuffix(key_open), None, to_end.removeprefix(value_close), tags)
 
 
 def _written(render: Render, *names: str) -> str:
     """What the model itself would write for these calls. Empty if the template refuses them."""
-    calls = [{"type": "function", "id": _ID, "function": {"name": name, "arguments": _ARGUMENTS}} for name in names]
+    calls = [_call(name, _ARGUMENTS) for name in names]
     try:
         opened = render(_QUESTION, _TOOLS, True)
         before, after = render([*_QUESTION, {"role": "assistant", "content": "WORDS"}], _TOOLS, False).split("WORDS")

@@ -14,14 +14,15 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from ray_omni.common.checks import is_json_object
 from ray_omni.common.errors import BadRequest, ContextOverflow, quoted
-from ray_omni.pipeline.protocol.request import Message, Request
+from ray_omni.pipeline.protocol.request import Message, Part, Request
 from ray_omni.pipeline.protocol.tools import Tool, ToolCall
 from ray_omni.text.chat import grammars, instructions
-from ray_omni.text.chat.answer_format import AnswerFormat, CallFormat
-from ray_omni.text.chat.call_format import learn_call_format
+from ray_omni.text.chat.answer_format import AnswerFormat, Tags
+from ray_omni.text.chat.argument_grammars import value_kinds
 from ray_omni.text.chat.grammar import TokenTable
+from ray_omni.text.chat.known_formats import REASONING_CHANNEL, TEXT_CHANNEL
+from ray_omni.text.chat.tool_support import ToolSupport
 
 #: Tokenizing takes hundreds of bytes for each character, so a long text is first counted in slices of this many.
 _SLICE = 32_768
@@ -49,11 +50,14 @@ class ChatFormat:
         self._mark = secrets.token_hex(16)
         known = template + "".join(controls)
         self._reasoning = next((pair for pair in _REASONING_MARKERS if pair[1] in known), None)
-        #: How the template itself writes calls. It is None if the template knows no tools.
-        self._own_calls = learn_call_format(self._render)
-        self.calls: CallFormat = self._own_calls or instructions.CALLS
+        self._text_opener = ""
+        if TEXT_CHANNEL in template:
+            self._reasoning = REASONING_CHANNEL
+            self._text_opener = TEXT_CHANNEL
+        self._tools = ToolSupport(self._render, template, "".join(controls))
+        self.calls = self._tools.calls
         # Special tokens are left out of an answer, but for those that its parser must see.
-        markup = f"{self._reasoning}{self.calls}"
+        markup = f"{self._reasoning}{self._text_opener}{self.calls}"
         self._hidden = {number for number, token in added.items() if token.special and token.content not in markup}
         self._vocabularies: dict[frozenset[int], TokenTable] = {}
 
@@ -64,28 +68,40 @@ class ChatFormat:
         self._check_variables(variables)
         schema = request.schema if request else None
         self._check_length([*_texts_in(messages), json.dumps([tools, schema], ensure_ascii=False)])
-        conversation, tools = self._for_template(messages, self._escaped(tools), self._escaped(schema))
+        is_forced = request is not None and request.tool_choice not in ("auto", "none")
+        conversation, tools = self._for_template(messages, self._escaped(tools), self._escaped(schema), is_forced)
+        return self._encode_turns(conversation, tools, **self._escaped(variables))
+
+    def open_ended_prompt(self, question: Sequence[Part], beginning: str) -> list[int]:
+        """Token ids for a question and the beginning of its answer, which the model is to go on with."""
+        self._check_length([beginning])
+        turn = {"role": "user", "content": self._content(Message("user", question))}
+        return self._encode_turns([turn], [], enable_thinking=False) + self.tokenize(beginning)
+
+    def needs_choice_step(self, request: Request) -> bool:
+        """Whether the model must be asked, before it answers, if it wants to call a tool."""
+        return bool(request.tools) and request.tool_choice == "auto" and not self._tools.is_native
+
+    def _encode_turns(self, conversation: list[Any], tools: list[Any], /, **variables: Any) -> list[int]:
         try:
-            text = self._render(conversation, tools, True, **self._escaped(variables))
+            text = self._render(conversation, tools, True, **variables)
         except Exception as error:  # A template is a program, and may fail in any way.
             message = f"The model's chat template refuses these messages: {str(error).replace(self._mark, '')[:300]}"
             raise BadRequest(message, "messages") from None
         self._check_length([text.replace(self._mark, "")])
         return self._encode(text)
 
-    def _for_template(self, messages: Sequence[Message], tools: list[Any], schema: Any) -> tuple[list[Any], list[Any]]:
+    def _for_template(
+        self, messages: Sequence[Message], tools: list[Any], schema: Any, is_forced: bool
+    ) -> tuple[list[Any], list[Any]]:
         """The conversation and the tools to give the template. Whatever it has no place for is put into words."""
         names = {call.id: call.name for message in messages for call in message.tool_calls}
         conversation = [self._turn(message, names) for message in messages]
         notes: list[str] = []
         if any(message.name for message in messages):
             conversation, notes = instructions.with_names_as_text(conversation, self._roles_with_names)
-        if not self._own_calls and tools:
-            notes.append(instructions.tool_instructions(tools))
-            conversation = instructions.with_calls_as_text(conversation)
-            tools = []
-        elif not self._own_calls:
-            conversation = instructions.with_results_only(conversation)
+        conversation, tools, tool_notes = self._tools.adapt(conversation, tools, is_forced)
+        notes += tool_notes
         if schema is not None:
             notes.append(instructions.schema_instructions(schema))
         if notes:
@@ -94,20 +110,23 @@ class ChatFormat:
 
     def answer_format(self, request: Request, prompt: Sequence[int]) -> AnswerFormat:
         ending = self._backend.decode(list(prompt[-16:]), skip_special_tokens=False).rstrip()
-        # A template that closes the reasoning by itself has turned it off.
-        reasoning = self._reasoning if self._reasoning and not ending.endswith(self._reasoning[1]) else None
-        may_call = bool(request.tools) and request.tool_choice != "none"
+        # A template that closes the reasoning by itself has turned it off. With channels, every prompt ends that way.
+        is_off = self._reasoning and ending.endswith(self._reasoning[1]) and not self._text_opener
+        reasoning = None if is_off else self._reasoning
+        may_call = bool(request.tools) and request.tool_choice != "none" and not self.needs_choice_step(request)
+        is_tagged = isinstance(self.calls.syntax, Tags)
         form = AnswerFormat(
             reasoning,
             starts_reasoning=bool(reasoning and ending.endswith(reasoning[0])),
+            text_opener=self._text_opener,
             calls=self.calls if may_call else None,
             one_call=isinstance(request.tool_choice, Tool) or not request.parallel_tool_calls,
-            value_kinds={tool.name: grammars.value_kinds(tool) for tool in request.tools if self.calls.tags},
+            value_kinds={tool.name: value_kinds(tool) for tool in request.tools if is_tagged},
             is_json=request.schema is not None,
         )
         grammar = grammars.write_grammar(request, form)
         # Earlier calls would lead the model to write another.
-        if self._own_calls and not (grammar or may_call) and any(message.tool_calls for message in request.messages):
+        if self._tools.is_native and not grammar and any(message.tool_calls for message in request.messages):
             grammar = grammars.without_calls(self.calls)
         return replace(form, grammar=grammar)
 
@@ -153,6 +172,8 @@ class ChatFormat:
             more["reasoning_content"] = message.reasoning
         if message.tool_calls:
             more["tool_calls"] = list(map(_written_call, message.tool_calls))
+            if message.reasoning and not any(message.parts):
+                more["thinking"] = message.reasoning  # gpt-oss's template refuses this key beside any words.
         if (answered := message.tool_call_id) is not None:
             more |= {"tool_call_id": _short_id(answered), "name": names.get(answered, message.name or "")}
         content = self._content(message)
@@ -240,12 +261,8 @@ def _described(tool: Tool) -> dict[str, Any]:
 
 
 def _written_call(call: ToolCall) -> dict[str, Any]:
-    """Templates take arguments as an object. A call that was cut short has none to show."""
-    try:
-        arguments = json.loads(call.arguments)
-    except (ValueError, RecursionError):
-        arguments = None
-    function = {"name": call.name, "arguments": arguments if is_json_object(arguments) else {}}
+    """Most templates take the arguments as an object."""
+    function = {"name": call.name, "arguments": call.parsed_arguments()}
     return {"type": "function", "id": _short_id(call.id), "function": function}
 
 

@@ -61,3 +61,8 @@ class Matcher:
             raise BadRequest(
                 f"The answer cannot go on within its schema, which may be too complex ({cause}).", "schema"
             )
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether nothing more can be added."""
+        return self._matcher.is_stopped()

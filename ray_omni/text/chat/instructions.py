@@ -5,29 +5,38 @@ from collections.abc import Collection
 from itertools import groupby
 from typing import Any
 
-from ray_omni.text.chat.answer_format import CallFormat
+import regex
 
-#: The format that the most models have seen in training.
-CALLS = CallFormat(
-    start='<tool_call>\n{"name": "',
-    after_name='", "arguments": ',
-    between='}\n</tool_call>\n<tool_call>\n{"name": "',
-    end="}\n</tool_call>",
-)
-_INSTRUCTIONS = """You can call these functions:
-{functions}
+from ray_omni.text.chat.answer_format import CallFormat, Literals
+from ray_omni.text.chat.literals import write_literals
+
+_TOOL_INSTRUCTIONS = """You can call these functions:
+<tools>{functions}</tools>
 
 To call one, write its name and its arguments like this, and then wait for the result:
-<tool_call>
-{{"name": "NAME", "arguments": {{"KEY": VALUE}}}}
-</tool_call>
+{example}
 If no function is needed, just answer."""
+_ABILITIES = "You are able to: {abilities}. Never guess at a result, and never say that something is done before it is."
+_OUTCOMES = "[This has just been done:"
+_AFTER_OUTCOMES = "\nTell me the outcome in plain words.]"
 
 Turn = dict[str, Any]
 
 
-def tool_instructions(tools: list[dict[str, Any]]) -> str:
-    return _INSTRUCTIONS.format(functions="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
+def tool_instructions(tools: list[dict[str, Any]], calls: CallFormat) -> str:
+    functions = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+    example = _written([{"name": "NAME", "arguments": {"KEY": "VALUE"}}], calls)
+    return _TOOL_INSTRUCTIONS.format(functions=functions, example=example)
+
+
+def abilities(tools: list[dict[str, Any]]) -> str:
+    """Without this, a model that is shown no tools would tell the user that it cannot do what they do."""
+    return _ABILITIES.format(abilities=", ".join(in_plain_words(tool["function"]["name"]) for tool in tools))
+
+
+def in_plain_words(identifier: str) -> str:
+    """`get_price` and `getPrice` both become "get price"."""
+    return " ".join(regex.split(r"[_.:/-]+|(?<=\p{Ll})(?=\p{Lu})", identifier)).lower().strip()
 
 
 def schema_instructions(schema: Any) -> str:
@@ -54,7 +63,7 @@ def with_names_as_text(conversation: list[Turn], template_roles: Collection[str]
     return turns, notes
 
 
-def with_calls_as_text(conversation: list[Turn]) -> list[Turn]:
+def with_calls_and_results_as_text(conversation: list[Turn], calls: CallFormat) -> list[Turn]:
     turns: list[Turn] = []
     for is_result, run in groupby(conversation, lambda turn: turn["role"] == "tool"):
         if is_result:
@@ -64,28 +73,29 @@ def with_calls_as_text(conversation: list[Turn]) -> list[Turn]:
                 pieces += ["\n", f"The function {turn['name']} returned: ", turn["content"]]
             turns.append({"role": "user", "content": _joined(*pieces[1:])})
         else:
-            turns += map(_as_text, run)
+            turns += (with_calls_as_text(turn, calls) for turn in run)
     return turns
 
 
-def with_results_only(conversation: list[Turn]) -> list[Turn]:
-    """For a model that may call nothing now, and would imitate any call that it was shown."""
+def with_outcomes_only(conversation: list[Turn]) -> list[Turn]:
+    """For a model that may call nothing now, and would imitate any call or function's name that it was shown."""
     calls = {call["id"]: call["function"] for turn in conversation for call in turn.get("tool_calls", ())}
     turns: list[Turn] = []
-    for turn in conversation:
-        role = turn["role"]
-        content = turn["content"]
-        if role == "tool":
-            given = json.dumps(calls.get(turn["tool_call_id"], {}).get("arguments", {}), ensure_ascii=False)
-            role = "user"
-            content = _joined(f"The function {turn['name']}, given {given}, returned: ", content)
-            # Strict templates refuse two user turns in a row.
-            if turns and turns[-1]["role"] == role:
-                content = _joined(turns.pop()["content"], "\n", content)
-        if content or not turn.get("tool_calls"):
-            kept_keys = ["reasoning_content"] if turn["role"] == "tool" else ["reasoning_content", "name"]
-            kept = {key: turn[key] for key in kept_keys if key in turn}
-            turns.append({"role": role, "content": content, **kept})
+    for is_result, run in groupby(conversation, lambda turn: turn["role"] == "tool"):
+        if not is_result:
+            spoken = [turn for turn in run if turn["content"] or not turn.get("tool_calls")]
+            turns += ({key: value for key, value in turn.items() if key != "tool_calls"} for turn in spoken)
+            continue
+        pieces = [_OUTCOMES]
+        for turn in run:
+            arguments = calls.get(turn["tool_call_id"], {}).get("arguments", {})
+            pieces += [f"\n- {_action(turn['name'], arguments)}. Result: ", turn["content"]]
+        note = _joined(*pieces, _AFTER_OUTCOMES)
+        # Strict templates refuse two user turns in a row.
+        if turns and turns[-1]["role"] == "user":
+            turns[-1] = turns[-1] | {"content": _joined(turns[-1]["content"], "\n\n", note)}
+        else:
+            turns.append({"role": "user", "content": note})
     return turns
 
 
@@ -98,15 +108,30 @@ def with_instructions(turns: list[Turn], instructions: str, has_system_role: boo
     return [first | {"content": _joined(instructions, "\n\n", first["content"])}, *turns[1:]]
 
 
-def _as_text(turn: Turn) -> Turn:
+def with_calls_as_text(turn: Turn, calls: CallFormat) -> Turn:
     functions = [call["function"] for call in turn.get("tool_calls", ())]
     if not functions:
         return turn
-    calls = [own["name"] + CALLS.after_name + json.dumps(own["arguments"], ensure_ascii=False) for own in functions]
-    written = CALLS.start + str(CALLS.between).join(calls) + CALLS.end
     name = {"name": turn["name"]} if "name" in turn else {}
     separator = "\n" if turn["content"] else ""
-    return {"role": turn["role"], "content": _joined(turn["content"], separator, written), **name}
+    return {"role": turn["role"], "content": _joined(turn["content"], separator, _written(functions, calls)), **name}
+
+
+def _written(functions: list[dict[str, Any]], calls: CallFormat) -> str:
+    """Calls as the model writes them. A format with tags is always written by its own template."""
+
+    def arguments(values: dict[str, Any]) -> str:
+        if isinstance(calls.syntax, Literals):
+            return write_literals(values, calls.syntax)
+        return json.dumps(values, ensure_ascii=False)
+
+    each = [function["name"] + calls.after_name + arguments(function["arguments"]) for function in functions]
+    return calls.start + (calls.between or calls.end + calls.start).join(each) + calls.end
+
+
+def _action(name: str, arguments: dict[str, Any]) -> str:
+    values = [f"{in_plain_words(key)}: {value}" for key, value in arguments.items()]
+    return in_plain_words(name).capitalize() + (f" ({', '.join(values)})" if values else "")
 
 
 def _joined(*contents: Any) -> Any:

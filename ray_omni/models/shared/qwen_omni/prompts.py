@@ -13,7 +13,7 @@ from ray_omni.engines.prompt import MediaItem, Prompt
 from ray_omni.media.items import Audio, Image, Video
 from ray_omni.media.resample import at_rate
 from ray_omni.models.shared.qwen_omni.scaling import Scaling
-from ray_omni.pipeline.protocol.request import Message, Request, media_in
+from ray_omni.pipeline.protocol.request import Message, media_in
 from ray_omni.text.chat.format import ChatFormat
 
 #: Shorter clips are padded with silence, since the encoders need a few frames.
@@ -60,10 +60,9 @@ class PromptWriter:
         tokenizer = chat.tokenizer
         self._sound_marks = tokenizer.convert_tokens_to_ids([tokenizer.audio_bos_token, tokenizer.audio_eos_token])
 
-    def write(self, messages: Sequence[Message], request: Request | None = None) -> Prompt:
-        """`messages` are the request's own, and any text that the family adds. An error counts only the first."""
-        media = media_in(request.messages if request else messages)
-        template_ids = self._chat.prompt(messages, request)
+    def write(self, template_ids: list[int], messages: Sequence[Message]) -> Prompt:
+        """Put the messages' media in the places of their placeholders."""
+        media = media_in(messages)
         if not media:
             return Prompt(template_ids)
         placeholders = [token for token in template_ids if token in self._tokens.values()]
