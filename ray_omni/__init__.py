@@ -2,7 +2,17 @@
 
 from ray_omni.common.errors import BadRequest, OmniError, Overloaded, TimedOut, Unavailable
 from ray_omni.media.items import Audio, Image, Video
-from ray_omni.pipeline.protocol.events import AudioDelta, CodesDelta, Done, Event, Reply, Started, TextDelta
+from ray_omni.pipeline.protocol.events import (
+    AudioDelta,
+    CodesDelta,
+    Done,
+    Event,
+    Reply,
+    SpokenWord,
+    Started,
+    TextDelta,
+    WordsDelta,
+)
 from ray_omni.pipeline.protocol.request import Message, Request, Sampling
 from ray_omni.pipeline.protocol.tools import Tool, ToolCall
 
@@ -20,6 +30,7 @@ __all__ = [
     "Reply",
     "Request",
     "Sampling",
+    "SpokenWord",
     "Started",
     "TextDelta",
     "TimedOut",
@@ -27,4 +38,5 @@ __all__ = [
     "ToolCall",
     "Unavailable",
     "Video",
+    "WordsDelta",
 ]

@@ -1,16 +1,16 @@
-"""python -m bench.agent [calls] [delay] [libraries]: a voice agent on SmolLM2-1.7B."""
+"""python -m bench.agent [PART...]: a voice agent on SmolLM2-1.7B."""
 
 import argparse
 from contextlib import ExitStack
 
-from bench.agent import calls
+from bench.agent import calls, delay, interjections, libraries
 from bench.agent.business import NAMES, load_business
 from bench.servers import ray_omni
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 #: The cache has room for the two prompts of each of six conversations.
 SETTINGS = ("stages.thinker.quantization=int8", "stages.thinker.kv_cache_tokens=12288")
-PARTS = ("calls", "delay", "libraries")
+PARTS = ("calls", "delay", "interjections", "libraries", "remote")
 
 
 def main() -> None:
@@ -29,6 +29,16 @@ def main() -> None:
         if "calls" in parts:
             for name in options.businesses:
                 calls.report(url, name, load_business(name), options.seed, options.verbose)
+        if "delay" in parts:
+            delay.report(url, load_business("dentist"))
+        if "interjections" in parts:
+            interjections.report(url)
+        if "libraries" in parts:
+            libraries.report(url, "Own thinker")
+        if "remote" in parts:
+            # The first server is the endpoint, since it speaks OpenAI's API and its model calls tools.
+            with ray_omni("gpt-4o", f"stages.thinker.base_url={url}/v1") as front:
+                libraries.report(front.url, "Remote thinker")
 
 
 if __name__ == "__main__":

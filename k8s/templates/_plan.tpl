@@ -15,7 +15,8 @@ A pod offers one unit of "pool:NAME" for each pool that it holds, and each repli
 {{- range $name := list "listener" "encoder" "thinker" "talker" "vocoder" }}
   {{- $stage := get $stages $name | default dict }}
   {{- $isLeftOut := and (hasKey $stage "model") (not $stage.model) }}
-  {{- if and (not $isLeftOut) (or (has $name $.Values.stages) (hasKey $stages $name) (hasKey $.Values.groups $name)) }}
+  {{- $isRemote := hasKey $stage "base_url" }}
+  {{- if and (not $isLeftOut) (not $isRemote) (or (has $name $.Values.stages) (hasKey $stages $name) (hasKey $.Values.groups $name)) }}
     {{- $_ := set $stages $name $stage }}
     {{- $_ := set $pools $name $stage }}
     {{- if kindIs "map" $stage.prefill }}

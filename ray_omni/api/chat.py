@@ -103,7 +103,7 @@ class _Completion:
                             yield sse(self._chunk(self._delta(event), ids=event.token_ids, logprobs=event.logprobs))
                     elif isinstance(event, CodesDelta):
                         yield sse(self._chunk({}, codes=event.frames))
-                    elif sound and (data := await sound.push(event)):
+                    elif sound and isinstance(event, AudioDelta | Done) and (data := await sound.push(event)):
                         yield sse(self._chunk({"audio": {"data": b64(data)}}) | {"modality": "audio"})
         assert isinstance(event, Done)
         self._prompt_tokens = event.prompt_tokens

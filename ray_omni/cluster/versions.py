@@ -44,6 +44,9 @@ def _inputs_of(family: Family, reader: str) -> dict[str, Any]:
         if keys := _keys_read_by(reader, pool.stage):
             inputs["stages"][pool.stage.name] = keys
 
+    if reader == INGRESS:
+        inputs["stages"] |= {name: settings.stages[name] for part in family.parts for name in part.ingress_blocks}
+
     # The ingress reads every part's model, and a stage reads that of its own part.
     inputs["models"] = []
     for part in family.parts:

@@ -54,6 +54,13 @@ class Unavailable(OmniError):
     status = 503
 
 
+class UpstreamError(OmniError):
+    """A remote thinker's endpoint failed."""
+
+    code = "upstream_error"
+    status = 502
+
+
 class TimedOut(OmniError):
     code = "timeout"
     status = 504

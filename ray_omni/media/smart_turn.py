@@ -64,7 +64,8 @@ class TurnModel:
         return loading.result() if loading.done() else None
 
     def status(self) -> dict[str, Any]:
-        return {"turn_detection": {"model": self._source, "semantic_vad": self._state}}
+        is_loaded = bool(self._loading and self._loading.done() and self._loading.result())
+        return {"turn_detection": {"model": self._source, "is_loaded": is_loaded, "semantic_vad": self._state}}
 
     def _load(self) -> SmartTurn | None:
         if not self._source:

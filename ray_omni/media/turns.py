@@ -60,7 +60,7 @@ class InputBuffer:
         #: When the detector last agreed with `is_speaking`.
         self._last_agreement = start
         #: When the current pause began, if the speaker is pausing.
-        self._paused_at: float | None = None
+        self.paused_at: float | None = None
         #: Whether Smart Turn has said that the turn goes on after this pause.
         self._is_unfinished = False
 
@@ -82,7 +82,7 @@ class InputBuffer:
         elif self._detector is None:
             self._detector = _Detector(self._rate, self.end)
             self._last_agreement = self.end
-            self._paused_at = None
+            self.paused_at = None
         seen = len(self._pcm) // 2 * 2  # A message may end in the middle of a sample.
         self._pcm += data
         if rules is None or self._detector is None:
@@ -104,7 +104,7 @@ class InputBuffer:
         """Empty the buffer, and return its sound."""
         self.is_speaking = False
         self._last_agreement = self.end
-        self._paused_at = None
+        self.paused_at = None
         return self._cut(self.end)
 
     def _wait_for_speech(self, now: float, score: float, rules: TurnRules) -> Iterator[Boundary]:
@@ -114,23 +114,23 @@ class InputBuffer:
             self._cut(self._last_agreement - rules.padding_s)
             self.is_speaking = True
             self._last_agreement = now
-            yield Boundary("started", self.start)
+            yield Boundary("started", self.start, now)
 
     def _follow_turn(self, now: float, score: float, rules: TurnRules) -> Iterator[Boundary]:
         # Speech must fall well below the threshold to count as over, or it would flicker.
         if score >= 0.7 * rules.threshold:
-            if self._paused_at is not None:
+            if self.paused_at is not None:
                 yield Boundary("resumed", now)
             self._last_agreement = now
-            self._paused_at = None
+            self.paused_at = None
             return
         silence = now - self._last_agreement
-        if self._paused_at is None and silence >= min(_PAUSE_S, rules.silence_s):
-            self._paused_at = now
+        if self.paused_at is None and silence >= min(_PAUSE_S, rules.silence_s):
+            self.paused_at = now
             self._is_unfinished = False
             yield Boundary("paused", now, self._last_agreement)
         ends_after_s = rules.longest_silence_s if self._is_unfinished else rules.silence_s
-        if self._paused_at is None or silence < ends_after_s:
+        if self.paused_at is None or silence < ends_after_s:
             return
         if rules.has_finished and not self._is_unfinished:
             until = self._last_agreement + _JUDGED_PAUSE_S
@@ -139,11 +139,11 @@ class InputBuffer:
                 self._is_unfinished = True
                 yield Boundary("unfinished", now)
                 return
-        if audio := self._cut(self._paused_at):
+        if audio := self._cut(self.paused_at):
             yield Boundary("ended", now, self._last_agreement, audio)
         self.is_speaking = False
         self._last_agreement = now
-        self._paused_at = None
+        self.paused_at = None
 
     def _count(self, until: float) -> int:
         """How many of the held samples come before this time."""

@@ -33,9 +33,11 @@ MODELS = {
     "qwen2_5_omni": Entry("Qwen2.5-Omni", "ray_omni.models.qwen2_5_omni.family:Qwen25Omni"),
     "qwen3_tts": Entry("Qwen3-TTS", "ray_omni.models.qwen3_tts.voice:Qwen3Tts"),
     "whisper": Entry("Whisper", "ray_omni.models.whisper.listener:Whisper"),
+    "idefics3": Entry("SmolVLM", "ray_omni.models.smolvlm.thinker:SmolVlm"),
     "piper": Entry("Piper voices", "ray_omni.models.piper.voice:Piper"),
 }
 _CHAT_MODELS = Entry("causal language models with a chat template", "ray_omni.models.causal_lm.thinker:CausalLm")
+_REMOTE = Entry("remote thinkers", "ray_omni.models.remote.thinker:RemoteThinker")
 
 #: A thinker gets these parts around it, unless `stages.listener.model` or `stages.talker.model` names another.
 DEFAULT_LISTENER = "openai/whisper-base"
@@ -88,6 +90,9 @@ def _find_class(config: PartConfig) -> type[Family] | type[ModelPart]:
 
 
 def _find_entry(config: PartConfig) -> Entry:
+    thinker_block = config.settings.stages.get("thinker") or {}
+    if "base_url" in thinker_block and not config.named_in:
+        return _REMOTE
     if is_voice_name(config.model):
         return MODELS["piper"]
     checkpoint = Checkpoint(config.model, config.revision)
@@ -101,7 +106,6 @@ def _find_entry(config: PartConfig) -> Entry:
     if model_type in MODELS:
         return MODELS[model_type]
 
-    thinker_block = config.settings.stages.get("thinker") or {}
     if cause := why_not_a_chat_model(checkpoint, on_vllm=thinker_block.get("engine") == "vllm"):
         raise _refusal(config, cause)
     return _CHAT_MODELS

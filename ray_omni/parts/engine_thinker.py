@@ -44,6 +44,8 @@ class EngineThinker(Thinker):
     settings_type: ClassVar[type[ThinkerSettings]] = ThinkerSettings
     #: The layer whose hidden states a talker reads. See `EngineSpec.capture_layer`.
     capture_layer: int | None = None
+    #: Whether it runs on vLLM where it can, if the config names no engine.
+    prefers_vllm: ClassVar[bool] = True
 
     def __init__(self, config: PartConfig) -> None:
         super().__init__(config)
@@ -140,21 +142,21 @@ class EngineThinker(Thinker):
     def is_tensor_parallel(self, pool: PoolId) -> bool:
         return pool.stage == "thinker" and "vllm" in self._engines()
 
+    @staticmethod
+    def is_on_gpu(pool: EngineSettings) -> bool:
+        return torch.cuda.is_available() if pool.gpus is None else pool.gpus > 0
+
     def _pools(self) -> list[EngineSettings]:
         return [pool for pool in (self.settings, self.settings.prefill) if pool]
 
     def _engines(self) -> set[str]:
         """The engines that the thinker's pools would use."""
-        engines = set()
-        for pool in self._pools():
-            on_gpu = torch.cuda.is_available() if pool.gpus is None else pool.gpus > 0
-            engines.add(self._engine_name(on_gpu))
-        return engines
+        return {self._engine_name(self.is_on_gpu(pool)) for pool in self._pools()}
 
     def _engine_name(self, on_gpu: bool) -> str:
         if self.settings.engine:
             return self.settings.engine
-        suits_vllm = on_gpu and not self.settings.quantization and find_spec("vllm")
+        suits_vllm = self.prefers_vllm and on_gpu and not self.settings.quantization and find_spec("vllm")
         return "vllm" if suits_vllm else "torch"
 
     def _footprint(self, replica: Replica[EngineSettings]) -> Footprint:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from ray_omni.loading.checkpoint import Checkpoint
 from ray_omni.parts.stage_spec import StageSpec
@@ -45,6 +45,9 @@ class ModelPart(ABC):
 
     Every process of the deployment makes one. So the constructor may read config files, but must load nothing.
     """
+
+    #: The blocks under `stages` that the part reads in the ingress, with no stage of that name.
+    ingress_blocks: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, config: PartConfig) -> None:
         self.config = config

@@ -1,8 +1,10 @@
 """The streams between these stages, and what one item of each is. `/v1/status` counts them under these names."""
 
 import math
-from collections.abc import Sequence
+import secrets
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -38,6 +40,11 @@ def text_delta(items: Sequence[Any], call_prefix: str = "") -> TextDelta:
         logprobs=tuple(_logprob(extra["logprobs"]) for extra in extras if "logprobs" in extra),
         cached_tokens=sum(extra.get("cached_tokens", 0) for extra in extras),
     )
+
+
+def answer_events() -> Callable[[Sequence[Any]], TextDelta]:
+    """Makes the events of one answer, whose calls get ids that no other answer's have."""
+    return partial(text_delta, call_prefix=f"call_{secrets.token_hex(10)}_")
 
 
 def _call_deltas(pieces: Sequence[Any], call_prefix: str) -> tuple[ToolCallDelta, ...]:

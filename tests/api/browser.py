@@ -74,6 +74,9 @@ class Network:
 
     def __init__(self, url):
         self._port, self._writers, self._is_cut = int(url.rpartition(":")[2]), set(), False
+        self.server_url = url
+        self._passes = asyncio.Event()
+        self._passes.set()
 
     async def __aenter__(self):
         self._listener = await asyncio.start_server(self._relay, "127.0.0.1", 0)
@@ -86,10 +89,16 @@ class Network:
 
     def cut(self):
         self._is_cut = True
+        self._passes.set()
         for writer in self._writers:
             writer.transport.abort()
 
+    def go_silent(self):
+        """Nothing more passes, and no connection is closed."""
+        self._passes.clear()
+
     def mend(self):
+        self._passes.set()
         self._is_cut = False
 
     async def _relay(self, reader, writer):
@@ -97,12 +106,12 @@ class Network:
             return writer.transport.abort()
         self._writers.add(writer)
         server_reader, server_writer = await asyncio.open_connection("127.0.0.1", self._port)
-        await asyncio.gather(_copy(reader, server_writer), _copy(server_reader, writer))
+        await asyncio.gather(self._copy(reader, server_writer), self._copy(server_reader, writer))
 
-
-async def _copy(reader, writer):
-    with suppress(ConnectionError):
-        while data := await reader.read(2**16):
-            writer.write(data)
-            await writer.drain()
-    writer.close()
+    async def _copy(self, reader, writer):
+        with suppress(ConnectionError):
+            while data := await reader.read(2**16):
+                await self._passes.wait()
+                writer.write(data)
+                await writer.drain()
+        writer.close()

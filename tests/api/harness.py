@@ -46,6 +46,8 @@ class Scripted:
         self.context = context
         self.admission = Admission(Flow())
         self.requests, self.transcribed, self.missing = [], [], []
+        #: The requests with which a realtime session only fills the prefix cache, and an obstacle for their answers.
+        self.prefills, self.during_prefill = [], None
         self.running = self.steps = 0
         self.repeats = 1
         #: Answers to give first, in place of WORDS. Each is a list of events, and of obstacles as below.
@@ -57,16 +59,32 @@ class Scripted:
         self.info = replace(self.info, reads_transcripts=True)
         return self
 
-    async def stream(self, request):
+    def stream(self, request):
+        is_prefill = request.thinker.max_tokens == 1 and request.messages[-1].parts[-1] == "Hello."
+        return self._prefill(request) if is_prefill else self._answer(request)
+
+    def _count(self, request):
+        parts = [part for message in request.messages for part in message.parts]
+        tokens = sum(len(part.split()) if isinstance(part, str) else 1 for part in parts)
+        if tokens >= self.context:
+            raise ContextOverflow("The prompt is too long.", "messages")
+        return tokens
+
+    async def _prefill(self, request):
+        self.prefills.append(request)
+        tokens = self._count(request)
+        yield Started("id", tokens, [], self.context - tokens)
+        await self._meet(self.during_prefill)
+        yield TextDelta("", [0])
+
+    async def _answer(self, request):
         self.requests.append(request)
         self.running += 1
         answer = self.answers[0] if self.answers else None
         try:
             await self._meet(self.before)
             parts = [part for message in request.messages for part in message.parts]
-            tokens = sum(len(part.split()) if isinstance(part, str) else 1 for part in parts)
-            if tokens >= self.context:
-                raise ContextOverflow("The prompt is too long.", "messages")
+            tokens = self._count(request)
             if request.voice and request.voice.title() not in self.info.voices:
                 raise BadRequest("voice must be Ethan or Nova.", "voice")
             transcripts = ["heard" for p in parts if isinstance(p, Audio) and self.info.reads_transcripts]

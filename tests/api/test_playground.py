@@ -11,6 +11,7 @@ from playwright.async_api import expect
 
 from ray_omni.common.errors import Overloaded, StageLost
 from ray_omni.media.items import Audio, Image, Video
+from ray_omni.pipeline.protocol.events import Started
 from tests.api.browser import CHROMIUM, READING, Network, chromium, until
 from tests.api.harness import RATE, SPEECH, TEXT, Scripted, eventually, refusal, serving
 from tests.media.files import audio_file, grey, image_file, pitch, play, video_file
@@ -352,6 +353,10 @@ async def test_a_chat_that_has_grown_too_long_gets_advice(page, service):
     await box(page).clear()
     for text in ("First", "Second", "Third"):
         await ask(page, text)
+    await send(page, "a " * 12)
+    await expect(problem(page)).to_contain_text("This message is too long. Shorten it")
+    await expect(page.locator("#remedies")).to_have_text("Dismiss")
+    await box(page).clear()
     await send(page, "Fourth")
     await expect(problem(page)).to_contain_text("This chat has grown too long")
     await button(page, "Forget the older half and send").click()
@@ -458,6 +463,7 @@ async def test_a_live_call_hears_answers_and_is_interrupted(page, service):
     await expect(page.locator("article.assistant").nth(2)).to_contain_text("Spoke")
     await expect(page.locator("article.user").nth(2)).to_have_text("transcribed")
     assert "".join(text for role, text in said(service.requests[-1])[2:] if role == "assistant") == heard
+    await expect(button(page, "Stop")).to_be_disabled()  # It has played to the end.
     await button(page, "End call").click()
     assert await microphones(page) == ["ended"]
     await ask(page, "Typed again")
@@ -496,11 +502,15 @@ async def test_a_live_call_takes_settings_stops_and_outlives_its_connection(page
     assert said(service.requests[-1]) == [("user", "transcribed"), ("assistant", "One twö"), ("user", "<Audio>")]
 
     await button(page, "Dismiss").click()
+    await expect(page.locator("#turns")).to_be_hidden()  # This server has only a timer.
+    await button(page, "End call").click()
+    await page.route("**/status", lambda route: route.fulfill(json={"turn_detection": {"is_loaded": True}}))
+    await button(page, "Go live").click()
     await page.locator("#turns").select_option(label="when I sound done, patiently")
     detection = (await sent(page, "session.update"))[-1]["session"]["audio"]["input"]["turn_detection"]
     assert detection == {"type": "semantic_vad", "eagerness": "low"}
     await button(page, "New chat").click()
-    assert await microphones(page) == ["ended"] * 2 and not await page.locator("article").count()
+    assert await microphones(page) == ["ended"] * 3 and not await page.locator("article").count()
 
 
 @needs_speech
@@ -510,6 +520,136 @@ async def test_a_transcription_server_writes_down_a_live_call(page):
     await end_turn(page)
     await expect(page.locator("article")).to_have_text(["transcribed"])
     await expect(problem(page)).to_be_hidden()
+
+
+SIZES = pytest.mark.parametrize("size", [(1280, 720), (360, 640)], ids=["desktop", "phone"])
+
+
+async def resize(page, size):
+    await page.set_viewport_size(dict(zip(("width", "height"), size, strict=True)))
+
+
+@needs_speech
+@SIZES
+async def test_ending_a_call_or_a_recording_leaves_the_keys_to_the_box_and_only_played_words(page, service, size):
+    await resize(page, size)
+    service.repeats = LONG
+    await button(page, "Go live").click()
+    await end_turn(page)
+    await expect(answer(page)).to_contain_text("Spoke")
+    await button(page, "End call").click()
+    await page.keyboard.type("a b")
+    await expect(box(page)).to_have_value("a b")
+    await expect(answer(page).locator(".unheard")).to_contain_text(TEXT * 10)
+    assert await sent(page, "conversation.item.truncate")
+
+    service.repeats = 1
+    await button(page, "Record").click()
+    await expect(page.get_by_role("timer")).to_have_text(re.compile(r"00:(?!00)"))
+    await button(page, "Finish and send").click()
+    await expect(page.locator("article.assistant").nth(1)).to_contain_text("Finished")
+    await page.keyboard.type(" c")
+    await expect(box(page)).to_have_value(" c")
+    assert await microphones(page) == ["ended"] * 2
+    assert len("".join(text for _, text in said(service.requests[-1]))) < len(TEXT) * LONG / 2
+
+
+@needs_speech
+async def test_a_connection_that_goes_silent_is_called_lost_and_a_slow_answer_is_not(browser, page, service, network):
+    service.before = asyncio.Event()
+    caller, patient = await browser.new_page(), await browser.new_page()
+    await caller.goto(network.url)
+    await button(caller, "Go live").click()
+    await expect(caller.locator("#phase")).to_have_text("Hearing you")
+    async with Network(network.server_url) as other:
+        await patient.goto(other.url)
+        await expect(patient.locator("#model")).to_have_text("scripted")
+        await send(patient, "Take your time")
+        await send(page, "Hi")
+        await eventually(lambda: service.running >= 2)
+        network.go_silent()
+        for lost in page, caller:
+            await expect(problem(lost)).to_contain_text("The connection to the server was lost")
+        await expect(box(page)).to_have_value("Hi")
+        assert await microphones(caller) == ["ended"] and not await page.locator("article").count()
+        service.before.set()
+        await expect(answer(patient)).to_contain_text("Finished")
+        await asyncio.gather(caller.close(), patient.close())
+
+
+@SIZES
+async def test_a_reload_keeps_the_chat_and_the_draft_until_a_new_chat(page, service, size):
+    await resize(page, size)
+    await attach(page, ("a.png", "image/png", PNG))
+    await ask(page, "<b>First</b>")
+    await attach(page, ("b.wav", "audio/wav", WAV))
+    await expect(page.locator("#files")).to_have_text("b.wav")
+    await page.keyboard.type("Half a")
+    await page.reload()
+    await expect(page.locator("article")).to_have_text(["a.png<b>First</b>", re.compile("^One twö")])
+    await expect(box(page)).to_have_value("Half a")
+    await expect(page.locator("#model")).to_have_text("scripted")
+    await ask(page, " thought")
+    assert said(service.requests[-1]) == [
+        ("user", "<Image><b>First</b>"),
+        ("assistant", TEXT),
+        ("user", "<Audio>Half a thought"),
+    ]
+    await button(page, "New chat").click()
+    await page.reload()
+    await expect(page.locator("#hint")).to_contain_text("Type, record")
+
+
+async def test_a_phone_shows_the_answer_the_voices_name_and_buttons_for_a_finger(page):
+    await resize(page, (360, 640))
+    await page.locator("#voice").evaluate(
+        "list => list.prepend(new Option('en_GB-northern_english_male-medium', 'Nova', true, true))"
+    )
+    await ask(page, "Hello")
+    await expect(answer(page).locator(".text")).to_be_in_viewport(ratio=1)
+    await expect(answer(page).locator(".timeline")).to_be_hidden()
+    assert (await page.locator("#voice").bounding_box())["width"] > 320
+    for control in await page.locator(":is(button, select, summary):visible").all():
+        place = await control.bounding_box()
+        assert min(place["width"], place["height"]) >= 44, await control.text_content()
+    await page.get_by_text("Timeline").press("Enter")
+    await expect(answer(page).locator(".timeline")).to_be_visible()
+
+
+async def test_a_replay_does_not_mute_the_answer_that_is_coming(page, service):
+    await ask(page, "First")
+    service.midway = asyncio.Event()
+    await send(page, "Second")
+    await expect(page.locator("article.assistant").nth(1)).to_contain_text("One twö")
+    await button(page, "Replay").press("Enter")
+    await page.evaluate("spy.seconds = 0")
+    service.midway.set()
+    await expect(answer(page)).to_contain_text("Finished")
+    assert await page.evaluate("spy.seconds") == pytest.approx(0.6, abs=0.05)
+
+
+async def test_esc_stops_a_sent_clip(page):
+    await attach(page, ("long.wav", "audio/wav", audio_file(np.tile(SPEECH, 40), RATE)))
+    await ask(page, "Listen")
+    await expect(button(page, "Stop")).to_be_disabled()
+    await page.locator("audio").click(position={"x": 25, "y": 27})  # The player's own button.
+    await expect(button(page, "Stop")).to_be_enabled()
+    await page.keyboard.press("Escape")
+    await until(page, "document.querySelector('audio').paused")
+
+
+class Deaf(Scripted):
+    async def stream(self, request):
+        async for event in super().stream(request):
+            yield replace(event, transcripts=[""]) if isinstance(event, Started) else event
+
+
+@pytest.mark.parametrize(("service", "samples"), [(Scripted(), 0 * SPEECH), (Deaf().with_listener(), SPEECH)])
+async def test_a_clip_with_no_words_is_no_question(page, service, samples):
+    await attach(page, ("clip.wav", "audio/wav", audio_file(samples, RATE)))
+    await send(page, "")
+    await expect(problem(page)).to_contain_text("No words were heard")
+    assert not await page.locator("article").count() and await page.evaluate("spy.seconds") == 0
 
 
 async def test_the_key_can_be_given_in_the_address(browser, network):

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import websockets
 
+from ray_omni import AudioDelta, Done, SpokenWord, TextDelta, WordsDelta
 from ray_omni.common.errors import StageLost
 from ray_omni.media.encode import encode
-from ray_omni.pipeline.protocol.events import Done
 from tests.api.harness import RATE, SPEECH, TEXT, Scripted, b64, eventually, serving
 from tests.media.files import audio_file, grey, image_file, pcm16, pitch
 
@@ -347,3 +347,17 @@ async def test_bad_events_are_named_and_change_nothing(api):
         await call.until("error")
         await call.sdk.session.update(session={"type": "realtime", "tools": [], "max_output_tokens": "inf"})
         assert (await call.until("session.updated")).session == call.events[0].session
+
+
+async def test_a_truncated_answer_keeps_the_words_that_its_voice_says_were_played(api, service):
+    words = [SpokenWord("Pay", 0, 0.1), SpokenWord("$1,284.75", 0.1, 0.8), SpokenWord("today.", 0.8, 1)]
+    text = TextDelta("Pay $1,284.75 today.", [1])
+    service.answers = [[text, WordsDelta(words), AudioDelta(SPEECH, RATE), Done("stop", 1, 1, {"stages": {}})]]
+    async with api.realtime(audio={"output": {"speed": 2}}) as call:
+        await call.type("How much?")
+        item = (await call.answer()).output[0]
+        for milliseconds, kept in (410, "Pay $1,284.75"), (330, "Pay"):
+            await call.sdk.conversation.item.truncate(item_id=item.id, content_index=0, audio_end_ms=milliseconds)
+            await call.sdk.conversation.item.retrieve(item_id=item.id)
+            assert (await call.until("conversation.item.retrieved")).item.content[0].transcript == kept
+    assert service.requests[0].return_word_times

@@ -102,7 +102,7 @@ async def test_the_call_of_a_draft_is_sent_only_once_the_turn_is_confirmed(servi
 
     async with serving(service) as api, api.realtime(tools=[{"type": "function", "name": "wait"}]) as call:
         await call.say(words[:48_000])
-        await eventually(lambda: service.requests and not service.running)  # The tools are read early.
+        await eventually(lambda: service.prefills)  # The tools are read early.
         service.answers = [calling("dropped")]
         await call.say(words[48_000:] + silence(0.3))
         await eventually(lambda: service.running)
@@ -128,14 +128,13 @@ async def test_a_draft_that_no_longer_holds_is_made_again(api, service, words, c
     assert len(service.requests[-1].messages) == 1 + (cause == "new settings") and not service.running
 
 
-async def test_the_instructions_are_read_while_the_first_turn_is_spoken(api, service, words):
+async def test_the_instructions_are_read_before_the_first_turn(api, service, words):
     async with api.realtime(instructions="Be brief.") as call:
-        await call.say(words[:48_000])
-        await eventually(lambda: service.requests and not service.running)
-        await call.say(words[48_000:] + silence(0.8))
+        await eventually(lambda: service.prefills)
+        await call.say(words + silence(0.8))
         await call.until("response.done")
-    early, *_, answer = service.requests
-    assert (turns(early)[0], early.speak, early.thinker.max_tokens) == (turns(answer)[0], False, 1) and answer.speak
+    early, answer = service.prefills[0], service.requests[-1]
+    assert (turns(early)[0], early.speak) == (turns(answer)[0], False) and answer.speak
 
 
 async def test_two_turns_with_no_answer_between_are_one_message(service, words):

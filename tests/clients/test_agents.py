@@ -1,53 +1,15 @@
 """The real voice agent libraries, each in a process of its own, in calls with the CPU default."""
 
-import json
-import os
 import re
-import subprocess
-import sys
-from functools import cache
-from pathlib import Path
 
-import httpx
 import jiwer
 import numpy as np
 import pytest
 
+from tests.support.agent_calls import LIBRARIES, TURNS, clip, hold_calls
 from tests.support.hearing import hear, word_error_rate
-from tests.support.packages import installed
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
-
-TURNS = {"time": "What time is it?", "week": "How many days are in a week?", "france": "What is the capital of France?"}
-
-
-@cache
-def clip(url, text, rate):
-    speech = {"input": text, "response_format": "pcm", "sample_rate": rate, "seed": 0}
-    return httpx.post(f"{url}/audio/speech", json=speech, timeout=120).raise_for_status().content
-
-
-def hold_calls(library, url, folder):
-    for name, text in TURNS.items():
-        for rate in 16_000, 24_000:
-            (folder / f"{name}-{rate}.pcm").write_bytes(clip(url, text, rate))
-    environment = {
-        "PATH": os.environ["PATH"],
-        "HOME": str(folder),
-        "PYTHONPATH": str(installed("agents")),
-        "OPENAI_BASE_URL": url,
-        "OPENAI_API_KEY": "unused",
-        # Each of these would otherwise reach its maker.
-        "LIVEKIT_INFERENCE_URL": url,
-        "OPENAI_AGENTS_DISABLE_TRACING": "1",
-        "OTEL_SDK_DISABLED": "true",
-        "ORT_DISABLE_TELEMETRY": "1",
-        "HF_HUB_OFFLINE": "1",
-    }
-    # With -S it sees none of the project's packages.
-    command = [sys.executable, "-S", Path(__file__).with_name("calls") / f"with_{library}.py", folder]
-    subprocess.run(command, env=environment, check=True, timeout=500)
-    return json.loads((folder / "report.json").read_text())
 
 
 def letters_heard(pcm):
@@ -66,7 +28,7 @@ def assert_last_answer_sounds_like_its_text(url, folder, call, said):
     assert is_written_back or jiwer.cer(letters_heard(clip(url, said[-1], 24_000)), heard) < 0.2, (said, heard)
 
 
-@pytest.mark.parametrize("library", ["pipecat", "livekit", "openai_agents"])
+@pytest.mark.parametrize("library", LIBRARIES)
 def test_a_library_runs_a_tool_and_holds_three_turns_with_an_interruption(launcher, library, tmp_path):
     """Pipecat's agent is the example. The Agents SDK also reads a text aloud."""
     url = f"{launcher.running().url}/v1"

@@ -8,7 +8,7 @@ import pytest
 
 from ray_omni.engines.torch import scheduler as scheduling
 from ray_omni.engines.torch.blocks import BLOCK_SIZE, BlockPool
-from ray_omni.engines.torch.scheduler import PACED_STEP_S, STALLED_S, Scheduler, Seq
+from ray_omni.engines.torch.scheduler import LONGEST_STEP_S, PACED_STEP_S, STALLED_S, Scheduler, Seq
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -147,4 +147,4 @@ def test_a_long_prompt_takes_short_steps_only_beside_a_running_stream(monkeypatc
     beside = [device.step() for _ in range(20)]
     assert device.finished == ["stream"]
     assert max(beside) < 1.1 * PACED_STEP_S and min(beside[2:]) > 0.8 * PACED_STEP_S
-    assert device.step() == pytest.approx(512 * token_s)
+    assert device.step() == pytest.approx(min(512 * token_s, LONGEST_STEP_S), rel=0.03)

@@ -59,7 +59,7 @@ def test_long_audio_is_cut_at_pauses_with_nothing_dropped():
 
 
 def vocode(voice, latents):
-    return halves.vocoder_half(voice.file(".onnx"), 1)(latents, speaker=0)
+    return halves.vocoder_half(voice.file(".onnx"), 1)(latents, speaker=0)[0]
 
 
 @pytest.mark.slow
@@ -68,7 +68,7 @@ def test_pipers_halves_equal_the_whole():
     given = {"input": ids, "input_lengths": np.array([15]), "scales": np.array([0, 1, 0], np.float32)}
     (whole,) = load_onnxruntime().InferenceSession(voice.file(".onnx")).run(None, given)
     noises = np.ones((1, 2, 3), np.float32), np.ones((1, 192, 3), np.float32)
-    latents = halves.talker_half(voice.file(".onnx"), 1)(*given.values(), *noises, speaker=0)
+    latents, _ = halves.talker_half(voice.file(".onnx"), 1)(*given.values(), *noises, speaker=0)
     np.testing.assert_allclose(vocode(voice, latents), whole, rtol=0, atol=1e-5)
 
 

@@ -47,6 +47,12 @@ TEMPLATE = """
   {{ '<|im_end|>\\n' }}
 {%- endfor -%}
 {%- if add_generation_prompt -%}{{ '<|im_start|>assistant\\n' }}{%- endif -%}"""
+#: Qwen3-Omni's template knows tools, and Qwen2.5-Omni's does not.
+_TOOLS = "{%- if tools -%}{{ '<|im_start|>system\\n' + tools | tojson + '<|im_end|>\\n' }}{%- endif -%}"
+_CALLS = """{%- for call in message.tool_calls or () -%}
+  {{ ('' if loop.first else '\\n') + '<tool_call>\\n' + call.function | tojson + '\\n</tool_call>' }}
+{%- endfor -%}"""
+_END_OF_TURN = "{{ '<|im_end|>"
 ATTENTION = {"num_attention_heads": 4, "num_key_value_heads": 2}
 AUDIO = {"d_model": 32, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 48, "output_dim": 64}
 VISION = {"hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 64}
@@ -202,6 +208,7 @@ def save(model, tokenizer, ids, folder, processor, patch):
 @torch.no_grad()
 def write_qwen3(folder: Path) -> Path:
     tokenizer, ids = build_tokenizer(MEDIA_TOKENS)
+    tokenizer.chat_template = _TOOLS + tokenizer.chat_template.replace(_END_OF_TURN, _CALLS + _END_OF_TURN)
     model = transformers.Qwen3OmniMoeForConditionalGeneration(qwen3_config(ids)).eval()
     fill(model)
     codes = torch.randint(2048, (1, 16, 20), generator=torch.Generator().manual_seed(0))

@@ -3,22 +3,24 @@
 import { Message } from "./conversation.js";
 import { add, addButton, announce, changed, now } from "./page.js";
 import { fromBase64, toWav } from "./pcm.js";
-import { Playback, wake } from "./speaker.js";
-import { drawTimeline } from "./timeline.js";
+import { newPlayback, replay, wake } from "./speaker.js";
+import { addTimeline, drawTimeline } from "./timeline.js";
 
 // The server is often on this machine, and needs the CPU most while it answers.
 const REDRAW_MS = 200;
+// This is a slow pace of speech, so that an estimate keeps too few words and not too many.
+const CHARACTERS_PER_SECOND = 12;
 
 export class Answer extends Message {
   text = "";
   ended = false;
-  playback = new Playback();
+  playback = newPlayback();
   #chunks = [];
   #arrivals = { "text received": [], "audio received": [] };
   #timings;
   #redraw = null;
   #line = add(this.element, "p", { className: "text" });
-  #timeline = add(this.element, "div", { className: "timeline" });
+  #timeline = addTimeline(this.element);
   #footer = add(this.element, "footer", { className: "row" });
   #note = add(this.#footer, "p", { className: "note", textContent: "Working…" });
 
@@ -59,6 +61,21 @@ export class Answer extends Message {
     this.parts = [{ text: heard }];
     this.#line.replaceChildren(heard);
     add(this.#line, "span", { className: "unheard", title: "Not spoken", textContent: this.text.slice(heard.length) });
+    changed();
+  }
+
+  /** Keeps about the words that have been played. Only the server knows exactly which those are. */
+  cutByEstimate() {
+    const start = this.text.slice(0, CHARACTERS_PER_SECOND * this.playback.secondsPlayed + 1);
+    this.cutTo(start.includes(" ") ? start.slice(0, start.lastIndexOf(" ")) : "");
+  }
+
+  /** Shows an answer from before a reload, whose sound is gone. */
+  restore(text, heard) {
+    this.addText(text);
+    if (heard !== text) this.cutTo(heard);
+    Object.assign(this, { ended: true, note: "" });
+    this.#offerText();
   }
 
   /** Only the first call counts, so nothing relabels a finished answer. */
@@ -71,7 +88,7 @@ export class Answer extends Message {
       addButton(this.#footer, "Replay", () => this.#replay());
       this.#offer("Save audio", "answer.wav", () => toWav(this.#chunks));
     }
-    if (this.text) this.#offer("Save text", "answer.txt", () => new Blob([this.text], { type: "text/plain" }));
+    this.#offerText();
     // A screen reader should not talk over a spoken answer.
     if (!this.playback.playing) announce(this.playback.began === null ? `${this.text} ${note}`.trim() : note);
     changed();
@@ -79,8 +96,11 @@ export class Answer extends Message {
 
   #replay() {
     wake();
-    const playback = new Playback();
-    this.#chunks.forEach(chunk => playback.play(chunk));
+    replay(this.#chunks, this.playback);
+  }
+
+  #offerText() {
+    if (this.text) this.#offer("Save text", "answer.txt", () => new Blob([this.text], { type: "text/plain" }));
   }
 
   #offer(label, download, makeBlob) {

@@ -5,9 +5,9 @@ import * as conversation from "./conversation.js";
 import * as draft from "./draft.js";
 import { $, changed, dismiss, notify, now, seconds } from "./page.js";
 import { Question } from "./question.js";
-import { ownerOf, respond } from "./requests.js";
+import { fitsAlone, isOverLimit, ownerOf, respond } from "./requests.js";
 import { model, serves, transcribe } from "./server.js";
-import { silence } from "./speaker.js";
+import { pauseClips, silence } from "./speaker.js";
 
 const TOO_LONG = "This chat has grown too long for the model.";
 
@@ -35,6 +35,7 @@ export async function send() {
   const parts = await draft.take();
   if (!parts.length) return;
   stop();
+  pauseClips();
   dismiss();
   // Copies, so that a refused message goes back to the draft as it was.
   const question = new Question(parts.map(part => ({ ...part }))), turns = conversation.turns();
@@ -45,7 +46,11 @@ export async function send() {
   try {
     finish(answer, await respond(turns, question, answer, request.signal));
   } catch (error) {
+    const hasHistory = serves("chat/completions") && turns[0].messages[0] !== question;
+    error.isChatsFault = hasHistory && isOverLimit(error) && (await fitsAlone(question, request.signal));
     if (!request.signal.aborted) fail(error, turns, question, answer, parts);
+    // The server may still be answering a clip that had no words.
+    request.abort();
   }
   if (current?.request === request) current = null;
   changed();
@@ -68,6 +73,7 @@ function fail(error, turns, question, answer, parts) {
   }
   answer.remove();
   question.remove();
+  if (error.code === "no_words") return notify(error.message);
   draft.restore(parts);
   notify(...advise(error, turns, question));
 }
@@ -75,9 +81,7 @@ function fail(error, turns, question, answer, parts) {
 /** What to tell the user about a message that got no answer, and what to offer. */
 function advise(error, turns, question) {
   const { code, message, part } = error;
-  const isOverLimit =
-    ["context_length_exceeded", "request_too_large"].includes(code) || /max_items|max_decoded_bytes/.test(message);
-  if (isOverLimit && serves("chat/completions") && turns[0].messages[0] !== question) {
+  if (error.isChatsFault) {
     const makeRoom = () => {
       conversation.forgetOlderHalf();
       send();
@@ -90,7 +94,7 @@ function advise(error, turns, question) {
     return [`${part.file.name}: ${message} It is now left out of the chat.`, { "Send again": send }];
   }
   if (part) return [`${part.file.name}: ${message}`];
-  if (isOverLimit) return [`This message is too long. Shorten it, or attach less. ${message}`];
+  if (isOverLimit(error)) return [`This message is too long. Shorten it, or attach less. ${message}`];
   return [message, code === "invalid_request" ? {} : { "Send again": send }];
 }
 

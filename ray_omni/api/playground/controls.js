@@ -5,7 +5,7 @@ import * as live from "./live.js";
 import { $ } from "./page.js";
 import * as recorder from "./recorder.js";
 import { model, serves } from "./server.js";
-import { isPlaying } from "./speaker.js";
+import { isPlaying, playingClips } from "./speaker.js";
 
 let focused = null;
 addEventListener("focusin", event => (focused = event.target));
@@ -16,7 +16,7 @@ const isUsable = element => element.checkVisibility() && !element.disabled;
 export function focusForm() {
   // On a phone, focus in the box would bring up the keyboard.
   const box = matchMedia("(pointer: coarse)").matches ? "send" : "text";
-  const wanted = live.isOn() ? ["mute"] : recorder.state() === "idle" ? [box, "record", "reset"] : ["record"];
+  const wanted = live.isOn() ? ["mute"] : recorder.state() === "idle" ? [box, "send"] : ["record"];
   wanted.map($).find(isUsable)?.focus();
 }
 
@@ -27,6 +27,7 @@ export function draw() {
     text: !isLive && (!model.id || model.inputs.includes("text")),
     files: !isLive,
     call: isLive,
+    "turn-choice": model.judgesTurns,
     live: !isRecording && hears && serves("realtime"),
     mute: isLive,
     record: !isLive && hears,
@@ -46,7 +47,7 @@ export function draw() {
   $("live").classList.toggle("on", isLive);
   $("record").classList.toggle("on", isRecording);
   $("mute").ariaPressed = live.isMuted();
-  $("stop").disabled = !(chat.isAnswering() || live.isAnswering() || isPlaying());
+  $("stop").disabled = !(chat.isAnswering() || live.isAnswering() || isPlaying() || playingClips().length);
   if (focused && !isUsable(focused) && [focused, document.body].includes(document.activeElement)) focusForm();
 }
 

@@ -2,7 +2,7 @@
 
 import { $, add, changed } from "./page.js";
 
-const messages = new Set();
+export const messages = new Set();
 
 export class Message {
   /** Each is `{ text }` or `{ kind, file }`. */
@@ -30,6 +30,7 @@ export class Message {
     if (this.forgotten) return;
     this.element.classList.add("forgotten");
     add(this.element, "p", { className: "note", textContent: "The model no longer sees this." });
+    changed();
   }
 
   remove() {

@@ -41,6 +41,9 @@ export function attach(files) {
   });
 }
 
+/** The draft's parts, as they stand. */
+export const peek = () => [...attachments, { text: $("text").value }];
+
 /** Empties the draft, and returns its parts. */
 export async function take() {
   await attaching;

@@ -1,18 +1,25 @@
 // The WebSocket of /v1/realtime.
 
-import { now } from "./page.js";
 import { address, get } from "./server.js";
+import { watch } from "./watchdog.js";
 
-// A connection that dies without closing shows only in sound that no longer leaves.
-const STALL_S = 10;
+/** The id of events that may be refused without harm, such as a cancel that crosses the answer's end. */
+export const OPTIONAL = "optional";
 
 /**
  * Resolves to a function that sends an event. Until `signal` aborts, `onEvent` gets the server's events,
- * and `onLost` is called if the connection ends.
+ * and `onLost` is called if the connection ends or goes silent.
  */
 export async function connect(signal, onEvent, onLost) {
   const socket = new WebSocket(address("realtime").href.replace(/^http/, "ws"));
+  const send = (type, fields) => {
+    if (!signal.aborted && socket.readyState === WebSocket.OPEN) socket.send(JSON.stringify({ type, ...fields }));
+  };
+  // A page cannot send a ping, but this event changes nothing and is always answered.
+  const ask = () => send("conversation.item.retrieve", { item_id: "none", event_id: OPTIONAL });
+  const noteLife = watch(signal, ask, onLost);
   signal.addEventListener("abort", () => socket.close());
+  socket.addEventListener("message", noteLife, { signal });
   socket.addEventListener("message", ({ data }) => onEvent(JSON.parse(data)), { signal });
   await new Promise(resolve => (socket.onopen = socket.onclose = resolve));
   signal.throwIfAborted();
@@ -22,12 +29,12 @@ export async function connect(signal, onEvent, onLost) {
     throw new Error("The live connection was refused. The server may be stopping, or a proxy may block WebSockets.");
   }
   socket.addEventListener("close", onLost, { signal });
-  let waiting = 0, movedAt = now();
+
+  // The server cannot answer while a large picture is still on its way, so bytes that leave are a sign of life too.
+  let waiting = 0;
   return (type, fields) => {
-    if (signal.aborted || socket.readyState !== WebSocket.OPEN) return;
-    if (!socket.bufferedAmount || socket.bufferedAmount < waiting) movedAt = now();
-    if (now() - movedAt > STALL_S) return onLost();
-    socket.send(JSON.stringify({ type, ...fields }));
+    if (socket.bufferedAmount && socket.bufferedAmount < waiting) noteLife();
+    send(type, fields);
     waiting = socket.bufferedAmount;
   };
 }

@@ -2,14 +2,13 @@
 
 import { Answer } from "./answer.js";
 import { turns } from "./conversation.js";
+import { OPTIONAL } from "./live-socket.js";
 import { $, changed, notify, seconds } from "./page.js";
 import { SpokenQuestion } from "./question.js";
 import { blame, dataUrl, textOf } from "./requests.js";
 import { serves } from "./server.js";
 import { silence } from "./speaker.js";
 
-/** The id of events that may be refused without harm, such as a cancel that crosses the answer's end. */
-const OPTIONAL = "optional";
 // A WebSocket message may hold 16 MiB, and base64 adds a third.
 const MAX_IMAGE_BYTES = 11 * 2 ** 20;
 const ENDINGS = {
@@ -36,6 +35,7 @@ export class LiveTurns {
   #items = new Map();
   /** The turns from before the call, by the id of the event that sent them. */
   #earlier = new Map();
+  #isClosed = false;
   #turnStartMs = 0;
   #voiceEnd = null;
   /** The latest answer, its item's `id`, and whether it `isSpoken` or `wasCut`. */
@@ -61,7 +61,8 @@ export class LiveTurns {
   }
 
   handle(event) {
-    this.#handlers[event.type]?.(event);
+    // After the call's end, only the cut of its last answer still matters.
+    if (!this.#isClosed || event.type === "conversation.item.retrieved") this.#handlers[event.type]?.(event);
   }
 
   #handlers = {
@@ -141,6 +142,8 @@ export class LiveTurns {
         const audio_end_ms = Math.floor(1000 * answer.playback.secondsPlayed);
         this.#send("conversation.item.truncate", { ...item, content_index: 0, audio_end_ms });
         this.#send("conversation.item.retrieve", item);
+        // If the connection is gone, the server's own cut never comes.
+        if (this.#isClosed) answer.cutByEstimate();
       }
     }
     silence();
@@ -149,7 +152,8 @@ export class LiveTurns {
 
   /** Leaves on screen only what is in the conversation. */
   close() {
-    silence();
+    this.#isClosed = true;
+    this.interrupt();
     if (this.isAnswering) this.#end("cancelled");
     for (const [message] of this.#items.values()) {
       if (message.settled !== false) continue;

@@ -5,12 +5,14 @@ import { LiveTurns } from "./live-turns.js";
 import { capture, openMicrophone } from "./microphone.js";
 import { $, announce, changed, dismiss, notify } from "./page.js";
 import { toBase64 } from "./pcm.js";
-import { serves } from "./server.js";
+import { loadTurnDetection, serves } from "./server.js";
 import { isPlaying } from "./speaker.js";
 import { VoiceClock } from "./voice-clock.js";
 
 // Each event costs the server CPU time, and its voice detector looks only every 32 ms.
 const FRAMES_PER_EVENT = 2;
+// The connection outlasts the call by this long, so that the server can say which words of the last answer were played.
+const LINGER_MS = 2000;
 
 /** It exists from the click on, so that a second click cannot start a second call. */
 let call = null;
@@ -30,6 +32,8 @@ export function phase() {
 export async function start() {
   if (call) return;
   const life = new AbortController(), { signal } = life, clock = new VoiceClock();
+  const line = new AbortController();
+  signal.addEventListener("abort", () => setTimeout(() => line.abort(), LINGER_MS));
   const own = (call = { life, turns: new LiveTurns((...event) => own.send?.(...event), clock) });
   const fail = problem => {
     if (signal.aborted) return;
@@ -42,7 +46,9 @@ export async function start() {
     [own.track] = stream.getAudioTracks();
     own.track.onended = () => fail("The microphone stopped, so the call has ended.");
     const onLost = () => fail("The connection to the server was lost. The conversation is kept.");
-    own.send = await connect(signal, event => own.turns.handle(event), onLost);
+    own.send = await connect(line.signal, event => own.turns.handle(event), onLost);
+    signal.throwIfAborted();
+    loadTurnDetection();
     configure();
     if (serves("chat/completions")) await own.turns.catchUp();
     signal.throwIfAborted();

@@ -7,18 +7,31 @@ import * as live from "./live.js";
 import { $, dismiss, notify } from "./page.js";
 import * as recorder from "./recorder.js";
 import { loadModel, model } from "./server.js";
-import { silence, wake } from "./speaker.js";
+import { pauseClips, silence, wake } from "./speaker.js";
+import * as storage from "./storage.js";
 
 function submit() {
   wake();
-  if (recorder.state() !== "idle") recorder.finish(chat.send);
+  if (recorder.state() !== "idle") recorder.finish(sendRecording);
   else if (model.id) chat.send();
   else load();
+}
+
+/** The focus leaves the button, where a space would open the microphone again. */
+function sendRecording() {
+  focusForm();
+  chat.send();
+}
+
+function endCall() {
+  live.end();
+  focusForm();
 }
 
 function stop() {
   if (live.isOn()) live.interrupt();
   else chat.stop();
+  pauseClips();
 }
 
 /** The first click changes what lies under the pointer, so the second of a double click is ignored. */
@@ -38,13 +51,15 @@ $("text").onkeydown = event => {
 onSingleClick("record", () => {
   if (recorder.state() !== "idle") return submit();
   chat.stop();
+  pauseClips();
   recorder.start();
 });
 onSingleClick("discard", recorder.discard);
 onSingleClick("live", () => {
-  if (live.isOn()) return live.end();
+  if (live.isOn()) return endCall();
   wake();
   chat.stop();
+  pauseClips();
   live.start();
 });
 onSingleClick("attach", () => $("picker").click());
@@ -85,6 +100,10 @@ addEventListener("keydown", event => {
   else recorder.discard();
 });
 addEventListener("statechange", draw);
+// These events do not bubble, so they are caught on their way down.
+for (const type of ["play", "pause"]) addEventListener(type, draw, true);
+// While a button inside a player has the focus, the browser keeps Esc from the page. So the player itself takes it.
+for (const type of ["play", "seeked", "volumechange"]) addEventListener(type, event => event.target.focus(), true);
 
 function load() {
   dismiss();
@@ -92,3 +111,4 @@ function load() {
 }
 
 load();
+storage.restore();

@@ -25,12 +25,19 @@ export class Question extends Message {
     media.onerror = () => media.remove();
     add(figure, "figcaption", { textContent: file.name });
     this.#figures.set(part, figure);
+    // A part from before a reload may have these already.
+    if (part.heard !== undefined) this.#addHeard(part);
+    if (part.refused) this.refuse(part);
   }
 
   showHeard(part, text) {
     if (part.heard !== undefined) return;
     part.heard = text;
-    add(this.#figures.get(part), "p", { className: "heard", textContent: text || NO_WORDS });
+    this.#addHeard(part);
+  }
+
+  #addHeard(part) {
+    add(this.#figures.get(part), "p", { className: "heard", textContent: part.heard || NO_WORDS });
   }
 
   /** Takes one file out of the conversation. */

@@ -1,7 +1,23 @@
 // Gets an answer from whichever route the model has. Each function returns `{ reason, timings, usage }`.
 
 import { $ } from "./page.js";
-import { events, Failure, serves, transcribe } from "./server.js";
+import { events, Failure, serves, transcribe, watched } from "./server.js";
+
+const noWords = () => new Failure({ message: "No words were heard in that. Check the microphone.", code: "no_words" });
+/** A longer clip is not worth decoding only to see whether it is silent. */
+const MAX_CHECKED_BYTES = 4 * 2 ** 20;
+/** 60 dB below full scale. */
+const SILENCE = 0.001;
+
+async function isSilent({ kind, file }) {
+  if (kind !== "audio" || file.size > MAX_CHECKED_BYTES) return false;
+  const decoder = new OfflineAudioContext({ length: 1, sampleRate: 16000 });
+  // The server reads formats that a browser cannot.
+  const sound = await file.arrayBuffer().then(bytes => decoder.decodeAudioData(bytes)).catch(() => null);
+  if (!sound) return false;
+  const channels = Array.from({ length: sound.numberOfChannels }, (_, channel) => sound.getChannelData(channel));
+  return channels.every(samples => samples.every(sample => Math.abs(sample) < SILENCE));
+}
 
 export function dataUrl(file) {
   return new Promise((resolve, reject) => {
@@ -33,9 +49,30 @@ async function toWire(part, index, parts) {
 
 export const ownerOf = (turns, part) => turns.flatMap(turn => turn.messages).find(({ parts }) => parts.includes(part));
 
-async function chat(turns, answer, signal) {
+const toMessage = async ({ role, parts }) => ({ role, content: await Promise.all(parts.map(toWire)) });
+
+/** Whether a refusal is for the size of what was sent. */
+export function isOverLimit({ code, message }) {
+  return ["context_length_exceeded", "request_too_large"].includes(code) || /max_items|max_decoded_bytes/.test(message);
+}
+
+/** Whether the server would take this question in a new chat. Only the server knows how much room it has. */
+export async function fitsAlone(question, signal) {
+  try {
+    const body = { messages: [await toMessage(question)], modalities: ["text"], max_tokens: 1, stream: true };
+    await watched(signal, async signal => {
+      for await (const event of events("chat/completions", body, signal)) void event;
+    });
+  } catch (error) {
+    return !isOverLimit(error);
+  }
+  return true;
+}
+
+async function chat(turns, question, answer, signal) {
+  // A model that takes sound itself gives no transcripts, and may well be asked about music. Only silence is no question.
+  if ((await Promise.all(question.parts.map(isSilent))).every(Boolean)) throw noWords();
   const audio = { voice: $("voice").value, format: "pcm16" };
-  const toMessage = async ({ role, parts }) => ({ role, content: await Promise.all(parts.map(toWire)) });
   const body = {
     messages: await Promise.all(turns.map(toMessage)),
     ...($("speak").checked ? { modalities: ["text", "audio"], audio } : { modalities: ["text"] }),
@@ -52,6 +89,7 @@ async function chat(turns, answer, signal) {
         ownerOf(turns, clips[index]).showHeard(clips[index], text);
         Object.assign(clips[index], { isTranscribed: true, url: undefined });
       });
+      if (transcripts?.length && question.parts.every(part => part.heard?.trim() === "")) throw noWords();
       if (choice?.delta.content) answer.addText(choice.delta.content);
       if (choice?.delta.audio?.data) answer.addSound(choice.delta.audio.data);
       Object.assign(ending, { reason: choice?.finish_reason ?? ending.reason, timings, usage });
@@ -84,6 +122,8 @@ async function writeDown(parts, answer, signal) {
 
 /** Fills `answer`. A model that does not chat reads the question aloud, or writes its recordings down. */
 export function respond(turns, question, answer, signal) {
-  if (serves("chat/completions")) return chat(turns, answer, signal);
-  return (serves("audio/speech") ? readAloud : writeDown)(question.parts, answer, signal);
+  return watched(signal, signal => {
+    if (serves("chat/completions")) return chat(turns, question, answer, signal);
+    return (serves("audio/speech") ? readAloud : writeDown)(question.parts, answer, signal);
+  });
 }

@@ -1,5 +1,8 @@
 // The service's HTTP routes, and what it says of its model.
 
+import { changed } from "./page.js";
+import { watch } from "./watchdog.js";
+
 /** A failure in words for the user. `code` and `param` are the server's, if it gave them. */
 export class Failure extends Error {
   constructor({ message, code, param }) {
@@ -11,7 +14,7 @@ export class Failure extends Error {
 const unreachable = () => new Failure({ message: "The server cannot be reached. Check that it is running." });
 const lost = () => new Failure({ message: "The connection to the server was lost." });
 
-export const model = { id: "", inputs: [], routes: [], voices: [], max_model_len: null };
+export const model = { id: "", inputs: [], routes: [], voices: [], max_model_len: null, judgesTurns: false };
 
 export const serves = route => model.routes.includes(`/v1/${route}`);
 
@@ -37,6 +40,30 @@ export const get = async route => json(await request(route));
 export async function loadModel() {
   const [{ data }, { voices }] = await Promise.all([get("models"), get("audio/voices")]);
   Object.assign(model, data[0], { voices });
+}
+
+/** Finds out whether the server can tell that a speaker has finished. Its model for that loads in the background. */
+export async function loadTurnDetection() {
+  const status = await get("status").catch(() => null);
+  model.judgesTurns = Boolean(status?.turn_detection.is_loaded);
+  changed();
+}
+
+/**
+ * Runs `work`, and fails it if the server stops answering meanwhile. An answer may be silent for long, so other requests
+ * find that out. `work` gets a signal, which also follows `signal`.
+ */
+export async function watched(signal, work) {
+  const watching = new AbortController(), death = new AbortController();
+  const ask = () => fetch(address("models"), { signal: watching.signal }).then(noteLife, () => {});
+  const noteLife = watch(watching.signal, ask, () => death.abort());
+  try {
+    return await work(AbortSignal.any([signal, death.signal]));
+  } catch (error) {
+    throw death.signal.aborted ? lost() : error;
+  } finally {
+    watching.abort();
+  }
 }
 
 /** Resolves to `{ text, timings }`. */

@@ -2,6 +2,13 @@
 
 import { add, seconds } from "./page.js";
 
+/** On a phone it starts folded, since it would push its answer out of view. */
+export function addTimeline(parent) {
+  const details = add(parent, "details", { open: !matchMedia("(max-width: 520px)").matches });
+  add(details, "summary", { textContent: "Timeline" });
+  return add(details, "div", { className: "timeline" });
+}
+
 function stageRows(stages, delayOnly) {
   const rows = [];
   for (const [name, { start_s, first_output_s, end_s, busy_s }] of Object.entries(stages)) {

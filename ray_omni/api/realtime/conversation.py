@@ -44,6 +44,8 @@ class Conversation:
     def __init__(self, limits: Limits) -> None:
         self.id = new_id("conv")
         self.items: list[Item] = []
+        #: The oldest items, if a prompt without them is being prepared.
+        self.expiring: list[Item] = []
         self._limits = limits
         #: The names of the latest calls that were removed, by id. A slow tool's result may come after that.
         self._removed_calls: FIFOCache[str, str] = FIFOCache(_MAX_ITEMS)
@@ -91,6 +93,7 @@ class Conversation:
         """Remove these items, and return those of them that were there."""
         found = [item for item in self.items if item in items]
         self.items = [item for item in self.items if item not in found]
+        self.expiring = [item for item in self.expiring if item not in found]
         for item in found:
             if isinstance(item, CallItem):
                 self._removed_calls[item.call.id] = item.call.name

@@ -6,19 +6,20 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from ray_omni.api.loader import Loader
+from ray_omni.api.realtime.played import played_by_pace, played_by_times
 from ray_omni.api.realtime.schema import NewMessage, WireFormat
 from ray_omni.common.blame import blaming
 from ray_omni.common.errors import BadRequest
 from ray_omni.media.fetch import read_inline
 from ray_omni.media.limits import Limits
 from ray_omni.media.turns import InputBuffer
+from ray_omni.pipeline.protocol.events import SpokenWord
 from ray_omni.pipeline.protocol.request import Part, decoded_bytes
 from ray_omni.pipeline.protocol.tools import ToolCall
 from ray_omni.schemas.messages import MediaFile
 
 #: The pace of speech that is assumed until an answer has ended, and its own pace is known.
 _CHARACTERS_PER_SECOND = 15
-_LONGEST_WORD = 20
 #: What the model reads for a turn with no words. Given an empty turn, it would go on with its last answer.
 NO_WORDS = "(silence)"
 
@@ -58,6 +59,8 @@ class Item:
     seconds: float = 0
     #: How fast that speech reads the answer's text.
     characters_per_second: float = _CHARACTERS_PER_SECOND
+    #: The words of that speech, if the voice tells their times.
+    words: list[SpokenWord] = field(default_factory=list)
     #: What the model thought before this item. Only the model is shown it.
     reasoning: str = ""
 
@@ -87,20 +90,16 @@ class Item:
             self.parts[0] = transcript or NO_WORDS
 
     def truncate(self, seconds: float) -> None:
-        """Keep the words that were heard. No model aligns text with speech, so this goes by its pace."""
+        """Keep the words that were heard."""
         if self.kinds != ["output_audio"]:
             raise BadRequest("Only a spoken answer can be truncated.", "item_id")
         if seconds > self.seconds + 0.001:
             raise BadRequest(f"The audio is only {int(self.seconds * 1000)} ms long.", "audio_end_ms")
         text = str(self.parts[0])
-        end = round(seconds * self.characters_per_second)
-        if end >= len(text):
-            return
-        # The cut moves back to the start of its word, unless the script has no spaces.
-        word_start = text.rfind(" ", 0, end + 1)
-        if " " in text and end - word_start < _LONGEST_WORD:
-            end = max(0, word_start)
-        self.parts[0] = text[:end]
+        if self.words:
+            self.parts[0] = played_by_times(text, self.words, seconds, is_whole=self.status == "completed")
+        else:
+            self.parts[0] = played_by_pace(text, seconds * self.characters_per_second)
 
 
 @dataclass(eq=False)

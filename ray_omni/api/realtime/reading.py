@@ -48,7 +48,9 @@ class VerbatimPrompt(FittedPrompt):
 
     def _read(self) -> AsyncGenerator[Event, None]:
         if self._text.strip():
-            return self._connection.service.stream(Request(say=self._text, **self._common_fields()))
+            return self._connection.service.stream(
+                Request(say=self._text, return_word_times=True, **self._common_fields())
+            )
         return _nothing()
 
 

@@ -12,12 +12,20 @@ from ray_omni.api.realtime.connection import Connection
 from ray_omni.api.realtime.items import Item, new_id
 from ray_omni.api.realtime.output import CallOutput, MessageOutput, ResponseOutput
 from ray_omni.api.realtime.prompt import FittedPrompt
-from ray_omni.api.realtime.schema import ResponseOptions, SessionSettings
+from ray_omni.api.realtime.schema import ResponseOptions, RetentionRatio, SessionSettings
 from ray_omni.api.reply_fields import left_out_field
 from ray_omni.media.encode import Encoder
 from ray_omni.pipeline.control.admission import confirmation
 from ray_omni.pipeline.control.timings import shifted, summary
-from ray_omni.pipeline.protocol.events import AudioDelta, Done, Started, TextDelta, ToolCallDelta
+from ray_omni.pipeline.protocol.events import (
+    AudioDelta,
+    Done,
+    SpokenWord,
+    Started,
+    TextDelta,
+    ToolCallDelta,
+    WordsDelta,
+)
 
 logger = logging.getLogger("ray_omni")
 
@@ -62,6 +70,8 @@ class Response:
         #: The time from which the timings count, on the wall clock.
         self._origin = speech_end or time.time()
         self._timings: dict[str, Any] = {"stages": {}}
+        #: Whether the client has been told, or has said, that it stops playing this answer.
+        self.is_silenced = False
         self._released = asyncio.Event()
         self._answering = connection.tasks.create_task(self._answer())
 
@@ -86,7 +96,7 @@ class Response:
     def seconds_left_to_play(self) -> float:
         """How much speech is left, if the client began to play it as soon as its first sound was sent."""
         playback_start = self._origin + self._timings.get("first_audio_s", 0)
-        length = self._message.item.seconds if self._message else 0
+        length = self._message.item.seconds if self._message and not self.is_silenced else 0
         return max(0, playback_start + length - time.time())
 
     @property
@@ -97,9 +107,25 @@ class Response:
     def active(self) -> bool:
         return not self._answering.done()
 
+    @property
+    def needs_preparation(self) -> bool:
+        """Whether the next turn's prompt is worth computing early. Otherwise this answer has left it in the cache."""
+        has_calls = bool(self._calls)
+        # With tools there may be a choice step, whose prompt has yet to read this answer.
+        is_stale = (
+            self._settings.tools or self._prompt.is_nearly_full or isinstance(self._settings.truncation, RetentionRatio)
+        )
+        return bool(is_stale) and self._recorded and not (has_calls or self._answering.cancelled())
+
+    @property
+    def is_playing(self) -> bool:
+        """Whether the user is being answered aloud, or is about to be."""
+        return self._settings.speaks and (self.active or self.seconds_left_to_play > 0)
+
     async def stop(self, reason: str = "client_cancelled") -> None:
         """Abort the answer if it is still running, and wait until `response.done` is sent."""
         self._cancelled_for = reason
+        self.is_silenced = True
         self._answering.cancel()
         await self.ended()
 
@@ -123,6 +149,8 @@ class Response:
                         await self._begin(event)
                     elif isinstance(event, TextDelta):
                         await self._send_text(event)
+                    elif isinstance(event, WordsDelta) and event.words:
+                        await self._keep_words(event.words)
                     elif isinstance(event, AudioDelta) and encoder:
                         await self._send_audio(encoder.push(event.samples), encoder)
             assert isinstance(event, Done)
@@ -203,6 +231,11 @@ class Response:
             self._calls[delta.index] = await self._open(output)
         if delta.arguments:
             await self._calls[delta.index].add_arguments(delta.arguments)
+
+    async def _keep_words(self, words: Sequence[SpokenWord]) -> None:
+        speed = self._settings.audio.output.speed
+        message = await self._open_message()
+        message.item.words += [SpokenWord(word.text, word.start_s / speed, word.end_s / speed) for word in words]
 
     async def _send_audio(self, data: bytes, encoder: Encoder) -> None:
         if data:

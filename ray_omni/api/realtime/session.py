@@ -135,7 +135,7 @@ class _Session:
             handler = self._handlers.get(str(event.get("type")))
             if handler is None:
                 raise BadRequest(f"type must be one of: {', '.join(self._handlers)}.", "type")
-            if handler != self._append:
+            if handler not in (self._append, self._retrieve):
                 self._turns.drop_draft()  # Any other event may change what the answer should be.
             await handler(event)
         except Exception as error:

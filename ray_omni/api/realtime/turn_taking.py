@@ -8,7 +8,9 @@ import numpy as np
 
 from ray_omni.api.realtime.connection import Connection
 from ray_omni.api.realtime.errors import EmptyCommit
+from ray_omni.api.realtime.interjection import Interjection, Verdict
 from ray_omni.api.realtime.items import Item, new_id
+from ray_omni.api.realtime.preparation import Preparation
 from ray_omni.api.realtime.prompt import FittedPrompt
 from ray_omni.api.realtime.response import Response
 from ray_omni.api.realtime.schema import ResponseOptions, SessionSettings, TurnDetection
@@ -39,7 +41,9 @@ class TurnTaking:
         #: The last response that the client was told of.
         self.response: Response | None = None
         self._draft: _DraftAnswer | None = None
-        self._prefilling: asyncio.Task[None] | None = None
+        self._preparation = Preparation(connection)
+        #: Speech during an answer, of which the client has not been told.
+        self._interjection: Interjection | None = None
         self._queue = PieceQueue(connection.limits.max_items)
         #: The id that the user's current turn will have.
         self._item_id = new_id("item")
@@ -55,7 +59,8 @@ class TurnTaking:
 
     def use(self, settings: SessionSettings) -> None:
         """Switch to new settings."""
-        old_input = self._connection.settings.audio.input
+        old = self._connection.settings
+        old_input = old.audio.input
         new_input = settings.audio.input
         self._connection.settings = settings
         if new_input.format != old_input.format:
@@ -64,6 +69,10 @@ class TurnTaking:
         if new_input != old_input:
             self._transcriber.cancel()
             self._transcriber = self._new_transcriber(self._item_id)
+            self._end_interjection()
+        has_new_prefix = (settings.instructions, settings.tools) != (old.instructions, old.tools)
+        if has_new_prefix and not self.is_answering:
+            self._preparation.start()
 
     def drop_draft(self) -> None:
         if self._draft:
@@ -83,18 +92,22 @@ class TurnTaking:
                 continue  # This same message has ended the pause, so it is not worth any work.
             speech_end = arrived_at - (buffer.end - boundary.speech_end)
             await self._cross(boundary, detection, speech_end)
+        if self._interjection and detection:
+            await self._follow_interjection(self._interjection.verdict(), detection)
         if buffer.is_speaking or not detection:
             await self._keep_up_with_long_turn()
         if detection and detection.idle_timeout_ms:
             await self._check_idle(detection.idle_timeout_ms / 1000)
 
     async def commit(self) -> None:
+        self._end_interjection()
         audio = self.buffer.take()
         if audio is None:
             raise EmptyCommit("The input audio buffer is empty.")
         await self._commit(self._turn_item(audio), audio)
 
     def clear(self) -> None:
+        self._end_interjection()
         self.buffer.take()
         self._transcriber.cancel()
         self._next_turn()
@@ -108,10 +121,17 @@ class TurnTaking:
         """Make this the response that the client is sent."""
         if self.response:
             await self.response.stop()
+        self._preparation.stop()
         await response.release()
         self.response = response
         self._idle_since = None
         self._awaits_reply = True
+        self._connection.tasks.create_task(self._prepare_after(response))
+
+    async def _prepare_after(self, response: Response) -> None:
+        await response.ended()
+        if response.needs_preparation and not (self.is_answering or self._draft):
+            self._preparation.start()
 
     @property
     def _transcribes_early(self) -> bool:
@@ -127,7 +147,17 @@ class TurnTaking:
 
     async def _cross(self, boundary: Boundary, detection: TurnDetection, speech_end: float) -> None:
         """`speech_end` is when the user was last heard, on the wall clock."""
+        if self._interjection and boundary.audio:
+            verdict = await self._interjection.verdict_on_whole(boundary.audio)
+            if verdict == "backchannel" and self._is_being_answered(detection):
+                self._end_interjection()
+                return
+            await self._follow_interjection("turn", detection)
+        elif self._interjection:
+            return
         match boundary.kind:
+            case "started" if self._is_being_answered(detection):
+                self._interjection = Interjection(self._connection, self.buffer, boundary)
             case "started":
                 await self._on_start(boundary, detection)
             case "paused":
@@ -140,15 +170,38 @@ class TurnTaking:
             case "ended":
                 await self._on_end(boundary, detection, speech_end)
 
+    def _is_being_answered(self, detection: TurnDetection) -> bool:
+        """Whether speech now could be a backchannel, and the listener could tell."""
+        can_tell = detection.type == "semantic_vad" and "transcription" in self._connection.service.info.abilities
+        return can_tell and self.response is not None and self.response.is_playing
+
+    async def _follow_interjection(self, verdict: Verdict, detection: TurnDetection) -> None:
+        """A hum that outlasts the answer is a reply to it, and so a turn like any other."""
+        assert self._interjection
+        start = self._interjection.start
+        if verdict == "turn" or not self._is_being_answered(detection):
+            self._end_interjection()
+            await self._on_start(start, detection)
+        elif verdict == "backchannel":
+            self._end_interjection()
+            self.buffer.take()
+
+    def _end_interjection(self) -> None:
+        if self._interjection:
+            self._interjection.cancel()
+            self._interjection = None
+
     async def _on_start(self, start: Boundary, detection: TurnDetection) -> None:
         self._awaits_reply = False
         await self._send_buffer_event("speech_started", audio_start_ms=_milliseconds(start.seconds))
         await self._interrupt(detection)
-        self._prefill()
+        # Before the first turn, the client may have added items that nothing has read yet.
+        if not self.response:
+            self._preparation.start()
 
     async def _on_pause(self, pause: Boundary, detection: TurnDetection, speech_end: float) -> None:
         """Start on the transcript and the answer now, so that they are ready if the turn ends here."""
-        should_draft = self._should_answer(detection)
+        should_draft = self._should_answer(detection) and self._connection.service.info.drafts
         audio = await asyncio.to_thread(self.buffer.read, pause.seconds)
         if not audio:
             return
@@ -184,15 +237,6 @@ class TurnTaking:
     async def _interrupt(self, detection: TurnDetection) -> None:
         if self.response and detection.interrupt_response:
             await self.response.stop("turn_detected")
-
-    def _prefill(self) -> None:
-        """Fill the prefix cache while the first turn is spoken. After that, each answer leaves its own prompt there."""
-        settings = self._connection.settings
-        has_prefix = settings.instructions or settings.tools or self._conversation.items
-        is_first_turn = not self.response and not self._prefilling
-        if settings.answers and has_prefix and is_first_turn:
-            prompt = FittedPrompt(self._connection, settings, self._conversation.items)
-            self._prefilling = self._connection.tasks.create_task(prompt.prefill())
 
     async def _keep_up_with_long_turn(self) -> None:
         """Transcribe speech that has gone on for long with no pause, so that little is left when it ends."""
@@ -246,6 +290,7 @@ class TurnTaking:
         return Item("user", [audio], ["input_audio"], self._item_id)
 
     def _start_answer(self, items: list[Item], speech_end: float | None) -> Response:
+        self._preparation.stop()
         settings = self._connection.settings
         prompt = FittedPrompt(self._connection, settings, items)
         return Response(self._connection, settings, _DEFAULT_OPTIONS, prompt, speech_end)

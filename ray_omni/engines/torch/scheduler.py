@@ -19,6 +19,8 @@ STALLED_S = 0.5
 #: than a frame of speech lasts.
 LONG_PROMPT = 256
 PACED_STEP_S = 0.06
+#: With no stream running, its chunks take about this long. A request that arrives has to wait for the step to end.
+LONGEST_STEP_S = 0.4
 _LEAST_PACED_TOKENS = 32
 
 
@@ -93,6 +95,8 @@ class Scheduler:
         self._prefix_caching = prefix_caching
         #: How many tokens of long prompts a step may have while any stream is running.
         self._paced_tokens = _LEAST_PACED_TOKENS
+        #: How many it may have otherwise.
+        self._unhurried_tokens = max_batch_tokens
         #: When the step was scheduled, until its time has been measured.
         self._scheduled_at: float | None = None
         #: How many tokens of the step are from prompts.
@@ -178,7 +182,7 @@ class Scheduler:
         first_is_due = not first.blocks and self._fits_without_later(first, now)
         passing_budget = 0 if first_is_due else budget // 2
         has_streams = any(seq.is_decoding for seq in self.seqs.values())
-        long_budget = self._paced_tokens if has_streams else budget
+        long_budget = self._paced_tokens if has_streams else self._unhurried_tokens
 
         for seq in short:
             taken = self._take_prompt(seq, passing_budget, long_budget // 2, spans, now)
@@ -209,6 +213,7 @@ class Scheduler:
         elif self._long_tokens:
             wanted_s = max(PACED_STEP_S, 2 * self._decode_step_s)
             self._paced_tokens = max(_LEAST_PACED_TOKENS, int(self._prompt_tokens * wanted_s / step_s))
+            self._unhurried_tokens = max(self._paced_tokens, int(self._prompt_tokens * LONGEST_STEP_S / step_s))
 
     def _fits_without_later(self, seq: Seq, now: float) -> bool:
         """Whether the sequence would have room if only earlier ones that are not stalled held blocks."""

@@ -34,20 +34,24 @@ class Half:
         self._takes_speaker = _SPEAKER_INPUT in names
         self.output_shape = self._session.get_outputs()[0].shape
 
-    def __call__(self, *inputs: np.ndarray, speaker: int) -> np.ndarray:
+    def __call__(self, *inputs: np.ndarray, speaker: int) -> list[np.ndarray]:
         named = dict(zip(self._inputs, inputs, strict=True))
         if self._takes_speaker:
             named[_SPEAKER_INPUT] = np.full(len(inputs[0]), speaker, np.int64)
-        return self._session.run(None, named)[0]
+        return self._session.run(None, named)
 
 
 def talker_half(source: Path, threads: int) -> Half:
-    """It takes `input`, `input_lengths`, `scales` and the two noises, and gives latents as (1, channels, frames)."""
+    """It takes `input`, `input_lengths`, `scales` and the two noises.
+
+    It gives latents as (1, channels, frames), and how many of those frames each phoneme id takes.
+    """
 
     def cut() -> bytes:
         model, latents = _load_graph(source)
         _expose_noise(model.graph)
-        return _extract(model, ["input", "input_lengths", "scales", *_NOISE_INPUTS], latents)
+        durations = _expose_durations(model.graph)
+        return _extract(model, ["input", "input_lengths", "scales", *_NOISE_INPUTS], [latents, durations])
 
     return Half(source, "talker", cut, threads)
 
@@ -57,7 +61,7 @@ def vocoder_half(source: Path, threads: int) -> Half:
 
     def cut() -> bytes:
         model, latents = _load_graph(source)
-        return _extract(model, [latents], "output")
+        return _extract(model, [latents], ["output"])
 
     return Half(source, "vocoder", cut, threads)
 
@@ -75,11 +79,20 @@ def _load_graph(source: Path) -> tuple[Any, str]:
     return model, latents
 
 
-def _extract(model: Any, inputs: list[str], output: str) -> bytes:
+def _extract(model: Any, inputs: list[str], outputs: list[str]) -> bytes:
     from onnx.utils import Extractor
 
     speaker = [given.name for given in model.graph.input if given.name == _SPEAKER_INPUT]
-    return Extractor(model).extract_model([*inputs, *speaker], [output]).SerializeToString()
+    return Extractor(model).extract_model([*inputs, *speaker], outputs).SerializeToString()
+
+
+def _expose_durations(graph: Any) -> str:
+    """The name of the durations, which are all that the graph rounds up."""
+    from onnx import TensorProto, helper
+
+    (rounding,) = (node for node in graph.node if node.op_type == "Ceil")
+    graph.value_info.append(helper.make_tensor_value_info(rounding.output[0], TensorProto.FLOAT, [1, 1, None]))
+    return rounding.output[0]
 
 
 def _expose_noise(graph: Any) -> None:

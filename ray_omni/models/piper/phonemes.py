@@ -4,6 +4,7 @@ import threading
 import unicodedata
 from functools import cache
 
+from piper.const import BOS, EOS, PAD
 from piper.phoneme_ids import phonemes_to_ids
 from piper.phonemize_espeak import EspeakPhonemizer
 from piper.tashkeel import TashkeelDiacritizer
@@ -38,9 +39,26 @@ class Phonemiser:
             raise ConfigError(f"{voice.key}: espeak-ng does not have the language of {voice.name}") from error
 
     def utterances(self, text: str) -> list[list[int]]:
-        known = [phoneme for phoneme in self._phonemes(text) if phoneme in self._table]
-        starts = range(0, len(known), _MOST_PHONEMES)
-        return [phonemes_to_ids(known[at : at + _MOST_PHONEMES], self._table) for at in starts]
+        return [phonemes_to_ids(own, self._table) for own in self._in_utterances(self.phonemes(text))]
+
+    def phonemes(self, text: str) -> list[str]:
+        return [phoneme for phoneme in self._phonemes(text) if phoneme in self._table]
+
+    def id_spans(self, phonemes: list[str]) -> list[range]:
+        """Where each phoneme is among the ids of all its text's utterances, with the blank that follows it."""
+        spans = []
+        position = 0
+        blank = len(self._table[PAD])
+        for utterance in self._in_utterances(phonemes):
+            position += len(self._table[BOS]) + blank
+            for phoneme in utterance:
+                spans.append(range(position, position + len(self._table[phoneme]) + blank))
+                position = spans[-1].stop
+            position += len(self._table[EOS])
+        return spans
+
+    def _in_utterances(self, phonemes: list[str]) -> list[list[str]]:
+        return [phonemes[at : at + _MOST_PHONEMES] for at in range(0, len(phonemes), _MOST_PHONEMES)]
 
     def _phonemes(self, text: str) -> list[str]:
         if self._voice.phoneme_type == "text":

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,16 +12,22 @@ from ray_omni.common.errors import ConfigError
 from ray_omni.loading.onnx import load_onnxruntime
 from ray_omni.models.piper.halves import talker_half
 from ray_omni.models.piper.voice_file import FRAME_SAMPLES, VoiceFile, choices
+from ray_omni.pipeline.protocol.events import SpokenWord, WordsDelta
 from ray_omni.pipeline.protocol.graph import PoolId
 from ray_omni.pipeline.worker.stage import Stage, Task, most_urgent
 from ray_omni.stages.noise import noise_by_position
 from ray_omni.stages.streams import AUDIO, CODES, SPEECH_TEXT
+from ray_omni.text.alignment import word_spans
 from ray_omni.text.clauses import Clauses
 from ray_omni.text.spoken import SpokenForm
 
-#: A stream with an item after each clause: how many frames and how many utterances have been made so far.
-#: After a crash, the talker uses it to skip the clauses that the caller has heard.
+#: A stream with an item for each clause: how many frames and utterances there are by its end, and its words as
+#: [text, start_s, end_s] if those are wanted. After a crash, the talker skips the clauses that the caller has heard.
 CLAUSES = "clauses"
+
+
+def words_delta(clauses: Sequence[Any]) -> WordsDelta:
+    return WordsDelta([SpokenWord(*word) for _, _, words in clauses for word in words])
 
 
 @dataclass
@@ -27,6 +35,7 @@ class PiperParams:
     voice: str
     seed: int
     max_frames: int | None
+    times_words: bool
 
 
 @dataclass
@@ -39,6 +48,12 @@ class _PiperState:
     clauses: int = 0
     #: How many runs of the model those took. A very long clause takes several.
     utterances: int = 0
+
+
+class _Utterance(NamedTuple):
+    frames: torch.Tensor
+    #: How many of the frames each phoneme id takes.
+    durations: list[int]
 
 
 _PiperTask = Task[PiperParams, _PiperState]
@@ -104,7 +119,7 @@ class PiperTalker(Stage[PiperParams, _PiperState]):
             return
 
         utterances = [self._synthesise(task, ids) for ids in self._phonemisers[voice].utterances(text)]
-        frames = torch.cat(utterances or [torch.empty(0)])
+        frames = torch.cat([own.frames for own in utterances] or [torch.empty(0)])
         state.clauses += 1
 
         limit = task.params.max_frames
@@ -114,8 +129,23 @@ class PiperTalker(Stage[PiperParams, _PiperState]):
             return
         # After a crash, the journal may have this clause's item already.
         if state.clauses > task.sent[CLAUSES]:
-            self.emit(task, CLAUSES, [[task.sent[CODES] + len(frames), state.utterances]])
+            words = self._time_words(task, clause, text, utterances) if task.params.times_words else []
+            self.emit(task, CLAUSES, [[task.sent[CODES] + len(frames), state.utterances, words]])
         self._send_frames(task, frames)
+
+    def _time_words(self, task: _PiperTask, clause: str, spoken: str, utterances: list[_Utterance]) -> list[Any]:
+        """Each written word of the clause that is about to be sent, with its times."""
+        voice = self._choices[task.params.voice].voice
+        phonemiser = self._phonemisers[voice]
+        durations = [frames for own in utterances for frames in own.durations]
+        # This is the time at which each phoneme id begins, and then the time at which the last ends.
+        edges_s = [frames * self._frame_seconds for frames in accumulate(durations, initial=task.sent[CODES])]
+        phonemes = phonemiser.phonemes(spoken)
+        ids = phonemiser.id_spans(phonemes)
+        words = clause.split()
+        spans = word_spans([phonemiser.phonemes(self._spoken_forms[voice].of(word)) for word in words], phonemes)
+        timed = [(word, span) for word, span in zip(words, spans, strict=True) if span]
+        return [[word, edges_s[ids[span[0]].start], edges_s[ids[span[-1]].stop]] for word, span in timed]
 
     def _send_frames(self, task: _PiperTask, frames: torch.Tensor) -> None:
         task.add_playback(len(frames) * self._frame_seconds)
@@ -132,7 +162,7 @@ class PiperTalker(Stage[PiperParams, _PiperState]):
         journaled = task.job.replay(CLAUSES).items
         if state.clauses >= len(journaled):
             return False
-        frames, utterances = journaled[state.clauses]
+        frames, utterances, _ = journaled[state.clauses]
         if frames * FRAME_SAMPLES > task.job.delivered.get(AUDIO, 0):
             return False
         state.clauses += 1
@@ -140,8 +170,7 @@ class PiperTalker(Stage[PiperParams, _PiperState]):
         task.skip(CODES, frames)
         return True
 
-    def _synthesise(self, task: _PiperTask, phoneme_ids: list[int]) -> torch.Tensor:
-        """The frames of one utterance."""
+    def _synthesise(self, task: _PiperTask, phoneme_ids: list[int]) -> _Utterance:
         voice, speaker = self._choices[task.params.voice]
         half = self._halves[voice]
         tuning = voice.config["inference"]
@@ -154,7 +183,7 @@ class PiperTalker(Stage[PiperParams, _PiperState]):
         duration_noise = noise_by_position(seed, 0, length, 2, number, 0)
         latent_noise = noise_by_position(seed, 0, 4 * length, half.output_shape[1], number, 1)
 
-        latents = half(
+        latents, durations = half(
             np.array([phoneme_ids]),
             np.array([length]),
             scales,
@@ -164,4 +193,4 @@ class PiperTalker(Stage[PiperParams, _PiperState]):
         )
         frames = torch.from_numpy(latents[0].T)
         before = torch.arange(len(frames))[:, None]
-        return torch.cat([frames, before, len(frames) - before], 1)
+        return _Utterance(torch.cat([frames, before, len(frames) - before], 1), durations.astype(int).ravel().tolist())

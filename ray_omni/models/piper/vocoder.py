@@ -65,6 +65,7 @@ class PiperVocoder(Vocoder):
         voice, speaker = self._choices[name]
         frames = [segment.codes.read(segment.start - shape.before, segment.end + shape.after) for segment in segments]
         latents = torch.stack([own[:, :-2].T for own in frames])
-        samples = torch.from_numpy(self._halves[voice](latents.numpy(), speaker=speaker)).flatten(1)
+        (sound,) = self._halves[voice](latents.numpy(), speaker=speaker)
+        samples = torch.from_numpy(sound).flatten(1)
         first = shape.before * FRAME_SAMPLES
         return samples[:, first : first + shape.size * FRAME_SAMPLES]

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from ray_omni.common.errors import BadRequest, ConfigError
 from ray_omni.models.piper.names import HUB
-from ray_omni.models.piper.talker import CLAUSES, PiperParams, PiperTalker
+from ray_omni.models.piper.talker import CLAUSES, PiperParams, PiperTalker, words_delta
 from ray_omni.models.piper.vocoder import PiperVocoder
 from ray_omni.models.piper.voice_file import FRAME_SAMPLES, VoiceChoice, VoiceFile, choices
 from ray_omni.parts.part import PartConfig
@@ -98,11 +98,15 @@ class Piper(Voice):
         if language_name(request.language) not in (None, language):
             raise BadRequest(f"language: the voice {request.voice} speaks only {str(language).title()}.", "language")
 
-        talker = PiperParams(request.voice, stage_seed(request, "talker"), request.talker.max_tokens)
+        talker = PiperParams(
+            request.voice, stage_seed(request, "talker"), request.talker.max_tokens, request.return_word_times
+        )
         vocoder = VocoderParams(request.voice, stage_seed(request, "vocoder"))
         # The latents follow from the seed, so they need no journal.
         streams = speech_streams(self.config.settings.flow, self.sample_rate, FRAME_SAMPLES)
-        streams.append(StreamSpec(CLAUSES, "talker", journaled=True))
+        streams.append(
+            StreamSpec(CLAUSES, "talker", journaled=True, to_event=words_delta if request.return_word_times else None)
+        )
         speaking = Plan({"talker": Work(talker), "vocoder": Work(vocoder)}, streams)
         return then(speaking + plan_left_out(request, is_whole, voice.script))
 

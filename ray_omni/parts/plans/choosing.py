@@ -1,7 +1,6 @@
 """The plan of the choice step, which leads either to calls or to an answer in words."""
 
 import json
-import secrets
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,7 +13,7 @@ from ray_omni.pipeline.protocol.events import FinishReason
 from ray_omni.pipeline.protocol.graph import INGRESS, Ending, Plan, PoolId, StreamSpec, Work
 from ray_omni.pipeline.protocol.request import Request
 from ray_omni.pipeline.protocol.stream import Stream
-from ray_omni.stages.streams import ANSWER, text_delta
+from ray_omni.stages.streams import ANSWER, answer_events
 from ray_omni.stages.thinker import ThinkerParams
 from ray_omni.text.chat.answer_format import AnswerFormat
 from ray_omni.text.choice.grammar import choice_grammar
@@ -81,7 +80,9 @@ def _plan_calls(
 ) -> Plan:
     """A plan with no stage, which gives the caller the calls and the tokens that the model wrote for them."""
     hidden = {"logprobs"} if request.logprobs is None else set()
-    answer = [[token, "", {key: extras[key] for key in extras.keys() - hidden}] for token, _, extras in items]
+    answer: list[Any] = [
+        [token, "", {key: extras[key] for key in extras.keys() - hidden}] for token, _, extras in items
+    ]
     written = [[at, call.tool.name, json.dumps(call.arguments, ensure_ascii=False)] for at, call in enumerate(calls)]
     answer[-1][2]["calls"] = written
 
@@ -89,6 +90,5 @@ def _plan_calls(
         yield answer
         yield Ending(finish)
 
-    to_event = partial(text_delta, call_prefix=f"call_{secrets.token_hex(10)}_")
-    stream = StreamSpec(ANSWER, INGRESS, to_event=to_event)
+    stream = StreamSpec(ANSWER, INGRESS, to_event=answer_events())
     return Plan(streams=[stream], inputs={ANSWER: source()}, prompt_tokens=len(prompt.token_ids))

@@ -1,7 +1,6 @@
 """The plan of an answer that the thinker writes."""
 
 import hashlib
-import secrets
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -13,7 +12,7 @@ from ray_omni.parts.plans.sampling import stage_sampling
 from ray_omni.pipeline.protocol.graph import Affinity, Plan, PoolId, StreamSpec, Work
 from ray_omni.pipeline.protocol.request import Part, Request, Sampling
 from ray_omni.pipeline.settings import Flow
-from ray_omni.stages.streams import ANSWER, ANSWER_HIDDEN_STATES, PROMPT_HIDDEN_STATES, SPEECH_TEXT, text_delta
+from ray_omni.stages.streams import ANSWER, ANSWER_HIDDEN_STATES, PROMPT_HIDDEN_STATES, SPEECH_TEXT, answer_events
 from ray_omni.stages.thinker import ThinkerParams
 from ray_omni.text.chat.answer_format import AnswerFormat
 from ray_omni.text.chat.format import ChatFormat
@@ -66,8 +65,7 @@ def plan_thinking(
 
 
 def _streams(request: Request, prompt: Prompt, flow: Flow) -> list[StreamSpec]:
-    to_event = partial(text_delta, call_prefix=f"call_{secrets.token_hex(10)}_")
-    streams = [StreamSpec(ANSWER, "thinker", journaled=True, window=flow.tokens_ahead, to_event=to_event)]
+    streams = [StreamSpec(ANSWER, "thinker", journaled=True, window=flow.tokens_ahead, to_event=answer_events())]
     if request.speak:
         streams.append(StreamSpec(SPEECH_TEXT, "thinker", ["talker"], window=flow.tokens_ahead))
     if prompt.captured_positions:

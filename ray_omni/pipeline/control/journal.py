@@ -103,10 +103,10 @@ class Journal:
     def _measure(self, event: Event) -> None:
         if isinstance(event, TextDelta):
             self.texts.append(event.text)
-            if event.token_ids:
+            self.completion_tokens += len(event.token_ids)
+            self.cached_tokens += event.cached_tokens
+            if event.token_ids or event.text:
                 self.timings.setdefault("first_text_s", self.age())
-                self.completion_tokens += len(event.token_ids)
-                self.cached_tokens += event.cached_tokens
         elif isinstance(event, AudioDelta):
             self._time_playback(len(event.samples) / event.sample_rate)
 

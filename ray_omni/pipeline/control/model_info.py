@@ -39,6 +39,10 @@ class ModelInfo:
     reads_transcripts: bool = False
     #: Whether a model that transcribes can also write the speech in English.
     translates: bool = field(default=True, kw_only=True)
+    #: Whether answers come from another service. Each request then costs money, and only that service counts tokens.
+    is_remote: bool = field(default=False, kw_only=True)
+    #: Whether a realtime session may start an answer before it is sure that the turn is over.
+    drafts: bool = field(default=True, kw_only=True)
     #: The names that the model is served under, besides `name`.
     other_names: tuple[str, ...] = field(default=(), kw_only=True)
     #: More names for the voices, case-folded. None of them is a voice's own.

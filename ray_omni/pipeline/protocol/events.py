@@ -83,6 +83,22 @@ class CodesDelta:
 
 
 @dataclass(frozen=True)
+class SpokenWord:
+    """A word as it is written, and when it is said. The times count from the start of the answer's sound."""
+
+    text: str
+    start_s: float
+    end_s: float
+
+
+@dataclass(frozen=True)
+class WordsDelta:
+    """It comes before the sound of its words, if the request sets `return_word_times` and the voice knows them."""
+
+    words: list[SpokenWord]
+
+
+@dataclass(frozen=True)
 class Done:
     finish_reason: FinishReason
     prompt_tokens: int
@@ -95,7 +111,7 @@ class Done:
     left_out: Sequence[str] = field(default=(), kw_only=True)
 
 
-Event = Started | TextDelta | AudioDelta | CodesDelta | Done
+Event = Started | TextDelta | AudioDelta | CodesDelta | WordsDelta | Done
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +133,7 @@ class Reply:
     cached_tokens: int = 0
     #: The words that were not spoken, because they are in a script that the voice cannot read.
     left_out: Sequence[str] = ()
+    words: Sequence[SpokenWord] = ()
 
     @property
     def message(self) -> Message:
@@ -159,4 +176,5 @@ async def collect(stream: AsyncGenerator[Event, None]) -> Reply:
         logprobs=[logprob for delta in texts for logprob in delta.logprobs],
         cached_tokens=done.cached_tokens,
         left_out=done.left_out,
+        words=[word for event in events if isinstance(event, WordsDelta) for word in event.words],
     )

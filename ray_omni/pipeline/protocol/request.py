@@ -138,6 +138,8 @@ class Request:
     request_id: str | None = field(default=None, kw_only=True)
     timeout_s: float | None = field(default=None, kw_only=True)
     return_codes: bool = field(default=False, kw_only=True)
+    #: Tell when each word is said, if the voice knows.
+    return_word_times: bool = field(default=False, kw_only=True)
     tools: Sequence[Tool] = field(default=(), kw_only=True)
     tool_choice: ToolChoice = field(default="auto", kw_only=True)
     parallel_tool_calls: bool = field(default=True, kw_only=True)

@@ -65,6 +65,8 @@ class AnswerFormat:
     starts_reasoning: bool = False
     #: The markup before the answer's text, if the model writes any.
     text_opener: str = ""
+    #: Whether the model writes the space that its template puts before an answer. That is no part of the text.
+    begins_with_space: bool = False
     calls: CallFormat | None = None
     one_call: bool = False
     #: For calls with `Tags`: how to read each argument, by tool and key.

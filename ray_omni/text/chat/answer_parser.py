@@ -50,6 +50,8 @@ class AnswerParser:
             self._state = self._before_reasoning
         elif form.reasoning or form.calls:
             self._state = self._start
+        elif form.begins_with_space:
+            self._state = self._gap
         #: The function that is being called.
         self._name = ""
         #: The last key of its tagged arguments.
@@ -125,7 +127,7 @@ class AnswerParser:
             self._state = self._gap
 
     def _gap(self) -> None:
-        """After reasoning, white space is markup."""
+        """White space before the text is markup."""
         if self._skips_space():
             self._begin_call_or_text()
 

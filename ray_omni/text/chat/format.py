@@ -119,6 +119,7 @@ class ChatFormat:
             reasoning,
             starts_reasoning=bool(reasoning and ending.endswith(reasoning[0])),
             text_opener=self._text_opener,
+            begins_with_space=self._writes_space_first,
             calls=self.calls if may_call else None,
             one_call=isinstance(request.tool_choice, Tool) or not request.parallel_tool_calls,
             value_kinds={tool.name: value_kinds(tool) for tool in request.tools if is_tagged},
@@ -145,6 +146,14 @@ class ChatFormat:
         with suppress(Exception):
             turns = [{"role": "system", "content": "RULES"}, {"role": "user", "content": "Hello"}]
             return "RULES" in self._render(turns, [], True)
+        return False
+
+    @cached_property
+    def _writes_space_first(self) -> bool:
+        with suppress(Exception):
+            question = [{"role": "user", "content": "Hello"}]
+            answered = self._render([*question, {"role": "assistant", "content": "WORDS"}], [], False)
+            return answered.startswith(self._render(question, [], True) + " WORDS")
         return False
 
     @cached_property

@@ -16,7 +16,7 @@ _MISTRAL_TYPES = ("mistral", "ministral", "mixtral")
 _TEXT_AS_PARTS = (
     "{%- set typed = namespace(messages=[]) -%}"
     "{%- for message in messages -%}"
-    "{%- set parts = [{'type': 'text', 'text': message.content}] -%}"
+    "{%- set parts = [{'type': 'text', 'text': message.content}] if message.content is string else message.content -%}"
     "{%- set typed.messages = typed.messages + [dict(message, content=parts)] -%}"
     "{%- endfor -%}"
     "{%- set messages = typed.messages -%}"

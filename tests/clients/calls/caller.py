@@ -1,6 +1,7 @@
 """The person on the line, for each library's script in this folder. They run with the libraries' packages alone.
 
-A script takes a folder that has the caller's clips, and leaves in it a report and the sound of each call.
+A script takes a folder that has the caller's clips, and leaves in it a report and the sound of each call. It forces the
+call of its tool, unless a second argument says "auto".
 """
 
 import asyncio
@@ -13,6 +14,7 @@ import traceback
 from pathlib import Path
 
 FOLDER = Path(sys.argv[1])
+IS_FORCED = sys.argv[2:] != ["auto"]
 INSTRUCTIONS = "Answer in one short sentence."
 RESULT = "It is noon."
 FRAME_S = 0.04
@@ -81,6 +83,8 @@ class Caller:
 
     async def converse(self, agent_opens=False):
         """Three turns, of which the third interrupts the answer to the second. The first answer needs the tool."""
+        if not IS_FORCED:
+            return await self._converse_under_auto(agent_opens)
         if not agent_opens:
             self._say("time")
         await self._until("tool", "sound", "played")
@@ -92,6 +96,16 @@ class Caller:
         await self._until("sound")
         self._say("france")
         await self._until("interrupted", "sound", "played")
+
+    async def _converse_under_auto(self, agent_opens):
+        """Only the question about the time needs the tool."""
+        if not agent_opens:
+            self._say("hello")
+            await self._until("sound", "played")
+            self._say("time")
+        await self._until("tool", "sound", "played")
+        self._say("thanks")
+        await self._until("sound", "played")
 
     def _say(self, clip):
         self._unsent += (FOLDER / f"{clip}-{self.rate}.pcm").read_bytes()

@@ -2,7 +2,7 @@
 
 import time
 
-from caller import FRAME_S, INSTRUCTIONS, RESULT, errors, run
+from caller import FRAME_S, INSTRUCTIONS, IS_FORCED, RESULT, errors, run
 from livekit import rtc
 from livekit.agents import Agent, AgentSession, APIConnectOptions, function_tool
 from livekit.agents.utils import http_context
@@ -56,23 +56,25 @@ async def call(caller, **models):
     async def get_time():
         """The time of day."""
         caller.note("tool")
-        await agent.update_tools([])
+        if IS_FORCED:
+            await agent.update_tools([])
         return RESULT
 
     # Offered the tool again, the default model would call it again.
-    async with http_context.open(), AgentSession(**models, max_tool_steps=0, conn_options=WAITS) as session:
+    steps = {"max_tool_steps": 0} if IS_FORCED else {}
+    async with http_context.open(), AgentSession(**models, **steps, conn_options=WAITS) as session:
         session.input.audio, session.output.audio = Microphone(caller), Loudspeaker(caller)
         session.on("error", lambda event: errors.append(repr(event.error)))
         try:
             await session.start(agent := Agent(instructions=INSTRUCTIONS, tools=[get_time]))
-            forced = {"type": "function", "function": {"name": "get_time"}}
-            reply = session.generate_reply(user_input="What time is it?", tool_choice=forced)
-            await caller.converse(agent_opens=True)
-            await reply
+            if IS_FORCED:
+                forced = {"type": "function", "function": {"name": "get_time"}}
+                session.generate_reply(user_input="What time is it?", tool_choice=forced)
+            await caller.converse(agent_opens=IS_FORCED)
             await session.drain()
         finally:
             messages = [item for item in session.history.items if item.type == "message"]
-            caller.heard = [message.text_content for message in messages if message.role == "user"][1:]
+            caller.heard = [message.text_content for message in messages if message.role == "user"][IS_FORCED:]
             caller.said = [message.text_content for message in messages if message.role == "assistant"]
 
 

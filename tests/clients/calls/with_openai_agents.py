@@ -14,7 +14,7 @@ from agents.voice import (
     TTSModelSettings,
     VoicePipeline,
 )
-from caller import INSTRUCTIONS, RESULT, errors, run
+from caller import INSTRUCTIONS, IS_FORCED, RESULT, errors, run
 
 
 def clock(caller, stop_forcing):
@@ -22,7 +22,8 @@ def clock(caller, stop_forcing):
     async def get_time() -> str:
         """The time of day."""
         caller.note("tool")
-        await stop_forcing()
+        if IS_FORCED:
+            await stop_forcing()
         return RESULT
 
     return get_time
@@ -61,7 +62,8 @@ async def realtime(caller):
 
     agent = RealtimeAgent("Assistant", instructions=INSTRUCTIONS, tools=[clock(caller, stop_forcing)])
     url = f"{os.environ['OPENAI_BASE_URL'].replace('http', 'ws', 1)}/realtime"
-    config = {"url": url, "initial_model_settings": {"tool_choice": "required", "parallel_tool_calls": False}}
+    forcing = {"tool_choice": "required", "parallel_tool_calls": False} if IS_FORCED else {}
+    config = {"url": url, "initial_model_settings": forcing}
     async with await RealtimeRunner(agent).run(model_config=config) as session:
         await beside(caller.converse(), speak(), listen())
 
@@ -96,7 +98,8 @@ async def pipeline(caller):
                 caller.stop_playing(interrupted=False)
 
     agent = Agent("Assistant", instructions=INSTRUCTIONS, tools=[clock(caller, stop_forcing)])
-    agent.model_settings.tool_choice, agent.reset_tool_choice = "get_time", False
+    if IS_FORCED:
+        agent.model_settings.tool_choice, agent.reset_tool_choice = "get_time", False
     result = await VoicePipeline(workflow=Workflow(agent)).run(microphone := StreamedAudioInput())
     async with asyncio.TaskGroup() as group:
         group.create_task(listen())

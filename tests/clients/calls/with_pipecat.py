@@ -7,7 +7,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from caller import errors, run
+from caller import IS_FORCED, errors, run
 from loguru import logger
 from pipecat.frames.frames import InputAudioRawFrame, InterruptionFrame, LLMFullResponseEndFrame
 from pipecat.transports.base_input import BaseInputTransport
@@ -71,7 +71,7 @@ class Line(BaseTransport):
 
 async def call(caller, realtime):
     line = Line(caller)
-    worker, context = make_agent(line, os.environ["OPENAI_BASE_URL"], realtime, force_tool=True)
+    worker, context = make_agent(line, os.environ["OPENAI_BASE_URL"], realtime, force_tool=IS_FORCED)
 
     def texts(role):
         return [m["content"] for m in context.get_messages() if m.get("role") == role and m.get("content")]

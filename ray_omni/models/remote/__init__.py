@@ -1,0 +1,1 @@
+"""A thinker behind an OpenAI-compatible endpoint."""

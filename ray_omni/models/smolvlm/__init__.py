@@ -1,0 +1,1 @@
+"""SmolVLM and the other Idefics3 models: chat models that see pictures."""
