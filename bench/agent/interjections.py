@@ -4,6 +4,7 @@ import asyncio
 import statistics
 import time
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from openai import AsyncOpenAI
@@ -13,7 +14,8 @@ from bench.realtime import Microphone
 from ray_omni import Audio
 from tests.support import speech
 
-_HUMS = ("Uh-huh.", "Mhm.", "Hmm.")
+#: Piper cannot hum with closed lips, and spells "Mm-hm" out. So this is the one backchannel that it can say.
+_HUM = "Uh-huh."
 _OBJECTIONS = ("No.", "Wait.", "Stop!", "No, that's wrong.")
 #: Single words in a human voice, from Asterisk's prompts.
 _RECORDED = ("vm-no", "digits/2", "vm-and", "digits/8")
@@ -21,8 +23,8 @@ _RECORDED = ("vm-no", "digits/2", "vm-and", "digits/8")
 _WATCH_S = 1.2
 
 
-async def _interrupts_after(client: AsyncOpenAI, clip: Audio) -> float | None:
-    """The seconds from the clip's first sound to `speech_started`. The stages are still at work on the answer."""
+async def _interrupts_after(client: AsyncOpenAI, clip: Audio, is_busy: bool) -> float | None:
+    """The seconds from the clip's first sound to `speech_started`. With `is_busy`, the answer is still being made."""
     session: Any = {
         "type": "realtime",
         "temperature": 0,
@@ -38,8 +40,8 @@ async def _interrupts_after(client: AsyncOpenAI, clip: Audio) -> float | None:
         await connection.conversation.item.create(item=question)
         microphone = Microphone(connection)
         sending = asyncio.create_task(microphone.run())
-        await connection.response.create()
-        await until(connection, "response.output_audio.delta")
+        await connection.response.create(response={} if is_busy else {"max_output_tokens": 30})
+        await until(connection, "response.output_audio.delta" if is_busy else "response.done")
         await asyncio.sleep(0.5)
         start, _ = microphone.say(clip)
         delay = None
@@ -53,18 +55,12 @@ async def _interrupts_after(client: AsyncOpenAI, clip: Audio) -> float | None:
 async def _measure(url: str) -> None:
     async with AsyncOpenAI(base_url=f"{url}/v1", api_key="unused") as client:
         voices = (await client.get("/audio/voices", cast_to=object))["voices"]
-        kinds = {
-            "Hums": [
-                (text, await synthesise(client, text, voice, seed))
-                for text in _HUMS
-                for voice in voices
-                for seed in (0, 1)
-            ],
-            "Objections": [(text, await synthesise(client, text, voice)) for text in _OBJECTIONS for voice in voices],
-        }
-        kinds["Objections"] += [(clip.text, clip.audio) for clip in map(speech.prompt, _RECORDED)]
-        for kind, clips in kinds.items():
-            found = [(text, await _interrupts_after(client, clip)) for text, clip in clips]
+        hums = [(_HUM, await synthesise(client, _HUM, voice, seed)) for voice in voices for seed in range(5)]
+        objections = [(text, await synthesise(client, text, voice)) for text in _OBJECTIONS for voice in voices]
+        objections += [(clip.text, clip.audio) for clip in map(speech.prompt, _RECORDED)]
+        for is_busy, (name, clips) in product((True, False), [("Hums", hums), ("Objections", objections)]):
+            kind = f"{name}, while the answer is {'being made' if is_busy else 'only playing'}"
+            found = [(text, await _interrupts_after(client, clip, is_busy)) for text, clip in clips]
             delays = [delay for _, delay in found if delay is not None]
             times = (
                 f", after a median of {statistics.median(delays):.2f} s and at most {max(delays):.2f} s"

@@ -16,12 +16,14 @@ pytestmark = pytest.mark.skipif(not speech.INSTALLED, reason=speech.WHY_SKIPPED)
 STARTED = "input_audio_buffer.speech_started"
 
 
-@pytest.mark.parametrize("text", ["Uh-huh.", " Mm-hmm.", "Mhm", "Hmm...", "Aha!", "Uh", ""])
+@pytest.mark.parametrize("text", ["Uh-huh.", " Mm-hmm.", "Mhm", "Hmm...", "Aha!", "Uh"])
 def test_a_hum_is_a_backchannel(text):
     assert is_backchannel(text)
 
 
-@pytest.mark.parametrize("text", ["No.", "Uh, wait", "Uh-uh.", "Mm-mm.", "Huh?", "Hmm?", "Uh-oh.", "Yes.", "2", "等等"])
+@pytest.mark.parametrize(
+    "text", ["No.", "Uh, wait", "Uh-uh.", "Mm-mm.", "Huh?", "Hmm?", "Uh-oh.", "Yes.", "A.", "", "等等"]
+)
 def test_a_word_or_a_hum_that_objects_is_not(text):
     assert not is_backchannel(text)
 

@@ -10,6 +10,7 @@ import pytest
 from ray_omni import AudioDelta, BadRequest, Message, Overloaded, Reply, Request, Sampling, TextDelta, TimedOut
 from ray_omni.common.errors import ContextOverflow
 from ray_omni.local import open_pipeline
+from ray_omni.pipeline.control.brake import Brake, brake
 from ray_omni.pipeline.protocol.messages import Chunk
 from ray_omni.pipeline.worker.stage import most_urgent
 from ray_omni.stages.streams import SPEECH_TEXT
@@ -169,3 +170,19 @@ def test_the_emptiest_buffer_is_served_first_and_a_full_one_waits():
 
     assert served(2, 60, -1, 0.1) == [-1, 0.1, 2]
     assert served(60, 30) == [30, 60]
+
+
+async def test_a_brake_pauses_only_its_own_request(toy_models):
+    rig, own_brake = Rig(toy_models["buzzer"]), Brake()
+    request = Request(say="word " * 200, speak=True, seed=0)
+    other = rig.begin(request)
+    brake.set(own_brake)
+    braked = rig.begin(request)
+    await rig.until(lambda: len(rig.stage("talker").tasks) == 2)
+    own_brake.pause(60)
+    await rig.until(other.done)
+    await rig.idle()
+    assert not braked.done()
+    own_brake.pause(0)
+    await rig.until(braked.done)
+    assert braked.result().audio.seconds == other.result().audio.seconds

@@ -11,6 +11,7 @@ from typing import Literal
 import regex
 
 from ray_omni.api.realtime.connection import Connection
+from ray_omni.api.realtime.response import Response
 from ray_omni.api.transcript import Transcript
 from ray_omni.media.items import Audio
 from ray_omni.media.turns import Boundary, InputBuffer
@@ -26,9 +27,11 @@ _PATIENCE_S = 0.5
 _LONGEST_S = 1.2
 #: The silence after which a backchannel is over.
 _ENDING_S = 0.25
-_HUMMING = regex.compile(r"m+h*m*|h+m+|u+h*m*|u*h+u+h*m*|a+h*a*|o+h*|erm?")
+_HUMMING = regex.compile(r"m+h*m*|h+m+|u+h*m*|u*h+u+h*m*|a+h+a*|erm?")
+#: Told that these came before, a listener writes a hum as one of them and not as the nearest word. Words stay words.
+_PROMPT = "Mm-hmm. Uh-huh."
 #: These are hums too, but they mean "no" or "what?".
-_OBJECTING = regex.compile(r"\b(uh+|mm+)-\1\b|\b(uh|oh)[- ]oh\b|^huh\b|\?")
+_OBJECTING = regex.compile(r"\b(uh+|mm+)-\1\b|^huh\b|\?")
 
 Verdict = Literal["undecided", "backchannel", "turn"]
 
@@ -36,15 +39,20 @@ Verdict = Literal["undecided", "backchannel", "turn"]
 def is_backchannel(transcript: str) -> bool:
     """Whether the transcript has only hums. "Yes" and "okay" are words, which may answer a question."""
     text = transcript.lower().strip()
-    return not _OBJECTING.search(text) and all(map(_HUMMING.fullmatch, regex.findall(r"\w+", text)))
+    words = regex.findall(r"\w+", text)
+    # An empty transcript may be of a word that was cut off.
+    return bool(words) and all(map(_HUMMING.fullmatch, words)) and not _OBJECTING.search(text)
 
 
 class Interjection:
-    def __init__(self, connection: Connection, buffer: InputBuffer, start: Boundary) -> None:
+    def __init__(self, connection: Connection, buffer: InputBuffer, start: Boundary, answer: Response) -> None:
         #: Where the speech began. The client is told of it only if it turns out to be a turn.
         self.start = start
         self._connection = connection
         self._buffer = buffer
+        self._answer = answer
+        # On a CPU, the listener would be too late if it had to share the cores with the answer's stages.
+        answer.make_way(_PATIENCE_S)
         self._detected_s = start.speech_end
         #: How much of the input, in seconds, has been given to the listener.
         self._sent_s = self._detected_s
@@ -73,6 +81,7 @@ class Interjection:
 
         is_due = buffer.paused_at is not None or speech_end - self._sent_s >= _STEP_S
         if is_due and (audio := buffer.read(speech_end)):
+            self._answer.make_way(_PATIENCE_S)
             self._hearing = self._connection.tasks.create_task(self._is_backchannel(audio))
             self._hearing_since = self._unsent_since
             self._unsent_since = None
@@ -97,7 +106,7 @@ class Interjection:
         transcript = Transcript()
         try:
             # A hum has no language, and a word of any other language still comes out as some English word.
-            await transcript.read(self._connection.service, Transcription(audio, "en"))
+            await transcript.read(self._connection.service, Transcription(audio, "en", prompt=_PROMPT))
         except Exception:
             return False  # The turn's own transcription will tell of anything that is wrong.
         return is_backchannel(transcript.text)

@@ -16,6 +16,7 @@ from ray_omni.api.realtime.schema import ResponseOptions, RetentionRatio, Sessio
 from ray_omni.api.reply_fields import left_out_field
 from ray_omni.media.encode import Encoder
 from ray_omni.pipeline.control.admission import confirmation
+from ray_omni.pipeline.control.brake import Brake, brake
 from ray_omni.pipeline.control.timings import shifted, summary
 from ray_omni.pipeline.protocol.events import (
     AudioDelta,
@@ -26,6 +27,7 @@ from ray_omni.pipeline.protocol.events import (
     ToolCallDelta,
     WordsDelta,
 )
+from ray_omni.pipeline.worker.stage import URGENT_S
 
 logger = logging.getLogger("ray_omni")
 
@@ -73,6 +75,7 @@ class Response:
         #: Whether the client has been told, or has said, that it stops playing this answer.
         self.is_silenced = False
         self._released = asyncio.Event()
+        self._brake = Brake()
         self._answering = connection.tasks.create_task(self._answer())
 
     async def release(self) -> None:
@@ -122,6 +125,12 @@ class Response:
         """Whether the user is being answered aloud, or is about to be."""
         return self._settings.speaks and (self.active or self.seconds_left_to_play > 0)
 
+    def make_way(self, seconds: float) -> None:
+        """Pause the stages for up to this long, but not for so long that playback would run dry."""
+        spare_s = self.seconds_left_to_play - URGENT_S
+        if spare_s > 0:
+            self._brake.pause(min(seconds, spare_s))
+
     async def stop(self, reason: str = "client_cancelled") -> None:
         """Abort the answer if it is still running, and wait until `response.done` is sent."""
         self._cancelled_for = reason
@@ -137,6 +146,7 @@ class Response:
         output = self._settings.audio.output
         connection = self._connection
         confirmation.set(self._released)
+        brake.set(self._brake)
         try:
             rate = connection.service.info.sample_rate
             encoder = Encoder(rate, output.format.name, output.speed, to_rate=output.format.rate) if rate else None

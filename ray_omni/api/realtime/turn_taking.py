@@ -156,8 +156,8 @@ class TurnTaking:
         elif self._interjection:
             return
         match boundary.kind:
-            case "started" if self._is_being_answered(detection):
-                self._interjection = Interjection(self._connection, self.buffer, boundary)
+            case "started" if self.response and self._is_being_answered(detection):
+                self._interjection = Interjection(self._connection, self.buffer, boundary, self.response)
             case "started":
                 await self._on_start(boundary, detection)
             case "paused":

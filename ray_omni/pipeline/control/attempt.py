@@ -24,6 +24,7 @@ from ray_omni.pipeline.protocol.messages import (
     Finished,
     Job,
     Lease,
+    Pause,
     Progress,
     Replay,
     StageMessage,
@@ -159,6 +160,11 @@ class Attempt:
             if source in self._held and limit - self._credit[name] >= _quantum(stream):
                 self._credit[name] = limit
                 self._send(self.leases[source].address, Credit(self.key, {name: limit}))
+
+    def pause(self, seconds: float) -> None:
+        if self._running:
+            for pool in self._held:
+                self._send(self.leases[pool].address, Pause(self.key, seconds))
 
     def close(self) -> None:
         self._running = False

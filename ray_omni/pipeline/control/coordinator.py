@@ -17,6 +17,7 @@ from ray_omni.media.items import Audio
 from ray_omni.pipeline.channel import Channel
 from ray_omni.pipeline.control.admission import Admission, Ticket, confirmation, shutting_down
 from ray_omni.pipeline.control.attempt import Attempt, ReplicaSet
+from ray_omni.pipeline.control.brake import brake
 from ray_omni.pipeline.control.feed import Feed
 from ray_omni.pipeline.control.frontend import Frontend
 from ray_omni.pipeline.control.journal import Journal
@@ -58,6 +59,10 @@ class _Admitted:
     attempt: Attempt | None = None
     attempt_numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
     has_started: bool = False
+
+    def pause(self, seconds: float) -> None:
+        if self.attempt:
+            self.attempt.pause(seconds)
 
 
 def _ending(outcome: str) -> str:
@@ -169,6 +174,8 @@ class Coordinator:
             self._requests[own_id] = request
             journal = request.journal
             confirmed = confirmation.get()
+            if own_brake := brake.get():
+                own_brake.pause = request.pause
             try:
                 yield request
                 outcome = journal.finish_reason

@@ -75,6 +75,14 @@ class Credit:
 
 
 @dataclass
+class Pause:
+    """The stage leaves the request alone for this long, whatever credit it has."""
+
+    key: str
+    seconds: float
+
+
+@dataclass
 class Abort:
     key: str
 
@@ -113,7 +121,7 @@ class Failed:
     param: str | None = None
 
 
-StageMessage = Job | Chunk | Credit | Abort | Cleared | Progress | Finished | Failed
+StageMessage = Job | Chunk | Credit | Pause | Abort | Cleared | Progress | Finished | Failed
 #: Messages by the address that they go to.
 Outbox = dict[str, list[StageMessage]]
 

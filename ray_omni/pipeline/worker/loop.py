@@ -29,6 +29,7 @@ from ray_omni.pipeline.protocol.messages import (
     Job,
     Lease,
     Outbox,
+    Pause,
     StageMessage,
 )
 from ray_omni.pipeline.worker.send_buffer import SendBuffer
@@ -209,6 +210,8 @@ class Worker:
             self.stage.feed(message)
         elif isinstance(message, Credit):
             self.stage.add_credit(message)
+        elif isinstance(message, Pause):
+            self.stage.pause(message)
 
     def _send(self, outbox: Outbox) -> None:
         # Each request is charged for the time of its sends. A finished one's timings are in its `Finished` message.

@@ -10,7 +10,17 @@ import torch
 
 from ray_omni.pipeline.faults import public_error
 from ray_omni.pipeline.protocol.graph import PoolId
-from ray_omni.pipeline.protocol.messages import Chunk, Credit, Failed, Finished, Job, Outbox, Progress, StageMessage
+from ray_omni.pipeline.protocol.messages import (
+    Chunk,
+    Credit,
+    Failed,
+    Finished,
+    Job,
+    Outbox,
+    Pause,
+    Progress,
+    StageMessage,
+)
 from ray_omni.pipeline.protocol.stream import Stream
 
 P = TypeVar("P")
@@ -47,6 +57,8 @@ class Task(Generic[P, S]):
         self.timings: dict[str, float] = defaultdict(float, start=time.time())
         #: When playback will reach the end of what this stage has made, on the monotonic clock.
         self.due = time.monotonic()
+        #: When a `Pause` ends, on the same clock.
+        self.paused_until = 0.0
 
     @property
     def params(self) -> P:
@@ -59,6 +71,8 @@ class Task(Generic[P, S]):
     @property
     def has_credit(self) -> bool:
         """A stream may always send its first item, by which its readers learn of any `skip`."""
+        if time.monotonic() < self.paused_until:
+            return False
         return all(self.sent[name] < max(limit, self.origins[name] + 1) for name, limit in self.limits.items())
 
     def add_playback(self, seconds: float) -> None:
@@ -123,6 +137,10 @@ class Stage(ABC, Generic[P, S]):
         if task := self.tasks.get(credit.key):
             for stream, limit in credit.limits.items():
                 task.limits[stream] = max(task.limits[stream], limit)
+
+    def pause(self, pause: Pause) -> None:
+        if task := self.tasks.get(pause.key):
+            task.paused_until = time.monotonic() + pause.seconds
 
     def abort(self, key: str) -> None:
         """Drop a request and free what it holds. Every request leaves this way, finished or not."""
