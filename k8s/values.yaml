@@ -52,6 +52,7 @@ modelCache:
 secrets:
   hubToken: {name: "", key: token}
   apiKey: {name: "", key: key}
+  thinkerKey: {name: "", key: key} # For a remote thinker's endpoint.
   rayToken: {name: ""} # Under the key auth_token. If empty, KubeRay makes one.
 
 # Without an API key the chart sets args.allow_anonymous, so that other pods are served.

@@ -8,8 +8,8 @@ from pydantic import BaseModel
 
 _FOLDER = Path(__file__).with_name("businesses")
 #: The choice step was tuned on the others, and never on this one.
-HELD_OUT = "hotel"
-NAMES = ("dentist", "shop", HELD_OUT)
+HELD_OUT = "garage"
+NAMES = ("dentist", "shop", "hotel", HELD_OUT)
 
 
 class Turn(BaseModel):

@@ -82,6 +82,9 @@ containers:
       {{- if and $values.secrets.apiKey.name $group.hasIngress }}
       - {name: RAY_OMNI_API_KEY, valueFrom: {secretKeyRef: {{ toJson $values.secrets.apiKey }}}}
       {{- end }}
+      {{- if and $values.secrets.thinkerKey.name $group.hasIngress }}
+      - {name: RAY_OMNI_THINKER_API_KEY, valueFrom: {secretKeyRef: {{ toJson $values.secrets.thinkerKey }}}}
+      {{- end }}
       {{- range $values.env }}
       - {{ toJson . }}
       {{- end }}

@@ -16,7 +16,7 @@ from tests.support.cluster import free_port
 from tests.support.hearing import CPU_DEFAULT
 from tests.support.rig import family_of
 
-SERVED = "These are served: Qwen3-Omni, Qwen2.5-Omni, Qwen3-TTS, Whisper, Piper voices"
+SERVED = "These are served: Qwen3-Omni, Qwen2.5-Omni, Qwen3-TTS, Whisper, SmolVLM, Piper voices"
 
 
 @pytest.mark.parametrize("model_type", sorted(MODELS))
@@ -27,7 +27,6 @@ def test_every_entry_names_a_part_or_a_family(model_type):
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
-        ("HuggingFaceTB/SmolVLM-256M-Instruct", "is a vision-language model"),
         ("onnx-community/Kokoro-82M-v1.0-ONNX", "is a style_text_to_speech_2 model"),
         ("facebook/wav2vec2-base-960h", "is a wav2vec2 model"),
         ("openai-community/gpt2", "has no chat template"),
@@ -55,9 +54,15 @@ def test_a_folder_is_refused_under_the_key_that_names_it(tmp_path, config, cause
         family_of(CPU_DEFAULT, stages={"listener": {"model": str(tmp_path)}})
 
 
+def test_another_vision_language_model_is_refused_unless_it_runs_on_vllm(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llava"}')
+    with pytest.raises(ConfigError, match="is a vision-language model"):
+        family_of(tmp_path)
+
+
 @pytest.mark.slow
 def test_the_command_refuses_before_it_imports_ray():
-    arguments = ["serve", "HuggingFaceTB/SmolVLM-256M-Instruct", "--port", str(free_port())]
+    arguments = ["serve", "facebook/wav2vec2-base-960h", "--port", str(free_port())]
     program = f"import sys; sys.modules['ray'] = None; from ray_omni.cli import main; main({arguments})"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     _reading, refusal = (done.stdout + done.stderr).splitlines()

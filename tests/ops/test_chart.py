@@ -259,3 +259,11 @@ def test_a_part_that_is_left_out_gets_no_group(placements):
     stages = {"listener": {"model": None}}
     release = Release(None, args={"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "stages": stages})
     assert set(release.groups) == set(placements(release)) == {"ingress", *QWEN}
+
+
+def test_a_remote_thinker_gets_no_group_and_only_the_ingress_gets_its_key(placements):
+    args = {"model": "large-model", "stages": {"thinker": {"base_url": "http://127.0.0.1:9/v1"}, "listener": {}}}
+    release = Release(None, args=args, secrets={"thinkerKey": {"name": "llm"}})
+    assert set(release.groups) == set(placements(release)) == {"ingress", "listener", "talker", "vocoder"}
+    variables = {pod: [variable["name"] for variable in release.container(pod)["env"]] for pod in release.pods}
+    assert [pod for pod in variables if "RAY_OMNI_THINKER_API_KEY" in variables[pod]] == ["ingress"]

@@ -42,6 +42,7 @@ def decide(line, *messages, tools=TOOLS, logprob=0.0, checks_values=True):
         ("Is a product in stock?", "Product Name", False),
         ("At three in the afternoon.", "15:00", True),
         ("At ten thirty.", "10:30 AM", True),
+        ("At 6:30.", 630, False),
         ("At 1030.", "10:30", True),
         ("At 10:30.", "10:00:00", False),
         ("At 2 PM.", "14:00:00", True),
@@ -97,6 +98,12 @@ def test_a_call_waits_for_a_required_argument_and_loses_an_optional_one_that_was
     assert decide(line, user("Any time."), checks_values=False)[0][0][1]["email"] == "john@example.com"
 
 
+def test_a_number_gets_its_arguments_type_with_quotes_or_without():
+    tool = Tool("f", parameters=record(room=TEXT, guests={"type": "integer"}))
+    line = ' f {"room": 508, "guests": "2"}'
+    assert decide(line, user("Two in 508."), tools=[tool])[0] == [("f", {"room": "508", "guests": 2})]
+
+
 def test_a_strict_tools_optional_arguments_get_null_or_their_default():
     tool = Tool("f", parameters=record(a={"anyOf": [TEXT, {"type": "null"}]}, b=TEXT | {"default": "x"}), strict=True)
     assert decide(' f {"a": "made", "b": "up"}', user("Go."), tools=[tool])[0] == [("f", {"a": None, "b": "x"})]
@@ -113,6 +120,7 @@ def test_a_call_is_made_again_only_if_the_user_names_it_again():
 def test_a_call_that_takes_nothing_from_the_turn_needs_a_sure_model():
     assert decide(" transfer {}", user("A person, please."), logprob=-0.05)[0]
     assert not decide(" transfer {}", user("Thanks a lot."), logprob=-0.6)[0]
+    assert decide(' cancel_order {"number": null}', user("Thanks a lot."), logprob=-0.6) == ([], None)
     assert decide(' cancel_order {"number": 73}', user("It's 73."), logprob=-0.6)[0]
 
 

@@ -12,9 +12,9 @@ import httpx
 import jsonschema
 import pytest
 
-from ray_omni import BadRequest, Message, OmniError, Request, Sampling, TextDelta
+from ray_omni import BadRequest, Message, OmniError, Request, Sampling, TextDelta, Tool
 from ray_omni.engines.vllm.engine import _CPU_ENVIRONMENT
-from tests.support.answers import SCHEMAS, WEATHER
+from tests.support.answers import SCHEMAS
 from tests.support.cluster import ROOT, free_port, wait_until
 from tests.support.hearing import CPU_DEFAULT
 from tests.support.rig import Rig, family_of
@@ -23,7 +23,7 @@ from tests.support.vllm_cpu_engines import thinker
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 KEY = "a-test-key"
-QUESTION = Request([Message("user", "What is the capital of France?")], thinker=Sampling(temperature=0, max_tokens=40))
+QUESTION = Request([Message("user", "What is the capital of France?")], thinker=Sampling(temperature=0, max_tokens=60))
 
 
 @pytest.fixture(scope="module")
@@ -72,8 +72,9 @@ async def test_text_schemas_calls_usage_and_errors_pass_through(endpoint, toy_mo
     assert reply.prompt_tokens > 20 and reply.completion_tokens == len(reply.logprobs) > 3
 
     jsonschema.validate(json.loads((await rig.one(replace(QUESTION, schema=SCHEMAS[1]))).text), SCHEMAS[1])
-    asked = await rig.one(replace(QUESTION, tools=[WEATHER], tool_choice=WEATHER))
-    jsonschema.validate(json.loads(asked.tool_calls[0].arguments), WEATHER.parameters)
+    tool = Tool("check", parameters=SCHEMAS[1], strict=True)
+    asked = await rig.one(replace(QUESTION, tools=[tool], tool_choice=tool))
+    jsonschema.validate(json.loads(asked.tool_calls[0].arguments), tool.parameters)
 
     with pytest.raises(BadRequest) as refusal:
         await rig.one(replace(QUESTION, messages=[Message("user", "why " * 600)]))

@@ -37,7 +37,7 @@ conversations:
   - - says: Good evening.
     - says: I'd like a wake-up call, please.
     - says: Room 214, at 6:30 in the morning.
-      calls: {set_wake_up_call: {room: "214", time: "6:30"}}
+      calls: {set_wake_up_call: {room: "^214$", time: "6:30"}}
     - says: When is breakfast?
     - says: Lovely. Good night.
   - - says: Hello.
@@ -50,17 +50,17 @@ conversations:
   - - says: Hi, is that reception?
     - says: Could you send up a club sandwich?
     - says: I'm in 508.
-      calls: {order_room_service: {room: "508", item: sandwich}}
+      calls: {order_room_service: {room: "^508$", item: sandwich}}
     - says: Is it going to rain today?
       calls: {get_weather: {}}
     - says: Oh, that's a pity.
     - says: No, nothing else, thanks.
   - - says: Good morning.
     - says: This is room 117. Please bring a pot of coffee, and tell me what the weather will be like.
-      calls: {order_room_service: {room: "117", item: coffee}, get_weather: {}}
+      calls: {order_room_service: {room: "^117$", item: coffee}, get_weather: {}}
     - says: What time do I have to check out?
     - says: Can you wake me at 7 AM tomorrow?
-      calls: {set_wake_up_call: {room: "117", time: "7"}}
+      calls: {set_wake_up_call: {room: "^117$", time: "7"}}
     - says: You've been very kind.
   - - says: Hello there, how are you?
     - says: What are your room rates?
@@ -72,7 +72,7 @@ conversations:
     - says: I'm really enjoying my stay.
     - says: I'd like to order something to eat.
     - says: A margherita pizza, to room 342.
-      calls: {order_room_service: {room: "342", item: pizza}}
+      calls: {order_room_service: {room: "^342$", item: pizza}}
     - says: What's the forecast for this afternoon?
       calls: {get_weather: {}}
     - says: Great, cheers.

@@ -50,7 +50,9 @@ class _PiperState:
     utterances: int = 0
 
 
-class _Utterance(NamedTuple):
+class _Synthesis(NamedTuple):
+    """What the model makes of one utterance."""
+
     frames: torch.Tensor
     #: How many of the frames each phoneme id takes.
     durations: list[int]
@@ -133,7 +135,7 @@ class PiperTalker(Stage[PiperParams, _PiperState]):
             self.emit(task, CLAUSES, [[task.sent[CODES] + len(frames), state.utterances, words]])
         self._send_frames(task, frames)
 
-    def _time_words(self, task: _PiperTask, clause: str, spoken: str, utterances: list[_Utterance]) -> list[Any]:
+    def _time_words(self, task: _PiperTask, clause: str, spoken: str, utterances: list[_Synthesis]) -> list[Any]:
         """Each written word of the clause that is about to be sent, with its times."""
         voice = self._choices[task.params.voice].voice
         phonemiser = self._phonemisers[voice]
@@ -170,7 +172,7 @@ class PiperTalker(Stage[PiperParams, _PiperState]):
         task.skip(CODES, frames)
         return True
 
-    def _synthesise(self, task: _PiperTask, phoneme_ids: list[int]) -> _Utterance:
+    def _synthesise(self, task: _PiperTask, phoneme_ids: list[int]) -> _Synthesis:
         voice, speaker = self._choices[task.params.voice]
         half = self._halves[voice]
         tuning = voice.config["inference"]
@@ -193,4 +195,4 @@ class PiperTalker(Stage[PiperParams, _PiperState]):
         )
         frames = torch.from_numpy(latents[0].T)
         before = torch.arange(len(frames))[:, None]
-        return _Utterance(torch.cat([frames, before, len(frames) - before], 1), durations.astype(int).ravel().tolist())
+        return _Synthesis(torch.cat([frames, before, len(frames) - before], 1), durations.astype(int).ravel().tolist())

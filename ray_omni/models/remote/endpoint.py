@@ -11,7 +11,7 @@ import openai
 from ray_omni.models.remote import errors
 from ray_omni.models.remote.chunks import ChunkReader
 from ray_omni.models.remote.settings import RemoteSettings
-from ray_omni.pipeline.protocol.graph import Ending, Usage
+from ray_omni.pipeline.protocol.graph import EndOfInput, Usage
 
 logger = logging.getLogger("ray_omni")
 
@@ -61,8 +61,8 @@ class RemoteAnswer:
         self._label = label
         self._reader = ChunkReader()
         #: The items that have come, and then the answer's ending or its error.
-        self._queue: asyncio.Queue[list[Any] | Ending | Exception] = asyncio.Queue()
-        self._first: list[Any] | Ending = []
+        self._queue: asyncio.Queue[list[Any] | EndOfInput | Exception] = asyncio.Queue()
+        self._first: list[Any] | EndOfInput = []
         self._has_begun = False
 
     @asynccontextmanager
@@ -75,7 +75,7 @@ class RemoteAnswer:
         finally:
             receiving.cancel()
 
-    async def items(self) -> AsyncIterator[list[Any] | Ending]:
+    async def items(self) -> AsyncIterator[list[Any] | EndOfInput]:
         yield self._first
         while True:
             yield await self._next()
@@ -83,7 +83,7 @@ class RemoteAnswer:
     def usage(self) -> Usage:
         return self._reader.usage
 
-    async def _next(self) -> list[Any] | Ending:
+    async def _next(self) -> list[Any] | EndOfInput:
         entry = await self._queue.get()
         if isinstance(entry, Exception):
             raise entry
@@ -114,8 +114,8 @@ class RemoteAnswer:
                     self._put(items)
         if not self._reader.finish:
             raise errors.cut_short()
-        self._put(Ending(self._reader.finish))
+        self._put(EndOfInput(self._reader.finish))
 
-    def _put(self, entry: list[Any] | Ending) -> None:
+    def _put(self, entry: list[Any] | EndOfInput) -> None:
         self._queue.put_nowait(entry)
         self._has_begun = True

@@ -10,7 +10,7 @@ from ray_omni.engines.prompt import Prompt
 from ray_omni.parts.plans.sampling import GREEDY
 from ray_omni.parts.plans.thinking import check_schemas, settle_grammar
 from ray_omni.pipeline.protocol.events import FinishReason
-from ray_omni.pipeline.protocol.graph import INGRESS, Ending, Plan, PoolId, StreamSpec, Work
+from ray_omni.pipeline.protocol.graph import INGRESS, EndOfInput, Plan, PoolId, StreamSpec, Work
 from ray_omni.pipeline.protocol.request import Request
 from ray_omni.pipeline.protocol.stream import Stream
 from ray_omni.stages.streams import ANSWER, answer_events
@@ -86,9 +86,9 @@ def _plan_calls(
     written = [[at, call.tool.name, json.dumps(call.arguments, ensure_ascii=False)] for at, call in enumerate(calls)]
     answer[-1][2]["calls"] = written
 
-    async def source() -> AsyncIterator[list[Any] | Ending]:
+    async def source() -> AsyncIterator[list[Any] | EndOfInput]:
         yield answer
-        yield Ending(finish)
+        yield EndOfInput(finish)
 
     stream = StreamSpec(ANSWER, INGRESS, to_event=answer_events())
     return Plan(streams=[stream], inputs={ANSWER: source()}, prompt_tokens=len(prompt.token_ids))

@@ -5,14 +5,14 @@ from collections.abc import AsyncIterable, Callable
 from typing import Any
 
 from ray_omni.pipeline.control.journal import Journal
-from ray_omni.pipeline.protocol.graph import Ending
+from ray_omni.pipeline.protocol.graph import EndOfInput
 from ray_omni.pipeline.protocol.messages import Chunk
 
 
 class Feed:
     """Takes one of a plan's inputs into the journal, from where each attempt sends it. It outlasts the attempts."""
 
-    def __init__(self, name: str, source: AsyncIterable[list[Any] | Ending], journal: Journal) -> None:
+    def __init__(self, name: str, source: AsyncIterable[list[Any] | EndOfInput], journal: Journal) -> None:
         #: The current attempt sets this, to be called whenever the stream has grown or ended.
         self.on_change: Callable[[], None] = lambda: None
         self._name = name
@@ -45,7 +45,7 @@ class Feed:
         stream = self._journal.streams[self._name]
         try:
             async for items in self._source:
-                if isinstance(items, Ending):
+                if isinstance(items, EndOfInput):
                     self.end(items.finish)
                     return
                 self._journal.accept(Chunk("", self._name, stream.length, items))

@@ -96,7 +96,7 @@ class Affinity(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Ending:
+class EndOfInput:
     """One of a plan's inputs may give this last, to say why it ends."""
 
     finish: FinishReason
@@ -116,7 +116,7 @@ class Plan:
     work: Mapping[str, Work] = field(default_factory=dict)
     streams: Sequence[StreamSpec] = ()
     #: Lists of items for each stream whose source is the ingress. The request stays open until these end.
-    inputs: Mapping[str, AsyncIterable[list[Any] | Ending]] = field(default_factory=dict)
+    inputs: Mapping[str, AsyncIterable[list[Any] | EndOfInput]] = field(default_factory=dict)
     affinity: Affinity = field(default_factory=Affinity)
     #: What `Started` tells the caller.
     prompt_tokens: int = 0

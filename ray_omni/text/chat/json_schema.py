@@ -40,6 +40,12 @@ def closed(parameters: Mapping[str, Any]) -> dict[str, Any]:
     return {"type": "object", **({"additionalProperties": False} if closes else {}), **parameters}
 
 
+def only_type(schema: Any) -> str | None:
+    """The type of a schema that asks for nothing else."""
+    is_bare = isinstance(schema, Mapping) and schema.keys() - NOTES == {"type"}
+    return schema["type"] if is_bare and isinstance(schema["type"], str) else None
+
+
 def types_of(schema: Any) -> set[str]:
     """The JSON types that a schema names, in itself or in its alternatives."""
     if isinstance(schema, list):

@@ -115,7 +115,9 @@ class _Terms:
 
     def _has_run(self, joined: str) -> bool:
         """Whether neighbouring terms make this one, as the groups of a telephone number or spelled letters do."""
-        return bool(regex.search(" " + " ?".join(map(regex.escape, joined)) + " ", self._spaced))
+        # A colon is no such gap, since 6:30 is not 630.
+        pieces = (f" {' '.join(_TERM.findall(piece))} " for piece in self._text.split(":"))
+        return any(map(regex.compile(" " + " ?".join(map(regex.escape, joined)) + " ").search, pieces))
 
     def _has_number(self, digits: str) -> bool:
         is_written = digits in self._distinct or digits.lstrip("0") in self._distinct or self._has_run(digits)

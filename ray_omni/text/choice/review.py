@@ -3,7 +3,8 @@
 import json
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import regex
 from ray_omni.pipeline.protocol.request import Message, media_in
 from ray_omni.pipeline.protocol.tools import Tool
 from ray_omni.text.chat.instructions import in_plain_words
-from ray_omni.text.chat.json_schema import is_argument_list, properties_of, required_of, types_of
+from ray_omni.text.chat.json_schema import is_argument_list, only_type, properties_of, required_of, types_of
 from ray_omni.text.choice.grounding import Evidence
 from ray_omni.text.choice.transcript import BETWEEN_CALLS
 
@@ -23,6 +24,8 @@ _CALL_START = regex.compile(rf"{BETWEEN_CALLS}? (\S+) (?=\{{)")
 #: A call that takes nothing from the user's last words is made only if the model gave it this chance. "Thanks a lot"
 #: can get a tool with no arguments a little over half, and a real request for it gets over 0.9.
 _LEAST_CHANCE = 0.7
+#: The grammar lets a whole number be written with quotes or without.
+_CONVERSIONS: dict[str | None, Callable[[Any], Any]] = {"string": str, "integer": int}
 _NEGATION = r"\b(?:don['’]t|do not|never|no need to)(?: \w+){0,3}? "
 
 
@@ -56,15 +59,15 @@ def review(line: Sequence[Token], messages: Sequence[Message], tools: Sequence[T
     # Nothing here can tell what a clip or a picture says.
     is_all_text = not media_in(messages)
     evidence = Evidence(messages) if checks_values and is_all_text else None
-    turn = _Turn(messages)
+    turn = _LastTurn(messages)
     decision = Decision()
     for chosen, chance in _read_calls(line, tools):
         call, lacking = _without_made_up_values(chosen, evidence)
-        if turn.refuses(call.tool) or call in decision.calls:
+        if call in decision.calls or turn.refuses(call.tool) or not turn.asks_for(call, chance):
             continue
         if lacking:
             decision.lack = decision.lack or Lack(call.tool, lacking)
-        elif turn.asks_for(call, chance):
+        else:
             decision.calls.append(call)
     return decision
 
@@ -90,6 +93,9 @@ def _without_made_up_values(call: Call, evidence: Evidence | None) -> tuple[Call
     lacking = []
     for key, value in call.arguments.items():
         schema = properties_of(parameters).get(key)
+        if is_plain and isinstance(value, str | int) and only_type(schema) in _CONVERSIONS:
+            with suppress(ValueError):  # A schema that would not compile has left the value free.
+                value = _CONVERSIONS[only_type(schema)](value)
         is_given = value is not None or not is_plain
         if is_given and (evidence is None or evidence.supports(value, schema, key)):
             arguments[key] = value
@@ -105,7 +111,7 @@ def _without_made_up_values(call: Call, evidence: Evidence | None) -> tuple[Call
     return Call(call.tool, arguments), lacking
 
 
-class _Turn:
+class _LastTurn:
     """The user's last message, and the calls that were made before it and since."""
 
     def __init__(self, messages: Sequence[Message]) -> None:
