@@ -109,7 +109,7 @@ class ThinkerStage(Stage[ThinkerParams, _ThinkerState]):
             return Answer(self._decode, (), (), len(params.given_answer), limit_reason="stop")
         sampling = params.sampling
         stop_tokens = set(sampling.stop_token_ids)
-        stop_strings = list(sampling.stop)
+        stop_strings = [*sampling.stop, *params.form.stop_strings]
         if not sampling.ignore_eos:
             stop_tokens.update(self._eos_tokens)
             stop_strings += [] if params.is_internal else self._stop_strings

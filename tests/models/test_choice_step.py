@@ -9,7 +9,7 @@ import torch
 
 from ray_omni import Message, Request, Sampling, Tool
 from ray_omni.pipeline.protocol.messages import Job
-from tests.support.answers import SCHEMAS, record
+from tests.support.answers import SCHEMAS, record, script
 from tests.support.hearing import CPU_DEFAULT
 from tests.support.rig import Rig
 from tests.support.samples import PROMPTS
@@ -78,6 +78,11 @@ async def test_a_call_reaches_the_caller_alone_and_its_result_is_told_in_words(r
     cut = await rig.one(replace(request, thinker=Sampling(max_tokens=4)))
     assert (cut.text, cut.tool_calls, cut.finish_reason) == ("", [], "length")
     await rig.assert_empty()
+
+
+async def test_an_answer_ends_where_the_model_begins_a_note_of_its_own(rig):
+    script(rig, "Let me check. [This has just been done: nothing]")
+    assert (await rig.one(ask("Any news?", tool_choice="none"))).text == "Let me check. "
 
 
 async def test_a_crash_in_the_middle_of_the_choice_changes_nothing(rig):

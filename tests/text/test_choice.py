@@ -120,7 +120,7 @@ def test_a_call_is_made_again_only_if_the_user_names_it_again():
 def test_a_call_that_takes_nothing_from_the_turn_needs_a_sure_model():
     assert decide(" transfer {}", user("A person, please."), logprob=-0.05)[0]
     assert not decide(" transfer {}", user("Thanks a lot."), logprob=-0.6)[0]
-    assert decide(' cancel_order {"number": null}', user("Thanks a lot."), logprob=-0.6) == ([], None)
+    assert decide(' cancel_order {"number": null}', user("Thanks a lot."), logprob=-1) == ([], None)
     assert decide(' cancel_order {"number": 73}', user("It's 73."), logprob=-0.6)[0]
 
 
@@ -139,3 +139,16 @@ def test_each_transcript_begins_with_the_one_before_and_a_users_lines_stay_on_on
         later = write_transcript(messages, TOOLS)[1]
         assert later.startswith(earlier)
         earlier = later
+
+
+@pytest.mark.parametrize(
+    ("said", "last_line"),
+    [
+        ("Is the tent in stock, and can you cancel 73?", "User: Is the tent in stock"),
+        ("Can you cancel 73? Is the tent in stock?", "User: Is the tent in stock?"),
+        ("Cancel 73, the tent and the stove.", "Result: ok"),
+    ],
+)
+def test_a_second_request_that_no_call_has_served_is_put_again(said, last_line):
+    transcript = write_transcript([user(said), *called("cancel_order", number=73)], TOOLS)[1]
+    assert transcript.splitlines()[-2] == last_line

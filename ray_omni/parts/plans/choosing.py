@@ -11,7 +11,7 @@ from ray_omni.parts.plans.sampling import GREEDY
 from ray_omni.parts.plans.thinking import check_schemas, settle_grammar
 from ray_omni.pipeline.protocol.events import FinishReason
 from ray_omni.pipeline.protocol.graph import INGRESS, EndOfInput, Plan, PoolId, StreamSpec, Work
-from ray_omni.pipeline.protocol.request import Request
+from ray_omni.pipeline.protocol.request import Request, Sampling
 from ray_omni.pipeline.protocol.stream import Stream
 from ray_omni.stages.streams import ANSWER, answer_events
 from ray_omni.stages.thinker import ThinkerParams
@@ -61,7 +61,11 @@ def plan_choice(
             return _plan_calls(request, prompt, items, decision.calls, "tool_calls")
         # After a tool's result, the model has that to tell.
         if decision.lack and request.messages[-1].role == "user":
-            return plan_words(replace(request, messages=with_question_about(decision.lack, request.messages)))
+            messages = with_question_about(decision.lack, request.messages)
+            # A small model that samples often forgets to ask.
+            return plan_words(
+                replace(request, messages=messages, thinker=request.thinker.over(Sampling(temperature=0)))
+            )
         return words
 
     return Plan(

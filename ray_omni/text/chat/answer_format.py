@@ -75,5 +75,7 @@ class AnswerFormat:
     is_json: bool = False
     #: End the paragraph before the first call, for a talker that reads text and would wait for the next word.
     pauses_at_calls: bool = False
+    #: These end the answer, besides the request's own stop strings.
+    stop_strings: tuple[str, ...] = ()
     #: What the whole answer is held to, in llguidance's Lark.
     grammar: str | None = None

@@ -114,6 +114,8 @@ class ChatFormat:
         is_off = self._reasoning and ending.endswith(self._reasoning[1]) and not self._text_opener
         reasoning = None if is_off else self._reasoning
         may_call = bool(request.tools) and request.tool_choice != "none" and not self.needs_choice_step(request)
+        has_calls = any(message.tool_calls for message in request.messages)
+        sees_notes = not self._tools.is_native and (has_calls or bool(request.tools))
         is_tagged = isinstance(self.calls.syntax, Tags)
         form = AnswerFormat(
             reasoning,
@@ -124,10 +126,11 @@ class ChatFormat:
             one_call=isinstance(request.tool_choice, Tool) or not request.parallel_tool_calls,
             value_kinds={tool.name: value_kinds(tool) for tool in request.tools if is_tagged},
             is_json=request.schema is not None,
+            stop_strings=instructions.NOTE_OPENINGS if sees_notes else (),
         )
         grammar = grammars.write_grammar(request, form)
         # Earlier calls would lead the model to write another.
-        if self._tools.is_native and not grammar and any(message.tool_calls for message in request.messages):
+        if self._tools.is_native and has_calls and not grammar:
             grammar = grammars.without_calls(self.calls)
         return replace(form, grammar=grammar)
 

@@ -18,6 +18,9 @@ To call one, write its name and its arguments like this, and then wait for the r
 If no function is needed, just answer."""
 _ABILITIES = "You are able to: {abilities}. Never guess at a result, and never say that something is done before it is."
 _OUTCOMES = "[This has just been done:"
+NOTHING_DONE = "[Nothing has been done yet."
+#: A model may go on to write a note of its own, with a result that it has made up. Its answer ends there.
+NOTE_OPENINGS = tuple(" ".join(note.split()[:2]) for note in (_OUTCOMES, NOTHING_DONE))
 _AFTER_OUTCOMES = "\nTell me the outcome in plain words.]"
 
 Turn = dict[str, Any]

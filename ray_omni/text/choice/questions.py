@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ray_omni.pipeline.protocol.request import Message
-from ray_omni.text.chat.instructions import in_plain_words
+from ray_omni.text.chat.instructions import NOTHING_DONE, in_plain_words
 from ray_omni.text.chat.json_schema import properties_of
 from ray_omni.text.choice.review import Lack
 
 #: The choice step can be wrong about what the user wants, so the note leaves the model free to answer otherwise.
-_NOTE = "\n\n[Nothing has been done yet. If I want you to {action}, first ask me for {things}.]"
+_NOTE = "\n\n" + NOTHING_DONE + " If I want you to {action}, first ask me for {things}.]"
 _MOST_LISTED_OPTIONS = 8
 
 

@@ -24,6 +24,8 @@ _CALL_START = regex.compile(rf"{BETWEEN_CALLS}? (\S+) (?=\{{)")
 #: A call that takes nothing from the user's last words is made only if the model gave it this chance. "Thanks a lot"
 #: can get a tool with no arguments a little over half, and a real request for it gets over 0.9.
 _LEAST_CHANCE = 0.7
+#: A needless question does less harm than a needless call, so it takes less for the model to ask for an argument.
+_LEAST_CHANCE_TO_ASK = 0.4
 #: The grammar lets a whole number be written with quotes or without.
 _CONVERSIONS: dict[str | None, Callable[[Any], Any]] = {"string": str, "integer": int}
 _NEGATION = r"\b(?:don['’]t|do not|never|no need to)(?: \w+){0,3}? "
@@ -63,7 +65,8 @@ def review(line: Sequence[Token], messages: Sequence[Message], tools: Sequence[T
     decision = Decision()
     for chosen, chance in _read_calls(line, tools):
         call, lacking = _without_made_up_values(chosen, evidence)
-        if call in decision.calls or turn.refuses(call.tool) or not turn.asks_for(call, chance):
+        is_sure = chance >= (_LEAST_CHANCE_TO_ASK if lacking else _LEAST_CHANCE)
+        if call in decision.calls or turn.refuses(call.tool) or not turn.asks_for(call, is_sure):
             continue
         if lacking:
             decision.lack = decision.lack or Lack(call.tool, lacking)
@@ -127,7 +130,7 @@ class _LastTurn:
         verb = in_plain_words(tool.name).partition(" ")[0]
         return bool(regex.search(rf"{_NEGATION}{regex.escape(verb)}\b", self._text, regex.IGNORECASE))
 
-    def asks_for(self, call: Call, chance: float) -> bool:
+    def asks_for(self, call: Call, is_sure: bool) -> bool:
         """Whether the call is for this turn. A small model likes to make its earlier calls again."""
         made = _fingerprint(call.tool.name, call.arguments)
         if made in self._made_since:
@@ -135,7 +138,7 @@ class _LastTurn:
         values = [value for value in call.arguments.values() if value is not None and not isinstance(value, bool)]
         if any(self._evidence.supports(value, {}, "") for value in values):
             return True
-        return chance >= _LEAST_CHANCE and not (values and made in self._made_before)
+        return is_sure and not (values and made in self._made_before)
 
 
 def _calls_in(messages: Sequence[Message]) -> set[str]:

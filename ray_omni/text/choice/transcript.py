@@ -15,6 +15,7 @@ from typing import Any
 from ray_omni.pipeline.protocol.request import Message, Part
 from ray_omni.pipeline.protocol.tools import Tool
 from ray_omni.text.chat.json_schema import properties_of
+from ray_omni.text.choice.requests import unserved_request
 
 #: The line of a turn that needs no call.
 NO_CALL = " none"
@@ -51,6 +52,8 @@ def write_transcript(messages: Sequence[Message], tools: Sequence[Tool]) -> tupl
         speaker = f" ({message.name})" if message.name and message.role == "user" else ""
         if any(pieces) or message.role != "assistant":
             lines.append(f"{_LABELS[message.role]}{speaker}: {''.join(pieces)}")
+    if unserved := unserved_request(messages):
+        lines.append(f"{_LABELS['user']}: {unserved}")
     return question, "\n".join([_TASK + _EXAMPLES, *map(_on_one_line, lines), "Call:"])
 
 
