@@ -78,6 +78,12 @@ class CascadeFrontend(Frontend):
         for part in family.parts:
             self.info = part.describe(self.info)
 
+    def plan(self, request: Request, more: AsyncIterable[str] | None = None) -> Plan:
+        if self.info.is_remote and request.thinker.seed is None:
+            # The other service gets the caller's own seed, and none that is drawn here.
+            request = replace(request, thinker=replace(request.thinker, seed=request.seed))
+        return super().plan(request, more)
+
     def plan_chat(self, request: Request) -> Plan:
         thinker = self._thinker
         if not thinker:

@@ -25,13 +25,14 @@ def ask(text, **more):
 
 
 def choose(rig, line):
-    """Make the choice step write this line. Answers in words are the model's own."""
+    """Make the choice step write this line, and be sure of it. Answers in words are the model's own."""
     engine = rig.stage("thinker").engine
     tokens, sample = rig.family.thinker.chat.tokenize(line), engine.sampler
 
     def draw(logits, samplings, histories, positions):
-        is_choice = torch.isinf(logits).any()
-        return torch.tensor([tokens[positions[0]]]) if is_choice else sample(logits, samplings, histories, positions)
+        if torch.isinf(logits).any():  # Only the choice is under a grammar.
+            logits[0, tokens[positions[0]]] += 1000
+        return sample(logits, samplings, histories, positions)
 
     engine.sampler = draw
 
@@ -99,8 +100,6 @@ async def test_a_crash_in_the_middle_of_the_choice_changes_nothing(rig):
 async def test_an_omni_model_hears_the_clip_in_its_choice_and_its_calls_follow_their_schema(qwen25):
     rig, tool = Rig(qwen25), Tool("f", parameters=SCHEMAS[1])
     choose(rig, ' f {"ok": true, "why": "rain"}\n')
-    # A model with random weights is sure of nothing, so the call must take a value from the turn.
-    heard = [replace(PROMPTS["audio"][-1], content=[*PROMPTS["audio"][-1].parts, " rain"])]
-    reply = await rig.one(Request(heard, tools=[tool], speak=True))
+    reply = await rig.one(Request(PROMPTS["audio"], tools=[tool], speak=True))
     jsonschema.validate(json.loads(reply.tool_calls[0].arguments), tool.parameters)
     assert reply.audio is None

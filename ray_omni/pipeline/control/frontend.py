@@ -40,9 +40,6 @@ class Frontend:
             if item.kind not in self.info.inputs:
                 raise BadRequest(f"This model takes no {item.kind} input.", where)
 
-        if self.info.is_remote and request.thinker.seed is None:
-            # The other service gets the caller's own seed, and none that was drawn here.
-            request = replace(request, thinker=replace(request.thinker, seed=request.seed))
         seed = secrets.randbits(63) if request.seed is None else request.seed
         voice = self.info.voice_for(request) if request.speak else None
         request = replace(request, seed=seed, voice=voice)
