@@ -237,6 +237,17 @@ async def serving(service, key="unused", **config):
             await asyncio.gather(*server.server_state.tasks)
 
 
+@asynccontextmanager
+async def serving_rig(rig):
+    """Serve a real pipeline, whose stages run on threads meanwhile."""
+    rig.start()
+    try:
+        async with serving(rig) as api:
+            yield api
+    finally:
+        rig.stop()
+
+
 async def eventually(holds):
     async with asyncio.timeout(10):
         while not holds():  # noqa: ASYNC110

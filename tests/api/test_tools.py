@@ -1,14 +1,13 @@
 """Tools, formats and reasoning on the chat and responses routes, through OpenAI's SDK and the real pipeline."""
 
 import json
-from contextlib import asynccontextmanager
 from typing import Literal
 
 import pydantic
 import pytest
 
 from ray_omni import Message, OmniError, Tool, ToolCall
-from tests.api.harness import b64, refusal, serving
+from tests.api.harness import b64, refusal, serving_rig
 from tests.media.files import grey, image_file
 from tests.support.answers import WEATHER, script, text
 from tests.support.rig import Rig
@@ -29,18 +28,12 @@ class Verdict(pydantic.BaseModel):
 
 @pytest.fixture
 def real(qwen3, monkeypatch):
-    @asynccontextmanager
-    async def serve(written=None):
+    def serve(written=None):
         rig = Rig(qwen3)
         if written:
             monkeypatch.setattr(rig.family.thinker.chat, "_reasoning", ("<think>", "</think>"))
             script(rig, written)
-        rig.start()
-        try:
-            async with serving(rig) as api:
-                yield api
-        finally:
-            rig.stop()
+        return serving_rig(rig)
 
     return serve
 

@@ -5,7 +5,6 @@ import io
 import json
 import logging
 import threading
-from contextlib import asynccontextmanager
 
 import numpy as np
 import PIL.Image
@@ -15,7 +14,7 @@ from ray_omni import Message, Request
 from ray_omni.common.errors import ConfigError
 from ray_omni.config import parse_config
 from ray_omni.models.registry import open_family
-from tests.api.harness import events, eventually, refusal, serving, url_part
+from tests.api.harness import events, eventually, refusal, serving_rig, url_part
 from tests.api.test_turn_taking import pcm, settle, silence
 from tests.media.files import image_file
 from tests.support import speech
@@ -46,17 +45,7 @@ def rig_for(upstream, toy_models):
 
 @pytest.fixture
 def serve(rig_for):
-    @asynccontextmanager
-    async def start(**keys):
-        rig = rig_for(**keys)
-        rig.start()
-        try:
-            async with serving(rig) as api:
-                yield api
-        finally:
-            rig.stop()
-
-    return start
+    return lambda **keys: serving_rig(rig_for(**keys))
 
 
 async def test_reasoning_text_calls_and_usage_come_back_whole_and_streamed(serve, upstream):
