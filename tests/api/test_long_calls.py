@@ -17,7 +17,7 @@ def first_turn(request):
 
 async def talk_until_a_shorter_prompt_is_prepared(call, service):
     service.during_prefill = asyncio.Event()
-    for number in range(30):
+    for number in range(80):
         await take_turn(call, number)
         await settle(call)
         if service.prefills and first_turn(service.prefills[-1]) != "turn0":
@@ -26,7 +26,7 @@ async def talk_until_a_shorter_prompt_is_prepared(call, service):
 
 
 async def test_turns_use_the_old_prompt_until_the_short_one_is_ready():
-    service = Scripted(context=200)
+    service = Scripted(context=500)
     async with serving(service) as api, api.realtime(max_output_tokens=8) as call:
         number = await talk_until_a_shorter_prompt_is_prepared(call, service)
         prepared = first_turn(service.prefills[-1])
@@ -40,7 +40,7 @@ async def test_turns_use_the_old_prompt_until_the_short_one_is_ready():
 
 
 async def test_a_turn_that_no_longer_fits_takes_the_prompt_that_was_being_prepared():
-    service = Scripted(context=200)
+    service = Scripted(context=500)
     async with serving(service) as api, api.realtime(max_output_tokens=8) as call:
         number = await talk_until_a_shorter_prompt_is_prepared(call, service)
         prepared = first_turn(service.prefills[-1])
