@@ -63,6 +63,8 @@ class InputBuffer:
         self.paused_at: float | None = None
         #: Whether Smart Turn has said that the turn goes on after this pause.
         self._is_unfinished = False
+        #: When the detector last ended a turn.
+        self._last_turn_end = start
 
     @property
     def start(self) -> float:
@@ -107,6 +109,16 @@ class InputBuffer:
         self.paused_at = None
         return self._cut(self.end)
 
+    def take_for_commit(self) -> Audio | None:
+        """Empty the buffer, and return the sound that no turn has had.
+
+        The pause that ended the last turn is kept only to pad the next one. It holds the fading end of the last word,
+        which a listener would take for another word.
+        """
+        if not self.is_speaking:
+            self._cut(self._last_turn_end)
+        return self.take()
+
     def _wait_for_speech(self, now: float, score: float, rules: TurnRules) -> Iterator[Boundary]:
         if score < rules.threshold:
             self._last_agreement = now
@@ -142,6 +154,7 @@ class InputBuffer:
         if audio := self._cut(self.paused_at):
             yield Boundary("ended", now, self._last_agreement, audio)
         self.is_speaking = False
+        self._last_turn_end = now
         self._last_agreement = now
         self.paused_at = None
 

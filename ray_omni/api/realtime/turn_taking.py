@@ -101,7 +101,7 @@ class TurnTaking:
 
     async def commit(self) -> None:
         self._end_interjection()
-        audio = self.buffer.take()
+        audio = self.buffer.take_for_commit()
         if audio is None:
             raise EmptyCommit("The input audio buffer is empty.")
         await self._commit(self._turn_item(audio), audio)
