@@ -1,10 +1,11 @@
-"""The listener on recorded human speech: its errors beside the 30 s window's, and its speed beside faster-whisper."""
+"""The listeners on recorded human speech: their word errors, and their speed beside other runtimes."""
 
 import asyncio
 import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,8 @@ from ray_omni import Audio
 from ray_omni.local import open_pipeline
 from ray_omni.media.resample import at_rate
 from tests.support import speech
+from tests.support.parakeet import PARAKEET
+from tests.support.parakeet import reference as parakeet_reference
 
 MODEL = "openai/whisper-base"
 RATE = 16_000
@@ -27,6 +30,8 @@ _CLIPS = 100
 _SEED = 0
 
 Recognise = Callable[[np.ndarray], str]
+#: Its kind, its samples and its text.
+_Clip = tuple[str, np.ndarray, str]
 
 
 def plain_whisper() -> Recognise:
@@ -55,7 +60,7 @@ def _faster_whisper(setup: Setup) -> Recognise:
     return lambda samples: "".join(segment.text for segment in model.transcribe(samples, **options)[0])
 
 
-def _errors(texts: list[str], heard: list[str]) -> float:
+def word_errors(texts: list[str], heard: list[str]) -> float:
     normaliser = EnglishTextNormalizer({})
 
     def normalise(text: str) -> str:
@@ -77,32 +82,45 @@ def hearing(setup: Setup) -> Iterator[Comparison]:
     torch.set_num_threads(os.cpu_count() or 1)
     kinds = speech.corpus(_CLIPS, _SEED)
     clips = [(kind, at_rate(clip.audio, RATE).numpy(), clip.text) for kind in kinds for clip in kinds[kind]]
+    with listening(MODEL) as whisper:
+        yield _word_errors(clips, {"Whisper": whisper, "transformers, 30 s": plain_whisper()})
+        yield _speed(setup, clips, {"Whisper": whisper, "faster-whisper, int8": _faster_whisper(setup)})
+    with listening(PARAKEET) as parakeet:
+        yield _word_errors(clips, {"Parakeet": parakeet})
+        yield _speed(setup, clips, {"Parakeet": parakeet, "transformers": parakeet_reference(PARAKEET)})
+
+
+@contextmanager
+def listening(model: str | dict[str, Any]) -> Iterator[Callable[..., str]]:
+    """A listener in this process, as a function of samples at `RATE` and of a language."""
     with asyncio.Runner() as loop:
-        pipeline = loop.run((opening := open_pipeline(MODEL)).__aenter__())
+        pipeline = loop.run((opening := open_pipeline(model)).__aenter__())
         try:
-            yield from _compare(setup, clips, lambda samples: loop.run(pipeline.transcribe(Audio(samples, RATE))))
+            yield lambda samples, language=None: loop.run(pipeline.transcribe(Audio(samples, RATE), language))
         finally:
             loop.run(opening.__aexit__(None, None, None))
 
 
-def _compare(setup: Setup, clips: list[tuple[str, np.ndarray, str]], ours: Recognise) -> Iterator[Comparison]:
+def _word_errors(clips: list[_Clip], listeners: dict[str, Recognise]) -> Comparison:
     def errors(name: str, recognise: Recognise) -> Side:
         heard = [recognise(samples) for _, samples, _ in clips]
-        rates = {"all": _errors([text for *_, text in clips], heard)}
+        rates = {"all": word_errors([text for *_, text in clips], heard)}
         for kind in dict.fromkeys(kind for kind, *_ in clips):
             pairs = [(text, found) for (own, _, text), found in zip(clips, heard, strict=True) if own == kind]
-            rates[kind] = _errors(*map(list, zip(*pairs, strict=True)))
+            rates[kind] = word_errors(*map(list, zip(*pairs, strict=True)))
         return Side(name, [rates], {"heard": heard})
 
     title = f"Word errors, %, in {len(clips)} clips of {sum(len(text.split()) for *_, text in clips)} words"
-    yield Comparison(title, errors("ray_omni", ours), errors("transformers, 30 s", plain_whisper()))
+    ours, *baselines = (errors(name, recognise) for name, recognise in listeners.items())
+    return Comparison(title, ours, next(iter(baselines), None))
 
+
+def _speed(setup: Setup, clips: list[_Clip], sides: dict[str, Any]) -> Comparison:
     spans = {"under 2 s": (0, 2), "2 to 5 s": (2, 5), "5 to 10 s": (5, 10)}
-    groups = {name: [s for _, s, _ in clips if a <= len(s) / RATE < b][:8] for name, (a, b) in spans.items()}
-    sides: dict[str, Any] = {"ray_omni": ours, "faster-whisper, int8": _faster_whisper(setup)}
+    groups = {name: [s for _, s, _ in clips if a <= len(s) / RATE < b][:5] for name, (a, b) in spans.items()}
     rounds: dict[str, list[dict[str, float]]] = {name: [] for name in sides}
     for _ in range(setup.rounds + 1):
         for name, recognise in sides.items():
             times = {span: statistics.median(map(partial(_timed, recognise), some)) for span, some in groups.items()}
             rounds[name].append(times)
-    yield Comparison("Seconds to transcribe one clip", *(Side(name, rounds[name][1:]) for name in sides))
+    return Comparison("Seconds to transcribe one clip", *(Side(name, rounds[name][1:]) for name in sides))

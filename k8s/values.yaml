@@ -16,8 +16,8 @@ image:
 #   joins: POOL        no group of its own: it shares that pool's pods, and their GPU
 groups: {}
 
-# The model's stages. One that is named in groups or in args counts too. A cascade also has a `listener`, Whisper has
-# only that, and a Piper voice or Qwen3-TTS has `talker` and `vocoder`. A Qwen3-TTS that clones adds `encoder`.
+# The model's stages. One that is named in groups or in args counts too. A cascade also has a `listener`, a listener has
+# only that, and a voice has `talker` and `vocoder`. A Qwen3-TTS that clones adds `encoder`.
 stages: [thinker, talker, vocoder]
 
 groupDefaults:

@@ -65,14 +65,14 @@ class Config(Settings):
         """The model under the names that this config gives it and its voices."""
         aliases: dict[str, str] = {}
         for alias, voice in self.voice_aliases.items():
-            if alias.casefold() in (*aliases, *map(str.casefold, info.voices)):
+            if alias.casefold() in (*aliases, *map(str.casefold, info.voice_names())):
                 raise ConfigError(f"voice_aliases.{alias}: a voice has this name already")
             try:
                 aliases[alias.casefold()] = info.voice(voice)
             except BadRequest as error:
                 raise ConfigError(f"voice_aliases.{alias}: {error}") from None
         name, *others = dict.fromkeys(self.served_model_name or [info.name])
-        return replace(info, name=name, other_names=tuple(others), voice_aliases=aliases)
+        return replace(info, name=name, other_names=tuple(others), voice_aliases={**info.voice_aliases, **aliases})
 
 
 def parse_config(args: Mapping[str, Any]) -> Config:

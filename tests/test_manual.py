@@ -17,7 +17,7 @@ from ray_omni.config import parse_config
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 #: These pages' examples are for the CPU default. Each page's run in order, in one folder and one Python process.
-RUNNABLE = ["README.md", "api.md", "operating.md", "python.md", "reading.md", "realtime.md", "tools.md"]
+RUNNABLE = ["README.md", "api.md", "files.md", "operating.md", "python.md", "reading.md", "realtime.md", "tools.md"]
 #: These start a server or need a cluster, so they are not run. Another test parses those of `ray-omni`.
 _NOT_A_CLIENT = re.compile(r"\b(make|ray-omni serve|kubectl) ")
 

@@ -12,7 +12,8 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ray_omni.api.errors import Forbidden, Unauthorized
+from ray_omni.api.errors import Unauthorized
+from ray_omni.common.errors import Forbidden
 
 #: A browser cannot set headers on a WebSocket, so OpenAI's clients send the key as a subprotocol.
 _KEY_PROTOCOL = "openai-insecure-api-key."
@@ -91,7 +92,7 @@ class CrossOrigin:
         self._app_with_cors = CORSMiddleware(
             app,
             allow_origin_regex=".*",
-            allow_methods=["GET", "HEAD", "POST"],
+            allow_methods=["GET", "HEAD", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["*"],
             allow_private_network=True,

@@ -6,7 +6,7 @@ from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
-from ray_omni.api import chat, open_webui, playground, realtime, responses, speech, speech_stream, transcription
+from ray_omni.api import chat, open_webui, playground, realtime, responses, speech, speech_stream, transcription, voices
 from ray_omni.api.abilities import check_model, served_routes
 from ray_omni.api.access import Access, CrossOrigin, configured_key
 from ray_omni.api.errors import describe
@@ -29,7 +29,7 @@ def create_app(
     app.add_middleware(Gate, access=access, echo_request_id=echo_request_id)
     # This goes outside the gate, since a preflight carries no key and a page must be able to read a refusal.
     app.add_middleware(CrossOrigin, access=access)
-    for module in (chat, responses, speech, speech_stream, transcription, open_webui):
+    for module in (chat, responses, speech, speech_stream, transcription, voices, open_webui):
         app.include_router(module.routes(service, config))
     turn_model = turn_model or config.open_turn_model()
     app.include_router(realtime.routes(service, config, turn_model))

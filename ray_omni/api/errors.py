@@ -17,11 +17,6 @@ class Unauthorized(OmniError):
     status = 401
 
 
-class Forbidden(OmniError):
-    code = "access_denied"
-    status = 403
-
-
 class UnknownModel(OmniError):
     code = "model_not_found"
     status = 404

@@ -23,7 +23,7 @@ def routes(service: Service, config: Config) -> APIRouter:
 
     @router.get(f"{_BASE}/v1/audio/voices")
     async def voices() -> Response:
-        return _listing("voices", service.info.voices)
+        return _listing("voices", service.info.voice_names())
 
     router.include_router(speech.routes(service, config), prefix=_BASE)
     return router

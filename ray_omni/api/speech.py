@@ -1,24 +1,25 @@
-"""/v1/audio/speech, and the voices."""
+"""/v1/audio/speech."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Sequence
 from contextlib import aclosing
-from typing import Literal
+from typing import Any, Literal
 
 from fastapi import APIRouter
 from fastapi import Request as HttpRequest
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from ray_omni.api.abilities import check_route
 from ray_omni.api.reply_fields import b64, left_out_field, left_out_header, timings_header
 from ray_omni.api.speech_request import SPEECH_NAMES, SpeechFields
 from ray_omni.api.streaming import Streamed, sse
 from ray_omni.common.blame import renaming
+from ray_omni.common.checks import require
 from ray_omni.common.errors import BadRequest
 from ray_omni.config import Config
 from ray_omni.media.encode import FORMATS, Encoder
 from ray_omni.pipeline.control.service import Service
-from ray_omni.pipeline.protocol.events import AudioDelta, Done, Started
+from ray_omni.pipeline.protocol.events import AudioDelta, Done, SpokenWord, Started, WordsDelta
 from ray_omni.pipeline.protocol.request import Request
 from ray_omni.schemas.body import load_json, parse
 
@@ -28,14 +29,11 @@ class SpeechBody(SpeechFields):
     stream: bool | None = None
     stream_format: Literal["audio", "sse"] | None = None
     return_timings: bool = False
+    word_timestamps: bool = False
 
 
 def routes(service: Service, config: Config) -> APIRouter:
     router = APIRouter(prefix="/v1/audio")
-
-    @router.get("/voices")
-    async def voices() -> Response:
-        return JSONResponse({"voices": service.info.voices})
 
     @router.post("/speech")
     async def speech(http: HttpRequest) -> Response:
@@ -43,7 +41,11 @@ def routes(service: Service, config: Config) -> APIRouter:
         body = parse(SpeechBody, load_json(await http.body()))
         if len(body.input) > (most := config.limits.max_speech_characters):
             raise BadRequest(f"input is over {most:,} characters (limits.max_speech_characters).", "input")
+        if body.word_timestamps:
+            service.info.check_speech_option("word_times", "word_timestamps")
+            require(body.stream_format == "sse", "word_timestamps", 'sent with stream_format "sse"')
         fields = await body.request_fields(service, config.limits)
+        fields["return_word_times"] = body.word_timestamps
         with renaming(SPEECH_NAMES):
             request = Request(say=body.input, request_id=http.state.request_id, **fields)
         media_type = FORMATS[body.response_format].media_type
@@ -78,6 +80,8 @@ class ReadAloud:
     ) -> None:
         self._events = service.stream(request) if more is None else service.stream(request, more)
         self._encoder = encoder
+        #: The words whose times have come, and have not been sent.
+        self._words: list[SpokenWord] = []
 
     async def pieces(self) -> AsyncGenerator[bytes, None]:
         """Sound is encoded as it comes, since the samples of a long text are many times the size of its file."""
@@ -87,6 +91,8 @@ class ReadAloud:
                 async for event in events:
                     if isinstance(event, Started | Done):
                         self.left_out = event.left_out
+                    if isinstance(event, WordsDelta):
+                        self._words += event.words
                     if isinstance(event, AudioDelta):
                         data = await asyncio.to_thread(encoder.push, event.samples)
                     elif isinstance(event, Done):
@@ -100,9 +106,19 @@ class ReadAloud:
     async def events(self, with_timings: bool) -> AsyncGenerator[bytes, None]:
         async with aclosing(self.pieces()) as pieces:
             async for data in pieces:
-                yield sse({"type": "speech.audio.delta", "audio": b64(data)})
+                yield sse({"type": "speech.audio.delta", "audio": b64(data), **self._take_words()})
         usage = {"input_tokens": self.done.prompt_tokens, "output_tokens": self.done.completion_tokens}
         usage["total_tokens"] = sum(usage.values())
         timings = {"timings": self.done.timings} if with_timings else {}
         done = {"type": "speech.audio.done", "usage": usage, "finish_reason": self.done.finish_reason}
-        yield sse(done | left_out_field(self.left_out) | timings)
+        yield sse(done | self._take_words() | left_out_field(self.left_out) | timings)
+
+    def _take_words(self) -> dict[str, Any]:
+        """The field of an event that has the newest words' times. It is empty if there are none."""
+        speed = self._encoder.speed
+        words = [
+            {"word": word.text, "start": round(word.start_s / speed, 3), "end": round(word.end_s / speed, 3)}
+            for word in self._words
+        ]
+        self._words = []
+        return {"words": words} if words else {}

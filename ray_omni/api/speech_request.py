@@ -51,7 +51,6 @@ class SpeechFields(_TalkerSampling):
         "lang_code": (),
         "ambient_sound": (),
         "duration_seconds": (),
-        "word_timestamps": (False,),
         "pitch": (),
         "volume": (1,),
         "volume_multiplier": (1,),
@@ -68,6 +67,7 @@ class SpeechFields(_TalkerSampling):
     ref_text: str | None = None
     x_vector_only_mode: bool = False
     non_streaming_mode: bool | None = None
+    read_code: bool = False
     response_format: SpeechFormat = "mp3"
     sample_rate: Annotated[int, Field(ge=8_000, le=48_000)] | None = None
     speed: Annotated[float, Field(ge=0.25, le=4)] = 1
@@ -92,6 +92,7 @@ class SpeechFields(_TalkerSampling):
         same = {"instructions", "language", "ref_text", "x_vector_only_mode", "non_streaming_mode", "seed", "timeout_s"}
         return self.model_dump(include=same) | {
             "speak": True,
+            "read_code": self.read_code,
             "voice": info.unaliased(self.voice or self.speaker),
             "talker": self._sampling(info),
             "ref_audio": await self._clip(service, limits) if self.ref_audio else None,

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect, status
 
@@ -21,6 +21,8 @@ from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.protocol.request import Request
 from ray_omni.schemas.body import Body, load_json, parse
 from ray_omni.text.markdown import VisibleText, escape
+from ray_omni.text.markdown.code_notice import notice_in
+from ray_omni.text.scripts import base_language
 from ray_omni.text.sentences import Ending, Sentences
 
 #: Past this many sentences and ends that wait their turn, no more messages are read.
@@ -29,6 +31,8 @@ _GRANULARITIES = {"sentence": Ending.SENTENCE, "clause": Ending.CLAUSE}
 
 
 class StreamConfig(SpeechFields):
+    unsupported: ClassVar = SpeechFields.unsupported | {"word_timestamps": (False,)}
+
     response_format: SpeechFormat = "wav"
     stream_audio: bool = False
     split_granularity: Literal["none", "sentence", "clause"] = "none"
@@ -59,8 +63,8 @@ class _Sentence:
 class _Splitter:
     """Cuts one utterance into sentences or clauses. Markup can span several, so it is read before the text is cut."""
 
-    def __init__(self, least: Ending) -> None:
-        self._markdown = VisibleText()
+    def __init__(self, least: Ending, config: StreamConfig) -> None:
+        self._markdown = VisibleText(None if config.read_code else notice_in(base_language(config.language or "en")))
         self._sentences = Sentences(least)
         #: How many characters have come since the last cut.
         self.waiting = 0
@@ -177,7 +181,7 @@ class _SpeechSession:
         if not (self._splitter or text.strip()):
             return
         if least := _GRANULARITIES.get(config.split_granularity):
-            self._splitter = self._splitter or _Splitter(least)
+            self._splitter = self._splitter or _Splitter(least, config)
             pieces = await asyncio.to_thread(self._splitter.add, self._buffer)
             self._buffer = ""
             await self._queue_visible(pieces)

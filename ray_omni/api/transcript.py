@@ -1,17 +1,17 @@
 """Gathers a transcript from the service, and writes it in OpenAI's formats."""
 
-import html
 import zlib
 from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from ray_omni.pipeline.control.service import Service
 from ray_omni.pipeline.protocol.events import Done
 from ray_omni.pipeline.protocol.transcription import TranscriptDelta, Transcription, TranscriptSegment, given_language
 from ray_omni.schemas.body import Body, Items
+from ray_omni.text.subtitles import TimedWord, make_cues, write_subtitles
 
 
 class TranscriptionHints(Body):
@@ -22,7 +22,7 @@ class TranscriptionHints(Body):
 
     @property
     def spoken_language(self) -> str | None:
-        """The language to force. With several to choose from, there is none, and the model detects it."""
+        """The language to force. With several `languages` there is none, and the model chooses among those."""
         return given_language(self.language or (self.languages[0] if len(self.languages) == 1 else None))
 
     @property
@@ -55,7 +55,7 @@ class Transcript:
             async for event in events:
                 if isinstance(event, Done):
                     self.timings = event.timings
-                elif isinstance(event, TranscriptDelta) and (added := self._add(event)):
+                elif isinstance(event, TranscriptDelta) and (added := self.add(event)):
                     yield added
 
     async def read(self, service: Service, request: Transcription) -> None:
@@ -69,15 +69,16 @@ class Transcript:
             found["words"] = [{"word": word.text.strip(), "start": word.start, "end": word.end} for word in every]
         return found
 
-    def subtitles(self, vtt: bool) -> str:
-        cues = ["WEBVTT\n\n"] if vtt else []
-        for number, segment in enumerate(self.segments, 1):
-            times = " --> ".join(_clock(seconds, "." if vtt else ",") for seconds in (segment.start, segment.end))
-            text = " ".join(segment.text.split())  # A blank line would end the cue.
-            cues.append(f"{times}\n{html.escape(text, quote=False)}\n\n" if vtt else f"{number}\n{times}\n{text}\n\n")
-        return "".join(cues)
+    def subtitles(self, format: Literal["srt", "vtt"]) -> str:
+        words = []
+        for segment in self.segments:
+            own = [TimedWord(word.text, word.start, word.end) for word in segment.words]
+            # Some models time only their segments.
+            words += own or [TimedWord(f" {segment.text}", segment.start, segment.end)]
+        return write_subtitles(make_cues(words), format)
 
-    def _add(self, delta: TranscriptDelta) -> str:
+    def add(self, delta: TranscriptDelta) -> str:
+        """Take more of the transcript, and return the text that this adds."""
         if delta.language:
             self._languages[delta.language] += len(delta.text)
         for segment in delta.segments:
@@ -106,8 +107,3 @@ def _verbose(number: int, segment: TranscriptSegment) -> dict[str, Any]:
         "compression_ratio": len(data) / len(zlib.compress(data)),
         "no_speech_prob": segment.no_speech_prob,
     }
-
-
-def _clock(seconds: float, point: str) -> str:
-    whole, milliseconds = divmod(round(seconds * 1000), 1000)
-    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{point}{milliseconds:03}"

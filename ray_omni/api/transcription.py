@@ -1,5 +1,6 @@
 """/v1/audio/transcriptions and /v1/audio/translations."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, ClassVar, Literal
@@ -55,13 +56,17 @@ def routes(service: Service, config: Config) -> APIRouter:
         times = form.times
         (audio,) = await Loader(service, config.limits).load([MediaFile("audio", data, "file")])
         assert isinstance(audio, Audio)
-        request = Transcription(audio, form.spoken_language, form.context, translate, times, http.state.request_id)
+        request = Transcription(
+            audio, form.spoken_language, form.context, translate, times, http.state.request_id, languages=form.languages
+        )
         transcript = Transcript()
         if form.stream:
             return Streamed(_events(service, request, transcript, form))
         await transcript.read(service, request)
         if form.response_format in _MEDIA_TYPES:
-            text = f"{transcript.text}\n" if times is None else transcript.subtitles(vtt=form.response_format == "vtt")
+            text = f"{transcript.text}\n"
+            if form.response_format in ("srt", "vtt"):
+                text = await asyncio.to_thread(transcript.subtitles, form.response_format)
             headers = timings_header(transcript.timings) if form.return_timings else {}
             return PlainTextResponse(text, headers=headers, media_type=_MEDIA_TYPES[form.response_format])
         reply: dict[str, Any] = {"text": transcript.text, "usage": {"type": "duration", "seconds": audio.seconds}}

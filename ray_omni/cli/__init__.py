@@ -6,11 +6,20 @@ from collections.abc import Sequence
 
 import httpx
 
-from ray_omni.cli import bench, chat, plan, serve, status, verify
+from ray_omni.cli import bench, chat, plan, serve, speak, status, transcribe, verify
 from ray_omni.cli.options import CommandError
 from ray_omni.common.errors import ConfigError, OmniError
 
-_COMMANDS = {"serve": serve, "plan": plan, "verify": verify, "chat": chat, "status": status, "bench": bench}
+_COMMANDS = {
+    "serve": serve,
+    "plan": plan,
+    "verify": verify,
+    "transcribe": transcribe,
+    "speak": speak,
+    "chat": chat,
+    "status": status,
+    "bench": bench,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

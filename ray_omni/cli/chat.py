@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> None:
         "seed": options.seed,
     }
     if options.out:
-        body |= {"modalities": ["text", "audio"], "audio": {"format": "pcm16", "voice": options.voice or "alloy"}}
+        body |= {"modalities": ["text", "audio"], "audio": {"format": "pcm16", "voice": options.voice}}
     sound = _print_answer(options.url, body)
     if options.out:
         with options.out.open("wb") as file, wave.open(file, "wb") as out:

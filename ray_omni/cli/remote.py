@@ -11,7 +11,7 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 def add_url(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--url", default=DEFAULT_URL, type=_root, help="the service (default: %(default)s)")
+    parser.add_argument("--url", default=DEFAULT_URL, type=root_url, help="the service (default: %(default)s)")
 
 
 def headers() -> dict[str, str]:
@@ -30,5 +30,5 @@ def checked(response: httpx.Response) -> httpx.Response:
     return response
 
 
-def _root(url: str) -> str:
+def root_url(url: str) -> str:
     return url.rstrip("/").removesuffix("/v1")

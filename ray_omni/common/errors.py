@@ -39,6 +39,16 @@ class Unsupported(BadRequest):
     code = "unsupported_parameter"
 
 
+class Forbidden(OmniError):
+    code = "access_denied"
+    status = 403
+
+
+class NotFound(OmniError):
+    code = "not_found"
+    status = 404
+
+
 class TooLarge(OmniError):
     code = "request_too_large"
     status = 413

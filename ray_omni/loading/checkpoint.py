@@ -14,7 +14,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ray_omni.common.errors import ConfigError
-from ray_omni.loading.hub import MissingFile, fetch_file, is_cached
+from ray_omni.loading.hub import MissingFile, fetch_file, fetch_folder, is_cached
 from ray_omni.loading.quantised import PACKED_SUFFIXES, SCALE_SUFFIXES, dequantise
 
 M = TypeVar("M", bound=nn.Module)
@@ -47,6 +47,12 @@ class Checkpoint:
                 raise MissingFile(f"model: {self.name} has no {filename}")
             return path
         return fetch_file(self.name, filename, self.revision)
+
+    def folder(self, name: str) -> Path:
+        """A folder of the model, with all of its files fetched. It does not exist if the model has no such folder."""
+        if self.is_folder:
+            return Path(self.name, self._subfolder, name)
+        return fetch_folder(self.name, self._subfolder + name, self.revision)
 
     def commit(self, filename: str = "config.json") -> dict[str, str]:
         """The commit that the revision is at now, by hub id, going by one of its files. A folder has none."""
@@ -117,12 +123,22 @@ class Checkpoint:
 
     def read(self, name: str, into: torch.Tensor) -> None:
         self.check_readable(name.removesuffix("weight"))
-        tensor = self._tensor(name)
+        tensor = self.tensor(name)
         if tensor.shape != into.shape:
             raise ConfigError(f"model: tensor {name} is {list(tensor.shape)}, but the config needs {list(into.shape)}")
         if tensor.dtype.itemsize == 1:
             tensor = self._dequantised(name, tensor)
         into.copy_(tensor)
+
+    def has_tensor(self, name: str) -> bool:
+        return name in self._shards
+
+    def tensor(self, name: str) -> torch.Tensor:
+        """One tensor, on the host and as it is stored."""
+        try:
+            return self._open(self._shards[name]).get_tensor(name)
+        except (KeyError, SafetensorError) as error:
+            raise ConfigError(f"model: {self.name} has no tensor {name} that can be read") from error
 
     def check_readable(self, prefix: str) -> None:
         """Refuse weights under `prefix` that only vLLM can unpack. It reads only their names."""
@@ -148,13 +164,7 @@ class Checkpoint:
         block = described.get("weight_block_size")
         for group in described.get("config_groups", {}).values():
             block = block or group["weights"].get("block_structure")
-        return dequantise(tensor, self._tensor(scales), block)
-
-    def _tensor(self, name: str) -> torch.Tensor:
-        try:
-            return self._open(self._shards[name]).get_tensor(name)
-        except (KeyError, SafetensorError) as error:
-            raise ConfigError(f"model: {self.name} has no tensor {name} that can be read") from error
+        return dequantise(tensor, self.tensor(scales), block)
 
     @cached_property
     def _packed(self) -> list[str]:

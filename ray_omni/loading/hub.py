@@ -4,7 +4,7 @@ import errno
 import re
 from pathlib import Path
 
-from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import constants, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     EntryNotFoundError,
     GatedRepoError,
@@ -55,3 +55,11 @@ def fetch_file(name: str, filename: str, revision: str | None) -> Path:
             f"model: {name} is neither a folder nor a model that the hub gives us. Check its spelling."
         ) from error
     raise missing
+
+
+def fetch_folder(name: str, folder: str, revision: str | None) -> Path:
+    """If the hub cannot be reached, the folder has what the cache has."""
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=f"{folder}/*"), folder)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"model: the hub did not give the folder {folder} of {name}. Try again.") from error

@@ -3,7 +3,8 @@
 import io
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import av
 
@@ -19,8 +20,14 @@ _MAX_PROBE_BYTES = 256 * 2**20
 
 
 @contextmanager
-def open_track(data: bytes, kind: str, limits: Limits) -> Iterator[tuple[Any, Any]]:
+def open_track(data: bytes | Path, kind: str, limits: Limits) -> Iterator[tuple[Any, Any]]:
     """The container, and its first track of `kind`, which is "audio" or "video"."""
+    with data.open("rb") if isinstance(data, Path) else io.BytesIO(data) as file, _track(file, kind, limits) as opened:
+        yield opened
+
+
+@contextmanager
+def _track(file: BinaryIO, kind: str, limits: Limits) -> Iterator[tuple[Any, Any]]:
     # Opening a file already decodes a frame or two, and the frame size can change later on.
     decoder = {"max_pixels": str(min(limits.max_pixels, 2**31 - 1))}
     demuxer = {
@@ -31,7 +38,7 @@ def open_track(data: bytes, kind: str, limits: Limits) -> Iterator[tuple[Any, An
         "analyzeduration": str(min(round(limits.longest_seconds * av.time_base), 2**40)),
     }
     try:
-        container = av.open(io.BytesIO(data), "r", options=decoder, container_options=demuxer, metadata_errors="ignore")
+        container = av.open(file, "r", options=decoder, container_options=demuxer, metadata_errors="ignore")
     except (av.FFmpegError, ValueError, OSError):
         raise BadRequest(f"The data is not {kind} in a known format, or its header is damaged.") from None
     with container:

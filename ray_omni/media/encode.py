@@ -4,6 +4,7 @@ import io
 import struct
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import BinaryIO
 
 import av
 import numpy as np
@@ -40,6 +41,7 @@ FORMATS = {
     "pcmu": Format("audio/pcmu", "mulaw", "pcm_mulaw", 8_000, rates=(8_000,)),
     "pcma": Format("audio/pcma", "alaw", "pcm_alaw", 8_000, rates=(8_000,)),
 }
+_WAV_BY_FFMPEG = Format("audio/wav", "wav", "pcm_s16le")
 
 
 def encode(samples: np.ndarray, rate: int, format: str, speed: float = 1) -> bytes:
@@ -52,18 +54,27 @@ class Encoder:
 
     A whole file comes with the last push. Until then only its encoded bytes are held.
     It has the format's usual rate, or `to_rate`, which must be one that the format can have.
+    With `file`, nothing is held or returned: the bytes go there as they are made, and the header is mended at the end.
     """
 
     def __init__(
-        self, rate: int, format: str, speed: float = 1, *, whole: bool = False, to_rate: int | None = None
+        self,
+        rate: int,
+        format: str,
+        speed: float = 1,
+        *,
+        whole: bool = False,
+        to_rate: int | None = None,
+        file: BinaryIO | None = None,
     ) -> None:
-        spec = FORMATS[format]
+        spec = _WAV_BY_FFMPEG if file and format == "wav" else FORMATS[format]
         self.rate = to_rate or spec.rate or rate
+        self.speed = speed
         #: The length of what was encoded so far.
         self.seconds = 0.0
         self._tempo = _Tempo(rate, speed) if speed != 1 else None
         self._resampler = soxr.ResampleStream(rate, self.rate, 1) if rate != self.rate else None
-        self._muxer = _Muxer(spec, self.rate, whole) if spec.container else None
+        self._muxer = _Muxer(spec, self.rate, whole, file) if spec.container else None
         self._header_due = format == "wav"
         self._whole = whole
         self._held: list[bytes] = []
@@ -122,11 +133,11 @@ class _Unseekable(io.BytesIO):
 
 
 class _Muxer:
-    def __init__(self, spec: Format, rate: int, whole: bool) -> None:
-        self._file = io.BytesIO() if whole else _Unseekable()
+    def __init__(self, spec: Format, rate: int, whole: bool, file: BinaryIO | None) -> None:
+        self._buffer = io.BytesIO() if whole or file else _Unseekable()
         # Ogg would otherwise hold back a second of sound, and pick a random serial number.
         options = {"flush_packets": "1", "page_duration": "100000", "fflags": "+bitexact"}
-        self._container = av.open(self._file, "w", spec.container, container_options=options)
+        self._container = av.open(file or self._buffer, "w", spec.container, container_options=options)
         stream = self._container.add_stream(spec.codec, rate, layout="mono", bit_rate=spec.bit_rate)
         assert isinstance(stream, av.AudioStream)
         self._stream = stream
@@ -140,11 +151,11 @@ class _Muxer:
         if last:
             self._container.mux(self._stream.encode(None))
             self._container.close()
-        elif self._file.seekable():
+        elif self._buffer.seekable():
             return b""
-        data = self._file.getvalue()
-        self._file.seek(0)
-        self._file.truncate()
+        data = self._buffer.getvalue()
+        self._buffer.seek(0)
+        self._buffer.truncate()
         return data
 
 

@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from typing import BinaryIO
 
 from ray_omni.common.errors import BadRequest
 from ray_omni.media.decode import decode_audio
@@ -23,9 +24,18 @@ def load_audio(path: str | os.PathLike[str]) -> Audio:
 
 
 def save_audio(audio: Audio, path: str | os.PathLike[str]) -> None:
-    """It keeps its rate, or gets the next higher one that the format has."""
+    encoder = file_encoder(format_of(path), audio.sample_rate)
+    Path(path).write_bytes(encoder.push(audio.samples, last=True))
+
+
+def format_of(path: str | os.PathLike[str]) -> str:
     if (format := _EXTENSIONS.get(Path(path).suffix.lower())) is None:
         raise BadRequest(f"{os.fspath(path)}: The name must end in one of {', '.join(_EXTENSIONS)}.", "path")
-    rates = FORMATS[format].rates or [audio.sample_rate]
-    rate = next((rate for rate in rates if rate >= audio.sample_rate), rates[-1])
-    Path(path).write_bytes(Encoder(audio.sample_rate, format, whole=True, to_rate=rate).push(audio.samples, last=True))
+    return format
+
+
+def file_encoder(format: str, rate: int, speed: float = 1, file: BinaryIO | None = None) -> Encoder:
+    """The sound keeps its rate, or gets the next higher one that the format has."""
+    rates = FORMATS[format].rates or [rate]
+    to_rate = next((own for own in rates if own >= rate), rates[-1])
+    return Encoder(rate, format, speed, whole=True, to_rate=to_rate, file=file)

@@ -1,5 +1,6 @@
 """Finds where a sound track has no packets, so that silence can keep the rest of it at the right time."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -45,18 +46,23 @@ class Gaps:
             self._decoded += frame.samples / frame.sample_rate
             yield frame
 
-    def fill(self, samples: np.ndarray, rate: int) -> np.ndarray:
-        """The decoded samples, with silence in each gap."""
-        if not self._gaps:
-            return samples
-        filled = np.zeros(len(samples) + round(self.seconds * rate), samples.dtype)
-        cuts = [round(gap.after * rate) for gap in self._gaps]
-        delays = [0] + [round(gap.total * rate) for gap in self._gaps]
-        taken = 0
-        for piece, delay in zip(np.split(samples, cuts), delays, strict=True):
-            filled[taken + delay : taken + delay + len(piece)] = piece
-            taken += len(piece)
-        return filled
+    def fill(self, pieces: Iterable[np.ndarray], rate: int) -> Iterator[np.ndarray]:
+        """The decoded samples, with silence in each gap. Call it once all the frames have been watched."""
+        gaps = deque(self._gaps)
+        position = 0
+        silent = 0
+        for piece in pieces:
+            while gaps and (cut := round(gaps[0].after * rate) - position) < len(piece):
+                cut = max(cut, 0)
+                yield piece[:cut]
+                piece = piece[cut:]
+                position += cut
+                missing = round(gaps.popleft().total * rate) - silent
+                silent += missing
+                # A long silence comes a second at a time, so that it is never held whole.
+                yield from (np.zeros(min(rate, missing - done), piece.dtype) for done in range(0, missing, rate))
+            position += len(piece)
+            yield piece
 
     def _note(self, time: float) -> None:
         if self.origin is None:

@@ -1,6 +1,6 @@
 """The `limits:` config key. docs/limits.md explains each."""
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from ray_omni.common.errors import BadRequest
 from ray_omni.common.section import Section
@@ -28,6 +28,9 @@ class Limits(Section):
     fetch_timeout_s: PositiveFloat = 20
     #: All the URLs of one request together.
     max_fetch_bytes: PositiveInt = 64 * 2**20
+    #: The voices that callers may add to `voice_dir`, and the file that each is made from.
+    max_uploaded_voices: NonNegativeInt = 256
+    max_voice_bytes: PositiveInt = 10 * 2**20
     allow_private_urls: bool = False
 
     @property

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import av
@@ -23,25 +24,73 @@ _MAX_SILENT_SAMPLES = 2**27
 
 
 def decode_audio(data: bytes, limits: Limits) -> Audio:
-    """The first sound track, mixed to mono, at its own rate.
+    """The whole of a `SoundTrack`."""
+    track = SoundTrack(data, limits)
+    pieces = list(track.scan())
+    if track.has_opposed_channels:
+        del pieces
+        pieces = list(track.scan())
+    return Audio(np.concatenate(list(track.gaps.fill(pieces, track.rate))), track.rate)
+
+
+class SoundTrack:
+    """A file's first sound track, mixed to mono, at its own rate.
 
     Missing packets become silence. So does the time before the sound starts, if the file has a picture.
     """
-    with open_track(data, "audio", limits) as (container, stream):
-        rate = stream.codec_context.sample_rate
-        if not 1_000 <= rate <= 768_000:
-            raise BadRequest(f"The audio has a sample rate of {rate} Hz, which is not supported.")
-        _check_packets(container, stream, rate, limits)
-    with open_track(data, "audio", limits) as (container, _):
-        timeline = Timeline(container, limits)
-    downmix = Downmix()
-    samples = _decode_mono(data, limits, rate, timeline, downmix)
-    if downmix.invert_opposed_channels():
-        del samples
-        samples = _decode_mono(data, limits, rate, timeline, downmix)
-    if not np.isfinite(samples).all():
-        raise BadRequest("The audio is damaged: it holds samples that are not numbers.")
-    return Audio(samples.clip(-1, 1, out=samples), rate)
+
+    #: A finished `scan` sets these.
+    gaps: Gaps
+    seconds: float
+    has_opposed_channels: bool
+
+    def __init__(self, source: bytes | Path, limits: Limits) -> None:
+        self._source = source
+        self._limits = limits
+        self._downmix = Downmix()
+        with open_track(source, "audio", limits) as (container, stream):
+            self.rate: int = stream.codec_context.sample_rate
+            if not 1_000 <= self.rate <= 768_000:
+                raise BadRequest(f"The audio has a sample rate of {self.rate} Hz, which is not supported.")
+            _check_packets(container, stream, self.rate, limits)
+        with open_track(source, "audio", limits) as (container, _):
+            self._timeline = Timeline(container, limits)
+
+    def stream(self) -> Iterator[np.ndarray]:
+        """The sound in short pieces, in constant memory. A first pass checks the whole file, and finds its gaps."""
+        for _ in self.scan():
+            pass
+        return self.gaps.fill(self.scan(), self.rate)
+
+    def scan(self) -> Iterator[np.ndarray]:
+        """Decode the samples that the file holds, without its gaps. A later scan turns over any opposed channel."""
+        rate = self.rate
+        limits = self._limits
+        timeline = self._timeline
+        with open_track(self._source, "audio", limits) as (container, stream):
+            packets = timeline.packets(container, stream)
+            frames = decode_packets(packets, decode_amr) if is_amr(stream) else decode_packets(packets)
+            gaps = Gaps(origin=0.0 if timeline.has_picture else None)
+            if container.format.name.partition(",")[0] in _TIMED_FORMATS:
+                frames = gaps.watch(frames)
+            count = 0
+            for piece in map(self._downmix, _channels(frames, rate)):
+                count += len(piece)
+                _check_length(count / rate, rate, limits)
+                if not np.isfinite(piece).all():
+                    raise BadRequest("The audio is damaged: it holds samples that are not numbers.")
+                yield piece.clip(-1, 1, out=piece)
+            seconds = count / rate + gaps.seconds
+            lead = 0.0 if gaps.origin is None else timeline.stated_start(stream) - gaps.origin
+            check_complete(container, stream, seconds - lead)
+        if not count:
+            raise BadRequest("The audio is empty.")
+        _check_length(seconds, rate, limits)
+        if gaps.seconds * rate > _MAX_SILENT_SAMPLES:
+            raise BadRequest(f"The audio is damaged: its timestamps leave {gaps.seconds:,.0f} s with no sound.")
+        self.gaps = gaps
+        self.seconds = seconds
+        self.has_opposed_channels = self._downmix.invert_opposed_channels()
 
 
 def _check_packets(container: Any, stream: Any, rate: int, limits: Limits) -> None:
@@ -52,32 +101,6 @@ def _check_packets(container: Any, stream: Any, rate: int, limits: Limits) -> No
         ticks += packet.duration or 0
         if ticks > most:
             _check_length(float(ticks * stream.time_base), rate, limits)
-
-
-def _decode_mono(data: bytes, limits: Limits, rate: int, timeline: Timeline, downmix: Downmix) -> np.ndarray:
-    with open_track(data, "audio", limits) as (container, stream):
-        packets = timeline.packets(container, stream)
-        frames = decode_packets(packets, decode_amr) if is_amr(stream) else decode_packets(packets)
-        gaps = Gaps(origin=0.0 if timeline.has_picture else None)
-        if container.format.name.partition(",")[0] in _TIMED_FORMATS:
-            frames = gaps.watch(frames)
-        pieces = []
-        count = 0
-        for piece in map(downmix, _channels(frames, rate)):
-            pieces.append(piece)
-            count += len(piece)
-            _check_length(count / rate, rate, limits)
-        seconds = count / rate + gaps.seconds
-        lead = 0.0 if gaps.origin is None else timeline.stated_start(stream) - gaps.origin
-        check_complete(container, stream, seconds - lead)
-    if not count:
-        raise BadRequest("The audio is empty.")
-    _check_length(seconds, rate, limits)
-    if gaps.seconds * rate > _MAX_SILENT_SAMPLES:
-        raise BadRequest(f"The audio is damaged: its timestamps leave {gaps.seconds:,.0f} s with no sound.")
-    samples = np.concatenate(pieces)
-    del pieces
-    return gaps.fill(samples, rate)
 
 
 def _channels(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[np.ndarray]:

@@ -33,7 +33,9 @@ MODELS = {
     "qwen2_5_omni": Entry("Qwen2.5-Omni", "ray_omni.models.qwen2_5_omni.family:Qwen25Omni"),
     "qwen3_tts": Entry("Qwen3-TTS", "ray_omni.models.qwen3_tts.voice:Qwen3Tts"),
     "whisper": Entry("Whisper", "ray_omni.models.whisper.listener:Whisper"),
+    "parakeet_tdt": Entry("Parakeet TDT", "ray_omni.models.parakeet.listener:Parakeet"),
     "idefics3": Entry("SmolVLM", "ray_omni.models.smolvlm.thinker:SmolVlm"),
+    "style_text_to_speech_2": Entry("Kokoro", "ray_omni.models.kokoro.voice:Kokoro"),
     "piper": Entry("Piper voices", "ray_omni.models.piper.voice:Piper"),
 }
 _CHAT_MODELS = Entry("causal language models with a chat template", "ray_omni.models.causal_lm.thinker:CausalLm")

@@ -109,6 +109,7 @@ class CascadeFrontend(Frontend):
     def plan_transcription(self, request: Transcription) -> Plan:
         if not self._listener:
             raise self.info.refusal("transcription")
+        self.info.check_transcription_prompt(request.prompt)
         return self._listener.plan_transcription(request)
 
     def _listen_and_speak(self, request: Request, plan_text: Callable[[list[str]], Plan], is_whole: bool) -> Plan:

@@ -8,8 +8,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from ray_omni.common.errors import BadRequest
+from ray_omni.common.errors import BadRequest, ConfigError
 from ray_omni.engines.footprint import Footprint
+from ray_omni.loading.quantised import scheme_of
 from ray_omni.media.items import Audio
 from ray_omni.media.resample import at_rate
 from ray_omni.parts.part import ModelPart, PartConfig
@@ -29,6 +30,8 @@ class Listener(ModelPart):
 
     #: The keys of `stages.listener`.
     settings_type: ClassVar[type[Pool]] = Pool
+    #: Whether the model can be shown text that came before the speech.
+    takes_prompt: ClassVar[bool] = True
 
     def __init__(self, config: PartConfig) -> None:
         super().__init__(config)
@@ -46,6 +49,12 @@ class Listener(ModelPart):
         """Why the model cannot write speech in English, as the end of a sentence. It is None if the model can."""
         return "it is trained only to transcribe"
 
+    def check_files(self) -> None:
+        if scheme := scheme_of(self.checkpoint.json("config.json")):
+            cause = f"{self.checkpoint.name} is quantised with {scheme.method}"
+            raise ConfigError(f"{self.config.key}: {cause}. Use the original checkpoint.")
+        super().check_files()
+
     def stages(self) -> list[StageSpec]:
         # A listener may take every core, since it runs before the rest of its request.
         return [StageSpec("listener", self.settings, self._build_stage, self.footprint, core_share=1)]
@@ -56,6 +65,7 @@ class Listener(ModelPart):
             abilities=info.abilities | {"transcription"},
             inputs=info.inputs | {"audio"},
             translates=self.why_no_translation is None,
+            takes_transcription_prompt=self.takes_prompt,
         )
 
     def warm_up(self) -> Audio:
@@ -73,6 +83,7 @@ class Listener(ModelPart):
             request.translate,
             timed=request.times is not None,
             likely_language=request.likely_language,
+            languages=() if request.language else tuple(request.languages),
         )
         stream = StreamSpec(TRANSCRIPTS, "listener", journaled=True, to_event=transcript_delta)
         return Plan({"listener": _work([request.audio], hints)}, [stream])

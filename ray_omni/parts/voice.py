@@ -4,11 +4,9 @@ import json
 from abc import abstractmethod
 from collections.abc import Callable
 
-from ray_omni.common.errors import BadRequest, quoted
 from ray_omni.parts.part import ModelPart
 from ray_omni.pipeline.protocol.graph import Plan
 from ray_omni.pipeline.protocol.request import Request, Sampling
-from ray_omni.text.scripts import Script
 
 
 class Voice(ModelPart):
@@ -35,21 +33,3 @@ class Voice(ModelPart):
     def example_fields(self) -> dict[str, str]:
         """The fields, besides its text, that a speech request to this voice must have."""
         return {}
-
-
-def plan_left_out(request: Request, is_whole: bool, script: Script) -> Plan:
-    """The part of a plan that tells the caller which words the voice cannot read.
-
-    A given text that has only such words is refused. A chat model's answer never is, since the caller did not write it.
-    """
-
-    def find(text: str) -> list[str]:
-        left_out = script.left_out(text)
-        if left_out and request.say is not None and not script.reads_any_of(text):
-            cause = f"the voice {request.voice} cannot read {quoted(left_out[0])}, and the text has no other words"
-            raise BadRequest(f"say: {cause}. Choose a voice for its language.", "say")
-        return left_out
-
-    if is_whole:
-        return Plan(left_out=find(request.say or ""))
-    return Plan(find_left_out=find)

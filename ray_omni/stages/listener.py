@@ -20,7 +20,7 @@ from ray_omni.pipeline.protocol.transcription import TranscriptDelta, join
 from ray_omni.pipeline.worker.stage import Stage, Task
 from ray_omni.stages.coverage import Clip, transcribe_all_speech
 from ray_omni.stages.pauses import split_at_pauses
-from ray_omni.stages.recogniser import SAMPLE_RATE, Hints, Recogniser
+from ray_omni.stages.recogniser import SAMPLE_RATE, EncoderStep, Hints, Recogniser
 
 #: A stream with an item for each window that has any sound: the number of its clip, and its `TranscriptDelta`.
 TRANSCRIPTS = "transcripts"
@@ -79,12 +79,21 @@ class _RunningWindow:
     window: _ClipWindow
     row: int
     steps: Generator[Any, Any, TranscriptDelta]
-    #: What `steps` last yielded for the recogniser's `decode`. It is None while the window is being encoded.
-    decode_input: Any = None
+    #: What `steps` last yielded. See `Recogniser.transcribe`.
+    request: Any = None
 
     @property
     def length(self) -> int:
         return len(self.window.samples)
+
+    @property
+    def layer(self) -> int | None:
+        """The layer of the encoder at which the window waits, if it does."""
+        return self.request.layer if isinstance(self.request, EncoderStep) else None
+
+    @property
+    def is_encoding(self) -> bool:
+        return self.request is None or self.layer is not None
 
 
 class ListenerStage(Stage[ListenerParams, _ListenerState]):
@@ -119,10 +128,10 @@ class ListenerStage(Stage[ListenerParams, _ListenerState]):
             self._start_windows(task)
 
         batch = self._next_batch()
-        if batch and batch[0].decode_input is None:
+        if batch and batch[0].request is None:
             self._resume(batch[0], None)
         else:
-            isolate(batch, self._decode, lambda running, error: self.fail(running.task, error))
+            isolate(batch, self._step, lambda running, error: self.fail(running.task, error))
 
         for task in tasks:
             if task.key in self.tasks:
@@ -178,21 +187,42 @@ class ListenerStage(Stage[ListenerParams, _ListenerState]):
         return transcript if hints.timed else replace(transcript, segments=[])
 
     def _next_batch(self) -> list[_RunningWindow]:
-        """Either the shortest window that is being encoded, or all the windows that are being decoded.
+        """Either the shortest windows that are being encoded, or all the windows that are being decoded.
 
         Encoding goes first, since that fills the batch for decoding. But a short window, such as a live turn, does not
         wait for the encoding of one that is over twice as long.
         """
         by_length = sorted(self._running, key=lambda running: running.length)
-        encoding = [running for running in by_length if running.decode_input is None]
+        encoding = [running for running in by_length if running.is_encoding]
         if encoding and encoding[0].length <= 2 * by_length[0].length:
-            return encoding[:1]
-        return [running for running in by_length if running.decode_input is not None]
+            return self._encoder_batch(encoding)
+        return [running for running in by_length if not running.is_encoding]
 
-    def _decode(self, batch: Sequence[_RunningWindow]) -> None:
-        rows = [running.row for running in batch]
-        inputs = [running.decode_input for running in batch]
-        for running, result in zip(batch, self.recogniser.decode(rows, inputs), strict=True):
+    def _encoder_batch(self, by_length: list[_RunningWindow]) -> list[_RunningWindow]:
+        """The shortest window, and as many others as fit of those that wait at the same layer."""
+        shortest, *others = by_length
+        if shortest.layer is None:
+            return [shortest]
+        batch = [shortest]
+        room = self.recogniser.encoder_batch_s * SAMPLE_RATE - shortest.length
+        for running in others:
+            if running.length > room:
+                break
+            if running.request is None and shortest.layer == 0:
+                return [running]  # It takes its first step now, so that it can join the batch.
+            if running.layer == shortest.layer:
+                batch.append(running)
+                room -= running.length
+        return batch
+
+    def _step(self, batch: Sequence[_RunningWindow]) -> None:
+        requests = [running.request for running in batch]
+        layer = batch[0].layer
+        if layer is None:
+            results = self.recogniser.decode([running.row for running in batch], requests)
+        else:
+            results = self.recogniser.encode(layer, [request.states for request in requests])
+        for running, result in zip(batch, results, strict=True):
             self._resume(running, result)
 
     def _resume(self, running: _RunningWindow, result: Any) -> None:
@@ -200,7 +230,7 @@ class ListenerStage(Stage[ListenerParams, _ListenerState]):
         if running not in self._running:
             return  # Another window of its request has failed.
         try:
-            running.decode_input = running.steps.send(result)
+            running.request = running.steps.send(result)
         except StopIteration as stop:
             running.window.transcript = stop.value
             self._cache[running.window.digest] = stop.value

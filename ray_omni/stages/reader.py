@@ -45,6 +45,8 @@ class ReaderParams:
     continues_first: bool = False
     #: The first passage, if the text is whole. A prefill pool gets no other text.
     first_passage: list[int] = field(default_factory=list)
+    #: What is said in place of a block of code. With None, the code is read.
+    code_notice: str | None = None
 
 
 class ReaderModel(FrameModel, Protocol):

@@ -63,6 +63,10 @@ class Vocoder(Protocol):
     def decode(self, segments: Sequence[Segment]) -> list[tuple[torch.Tensor, Any]]:
         """For each segment, its float32 samples on the host and what to carry over."""
 
+    def first_sample(self, codes: Stream, frame: int) -> int:
+        """Where in the speech the sound of this frame starts. It is asked only where a talker has resumed."""
+        return frame * self.frame_samples
+
     def rehearse(self) -> int:
         """Decode a full batch of made-up frames, and return how many there were. It is called only on a GPU."""
         return 0
@@ -117,7 +121,10 @@ class VocoderStage(Stage[VocoderParams, _Decoding]):
         state = task.state
         if state.frames < codes.origin:  # After a crash, the talker has left out frames that were heard.
             state.frames = codes.origin
-            task.skip(AUDIO, codes.origin * self.vocoder.frame_samples)
+            if codes.length > codes.origin:
+                task.skip(AUDIO, self.vocoder.first_sample(codes, codes.origin))
+            else:
+                task.skip(AUDIO, task.job.delivered.get(AUDIO, 0))
         if state.frames == codes.length:
             state.next = None
             return codes.complete

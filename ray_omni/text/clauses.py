@@ -46,10 +46,19 @@ _OPENS_PHRASE = regex.compile(
 )
 
 
+class Clause(NamedTuple):
+    #: It is empty at the end of the text.
+    text: str
+    #: Whether a paragraph, a heading, an item or a row begins with it.
+    starts_block: bool = False
+    #: What ends with it. A piece that was cut for its length ends nothing.
+    ending: Ending = Ending.SENTENCE
+
+
 class Clauses:
-    def __init__(self, english: bool) -> None:
+    def __init__(self, english: bool, code_notice: str | None = None) -> None:
         self._english = english
-        self._markdown = VisibleText()
+        self._markdown = VisibleText(code_notice)
         #: The visible text that has come, and how far it has been read.
         self._text = ""
         self._position = 0
@@ -58,6 +67,8 @@ class Clauses:
         self._read = ""
         #: The words since the last cut.
         self._words: list[str] = []
+        #: Whether a blank line came before the first of those words.
+        self._starts_block = False
         #: After this many of those words, a cut would split nothing that is read as one, such as "$1.5 million".
         self._safe_cut = 0
 
@@ -69,8 +80,8 @@ class Clauses:
             self._append(self._markdown.end() + "\n\n")
             self._has_ended = True
 
-    def cut(self, spoken: int) -> str | None:
-        """The next piece, after `spoken` that had something to say. None until it is known, and empty at the end."""
+    def cut(self, spoken: int) -> Clause | None:
+        """The next piece, after `spoken` that had something to say. It is None until it is known."""
         while (match := _WORD.match(self._text, self._position)) and match[2]:
             blanks, word = match.groups()
             is_closed = word[-1] in _FULL_WIDTH or len(word) == _LONGEST_WORD
@@ -80,28 +91,35 @@ class Clauses:
             read = (self._read + ("\n" if "\n" in blanks else " ") + word).lstrip()[-LOOKBACK:]
             ahead = Lookahead(self._text, match.end(), self._has_ended)
             try:
-                count = len(words) if is_closed else self._words_to_cut(words, read, ahead, spoken)
+                if is_closed:
+                    found = Ending.SENTENCE if word[-1] in "。！？" else Ending.CLAUSE
+                else:
+                    found = ending(read, ahead, can_wait=spoken > 0)
+                count = len(words) if is_closed else self._words_to_cut(words, found, ahead, spoken)
             except Undecided:
                 return None
+            if not self._words:
+                self._starts_block = "\n\n" in blanks
             self._position = match.end()
             self._read = read
             self._words = words[count:]
             if count:
+                clause = Clause(" ".join(words[:count]), self._starts_block, Ending.NOTHING if self._words else found)
                 self._safe_cut = 0
-                return " ".join(words[:count])
-        return "" if self._has_ended else None
+                self._starts_block = False
+                return clause
+        return Clause("") if self._has_ended else None
 
     def _append(self, more: str) -> None:
         # Runs of blanks are shortened, or a long one would be searched again for each token.
         self._text = _BLANKS.sub(_shorten, self._text[self._position :] + more)
         self._position = 0
 
-    def _words_to_cut(self, words: list[str], read: str, ahead: Lookahead, spoken: int) -> int:
+    def _words_to_cut(self, words: list[str], found: Ending, ahead: Lookahead, spoken: int) -> int:
         """How many of the words make a piece, or zero to read on."""
         least = _LEAST_WORDS[min(spoken, len(_LEAST_WORDS) - 1)]
         count = len(words)
         piece = " ".join(words)
-        found = ending(read, ahead, can_wait=spoken > 0)
         if found == Ending.SENTENCE or (found == Ending.CLAUSE and count >= least.at_clause):
             return count
         may_end_phrase = self._english and least.at_phrase <= count < least.anywhere and not piece.endswith(".")

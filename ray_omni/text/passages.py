@@ -22,13 +22,13 @@ class Passages:
     Failing that, it ends at a clause past one and a half times as many, or at any word past twice as many.
     """
 
-    def __init__(self, tokenize: Callable[[str], list[int]], size: int) -> None:
+    def __init__(self, tokenize: Callable[[str], list[int]], size: int, code_notice: str | None = None) -> None:
         #: The tokens that are settled. No passage is empty.
         self.tokens: list[list[int]] = []
         self.has_ended = False
         self._tokenize = tokenize
         self._size = size
-        self._markdown = VisibleText()
+        self._markdown = VisibleText(code_notice)
         #: The end of the visible text that has been tokenized, and all that has not.
         self._read = ""
         self._pending = ""

@@ -37,6 +37,7 @@ class Script:
     def __init__(self, locale: str, alphabet: Collection[str] | None = None) -> None:
         """A voice that reads letters rather than phonemes has an `alphabet`. It can read no other letter or digit."""
         language = base_language(locale)
+        self.language = language
         if alphabet and language == "en":
             # English numbers are written out in words before the voice gets them.
             alphabet = [*alphabet, *string.digits]
@@ -48,15 +49,15 @@ class Script:
         """`text` must have come through `plain_letters`."""
         return self._foreign.sub(" ", text)
 
-    def left_out(self, markdown: str) -> list[str]:
+    def left_out(self, markdown: str, code_notice: str | None = None) -> list[str]:
         """The runs of words that the voice leaves out of a text, each once, in order."""
         if not self._foreign.search(plain_letters(html.unescape(markdown))):
             # Most texts have no such letter, and need not be parsed.
             return []
-        return list(dict.fromkeys(self._foreign.findall(plain_letters(visible_text(markdown)))))
+        return list(dict.fromkeys(self._foreign.findall(plain_letters(visible_text(markdown, code_notice)))))
 
-    def reads_any_of(self, markdown: str) -> bool:
-        return any(map(str.isalnum, self.without_foreign(plain_letters(visible_text(markdown)))))
+    def reads_any_of(self, markdown: str, code_notice: str | None = None) -> bool:
+        return any(map(str.isalnum, self.without_foreign(plain_letters(visible_text(markdown, code_notice)))))
 
 
 def _outside_scripts(language: str) -> str:

@@ -10,6 +10,7 @@ import transformers
 
 from ray_omni.common.errors import ConfigError
 from ray_omni.config import parse_config
+from ray_omni.local import find_device
 from ray_omni.models.registry import open_family
 from ray_omni.verify.comparison import Finding, compare
 from ray_omni.verify.recording import run_pipeline
@@ -21,7 +22,7 @@ def verify(args: Mapping[str, Any], device_name: str | None = None) -> Iterator[
     """The pipeline and the reference are loaded one after the other, so the device needs room for only one."""
     transformers.logging.set_verbosity_error()
     config = parse_config(args)
-    device = _find_device(device_name)
+    device = find_device(device_name)
     family = open_family(config)
     verifications = family.verifications()
     if not verifications:
@@ -37,13 +38,6 @@ def verify(args: Mapping[str, Any], device_name: str | None = None) -> Iterator[
         references = verification.follow(cases, device, dtype)
         for name, recording, reference in zip(requests, recordings, references, strict=True):
             yield from compare(name, recording, reference, dtype, verification.has_exact_weights)
-
-
-def _find_device(name: str | None) -> torch.device:
-    try:
-        return torch.empty(1, device=name or torch.accelerator.current_accelerator(check_available=True)).device
-    except (RuntimeError, AssertionError, ImportError):
-        raise ConfigError(f"--device: torch cannot use {name} here") from None
 
 
 def _free_memory(device: torch.device) -> None:

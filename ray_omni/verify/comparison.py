@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from ray_omni.media.items import Audio
-from ray_omni.parts.verification import Choice, ReferenceRun, decibels
+from ray_omni.parts.verification import Choice, ReferenceRun, decibels, spectral_decibels
 from ray_omni.verify.recording import Recording
 
 #: In float32, how far below the reference's best score a choice may be.
@@ -49,8 +49,7 @@ def compare(
             yield Finding(prompt, part, *_compare_choices(choices, logits, is_exact))
 
     if reference.sound and reply.audio:
-        least_decibels = _FLOAT32_DECIBELS if dtype == torch.float32 else _ROUNDED_DECIBELS
-        yield Finding(prompt, "vocoder", *_compare_sound(reply.audio, reference.sound, least_decibels))
+        yield Finding(prompt, "vocoder", *_compare_sound(reply.audio, reference, dtype))
 
 
 def _compare_choices(choices: Sequence[Choice], logits: Sequence[torch.Tensor], is_exact: bool) -> tuple[bool, str]:
@@ -80,10 +79,16 @@ def _error(choice: Choice, ours: torch.Tensor | None) -> float:
     return float((ours[allowed] - theirs).std() / theirs.std())
 
 
-def _compare_sound(ours: Audio, whole: Audio, least_decibels: float) -> tuple[bool, str]:
+def _compare_sound(ours: Audio, reference: ReferenceRun, dtype: torch.dtype) -> tuple[bool, str]:
+    whole = reference.sound
+    assert whole
     if ours.sample_rate != whole.sample_rate:
         return False, f"{ours.sample_rate} Hz, but the reference has {whole.sample_rate} Hz"
     if len(ours.samples) != len(whole.samples):
         return False, f"{len(ours.samples)} samples, but a one-piece decode has {len(whole.samples)}"
+    if reference.least_spectral_decibels:
+        level = spectral_decibels(whole.samples, ours.samples)
+        return level >= reference.least_spectral_decibels, f"the same length, {level:.0f} dB from its spectrogram"
+    least_decibels = _FLOAT32_DECIBELS if dtype == torch.float32 else _ROUNDED_DECIBELS
     level = decibels(whole.samples, ours.samples)
     return level >= least_decibels, f"{level:.0f} dB from a one-piece decode"

@@ -10,8 +10,10 @@ from ray_omni import Audio
 from ray_omni.common.errors import ConfigError
 from ray_omni.local import open_pipeline
 from ray_omni.media.encode import encode
+from ray_omni.pipeline.control.model_info import ModelInfo
 from tests.api.harness import b64, refusal, serving
 from tests.support.equality import WAVEFORM_TOLERANCE
+from tests.support.hearing import CPU_DEFAULT
 from tests.support.qwen3_tts import reading
 from tests.support.rig import family_of
 from tests.support.samples import clip
@@ -55,7 +57,7 @@ def same(first, second):
 
 
 async def test_a_folders_voices_are_those_of_the_same_clips_in_a_request(cloner):
-    assert (await cloner.http.get("/v1/audio/voices")).json() == {"voices": ["Ann", "bob"]}
+    assert (await cloner.http.get("/v1/audio/voices")).json() == {"voices": ["Ann", "bob"], "uploaded_voices": []}
     ann, bob = (f"data:audio/wav;base64,{b64(wav(clip(seed=seed)))}" for seed in (1, 2))
     named = [await sound(cloner, voice=voice) for voice in ("ann", "Bob", "alloy")]
     assert same(named[0], named[2]) and not same(named[0], named[1]) and len(named[0]) == 3 * 1920
@@ -110,10 +112,16 @@ async def test_a_model_with_no_voice_of_its_own_says_what_it_needs(qwen3_tts, ki
 
 @pytest.mark.parametrize(
     ("files", "cause"),
-    [({}, "no sound file"), ({"a.wav": 0.3}, r"a\.wav: .*too short"), ({"a.wav": 2, "A.flac": 2}, "of this name")],
+    [({"a.wav": 0.3}, r"a\.wav: .*too short"), ({"a.wav": 2, "A.flac": 2}, "of this name")],
 )
 async def test_a_bad_folder_of_voices_is_refused_at_start(qwen3_tts, tmp_path, files, cause):
     for name, seconds in files.items():
         clip(seconds).save(tmp_path / name)
     with pytest.raises(ConfigError, match=f"^stages.talker.voice_dir: .*{cause}"):
         family_of(qwen3_tts("base"), stages={"talker": {"voice_dir": str(tmp_path)}}).frontend()
+
+
+async def test_a_cascade_needs_a_voice_from_the_start(qwen3_tts, tmp_path):
+    talker = {"model": str(qwen3_tts("base")), "voice_dir": str(tmp_path)}
+    with pytest.raises(ConfigError, match=r"^stages\.talker\.voice_dir: .*no sound file"):
+        family_of(CPU_DEFAULT, stages={"talker": talker}).voice.describe(ModelInfo("cascade"))

@@ -36,7 +36,7 @@ async def test_words_have_the_times_at_which_a_player_says_them():
         options = {"response_format": "verbose_json", "timestamp_granularities": "word"}
         note = (await transcribe(api, NOTE.read_bytes(), **options)).json()
 
-    cues = re.findall(r"00:00:(\S+) --> 00:00:(\S+)\n(.+)", subtitles)
+    cues = re.findall(r"00:00:(\S+) --> 00:00:(\S+)\n((?:.+\n)+)", subtitles)
     times = [(float(start), float(end)) for start, end, _ in cues]
     np.testing.assert_allclose(times, [(4, 4 + first.audio.seconds), (14, 14 + second.audio.seconds)], atol=0.3)
     assert word_error_rate(f"{first.text} {second.text}", " ".join(text for _, _, text in cues)) == 0

@@ -48,10 +48,10 @@ async def test_segments_words_and_the_language(create, service):
 
 async def test_subtitles(create):
     assert await create(response_format="srt") == (
-        "1\n00:00:00,250 --> 00:00:01,000\nEins, zwei.\n\n2\n01:01:01,500 --> 01:01:02,000\na<b c\n\n"
+        "1\n00:00:00,250 --> 00:00:01,250\nEins, zwei.\n\n2\n01:01:01,500 --> 01:01:02,500\na<\u2060b c\n\n"
     )
     assert await create(response_format="vtt") == (
-        "WEBVTT\n\n00:00:00.250 --> 00:00:01.000\nEins, zwei.\n\n01:01:01.500 --> 01:01:02.000\na&lt;b c\n\n"
+        "WEBVTT\n\n00:00:00.250 --> 00:00:01.250\nEins, zwei.\n\n01:01:01.500 --> 01:01:02.500\na&lt;b c\n\n"
     )
 
 

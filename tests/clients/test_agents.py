@@ -1,5 +1,6 @@
 """The real voice agent libraries, each in a process of its own, in calls with the CPU default."""
 
+import json
 import re
 
 import jiwer
@@ -25,7 +26,10 @@ def assert_last_answer_sounds_like_its_text(url, folder, call, said):
     heard = letters_heard(max(folder.glob(f"{call}-*.pcm")).read_bytes())
     # The model may answer in code, which no listener writes back. Such an answer must sound like a reading of it.
     is_written_back = jiwer.cer(letters(said[-1]), heard) < 0.2
-    assert is_written_back or jiwer.cer(letters_heard(clip(url, said[-1], 24_000)), heard) < 0.2, (said, heard)
+    assert (
+        is_written_back
+        or jiwer.cer(letters_heard(clip(url, said[-1], 24_000, read_code=call == "realtime")), heard) < 0.2
+    ), (said, heard)
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
@@ -33,12 +37,13 @@ def test_a_library_runs_a_tool_and_holds_three_turns_with_an_interruption(launch
     """Pipecat's agent is the example. The Agents SDK also reads a text aloud."""
     url = f"{launcher.running().url}/v1"
     report = hold_calls(library, url, tmp_path)
-    assert not report["errors"], report
+    shown = json.dumps(report)  # pytest would cut a dict short.
+    assert not report["errors"], shown
     for call in "realtime", "pipeline":
         events, heard, said = (report[call][key] for key in ("events", "heard", "said"))
-        assert events[:3] == ["tool", "sound", "played"], report
-        assert events[-4:] == ["sound", "interrupted", "sound", "played"], report
-        assert word_error_rate(" ".join(TURNS.values()), " ".join(heard)) < 0.15, report
+        assert events[:3] == ["tool", "sound", "played"], shown
+        assert events[-4:] == ["sound", "interrupted", "sound", "played"], shown
+        assert word_error_rate(" ".join(TURNS.values()), " ".join(heard)) < 0.15, shown
         assert_last_answer_sounds_like_its_text(url, tmp_path, call, said)
     if library == "openai_agents":
         assert_last_answer_sounds_like_its_text(url, tmp_path, "reading", report["reading"]["said"])

@@ -51,7 +51,7 @@ def test_each_deployment_file_fits_the_cards_that_it_names(published, path):
     assert ServeDeploySchema.model_validate(yaml.safe_load(path.read_text())).http_options.host == "127.0.0.1"
     family = published(serve_args([str(path)]))
     named = re.search(f"ray-omni plan deployments/{path.name} --gpu-memory (.+)", path.read_text())
-    assert bool(named) == (path.stem != "cpu")
+    assert bool(named) == (not path.stem.startswith("cpu"))
     plan = plan_on(family, Placement(), [node("a", *(map(float, named[1].split(",")) if named else ()))])
     family.with_gpus(plan.gpus(family)).check()
     assert_spare(plan)
@@ -60,6 +60,7 @@ def test_each_deployment_file_fits_the_cards_that_it_names(published, path):
 
 @pytest.mark.parametrize("path", sorted((CHART / "values").glob("*.yaml")), ids=lambda path: path.stem)
 @pytest.mark.slow
+@pytest.mark.extended
 def test_each_preset_of_the_chart_fits_the_cards_that_it_names(published, path):
     release, groups, nodes = Release(path.stem), yaml.safe_load(path.read_text()).get("groups", {}), []
     for name, kind in release.node_types().items():

@@ -126,7 +126,9 @@ def filled(times):
         frames.append(frame)
     gaps = Gaps(origin=0)
     samples = np.ones(100 * len(list(gaps.watch(frames))))
-    return "".join("#" if sample else "." for sample in gaps.fill(samples, 1000)[50::100])
+    return "".join(
+        "#" if sample else "." for sample in np.concatenate(list(gaps.fill(np.array_split(samples, 7), 1000)))[50::100]
+    )
 
 
 @pytest.mark.parametrize(

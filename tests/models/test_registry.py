@@ -16,7 +16,7 @@ from tests.support.cluster import free_port
 from tests.support.hearing import CPU_DEFAULT
 from tests.support.rig import family_of
 
-SERVED = "These are served: Qwen3-Omni, Qwen2.5-Omni, Qwen3-TTS, Whisper, SmolVLM, Piper voices"
+SERVED = "These are served: Qwen3-Omni, Qwen2.5-Omni, Qwen3-TTS, Whisper, Parakeet TDT, SmolVLM, Kokoro, Piper voices"
 
 
 @pytest.mark.parametrize("model_type", sorted(MODELS))
@@ -27,7 +27,6 @@ def test_every_entry_names_a_part_or_a_family(model_type):
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
-        ("onnx-community/Kokoro-82M-v1.0-ONNX", "is a style_text_to_speech_2 model"),
         ("facebook/wav2vec2-base-960h", "is a wav2vec2 model"),
         ("openai-community/gpt2", "has no chat template"),
     ],

@@ -36,6 +36,11 @@ HEARD = {
 }
 
 
+def utterances(path, text):
+    phonemiser = Phonemiser(VoiceFile(path))
+    return phonemiser.utterances(phonemiser.phonemes(text))
+
+
 def voice_file(folder, **config):
     table = {letter: [number] for number, letter in enumerate("_^$ даeɪ")} | {"eɪ": [8]}
     (folder / "mine.onnx.json").write_text(json.dumps({"audio": {"sample_rate": 1}, "phoneme_id_map": table, **config}))
@@ -52,7 +57,7 @@ def voice_file(folder, **config):
     ],
 )
 def test_a_voice_gets_the_kind_of_phonemes_that_it_was_trained_on(tmp_path, config, text, ids):
-    (utterance,) = Phonemiser(VoiceFile(voice_file(tmp_path, **config))).utterances(text)
+    (utterance,) = utterances(voice_file(tmp_path, **config), text)
     assert utterance[2:-1:2] == ids
 
 
@@ -81,7 +86,7 @@ def test_an_arabic_voice_gets_the_phonemes_that_piper_tts_gives_it(tmp_path):
     text = "ذهب الولد إلى المدرسة"
     makers = PiperVoice(session=None, config=PiperConfig.from_dict(config))
     expected = makers.phonemes_to_ids(makers.phonemize(text)[0])
-    assert Phonemiser(VoiceFile(voice_file(tmp_path, **config))).utterances(text) == [expected]
+    assert utterances(voice_file(tmp_path, **config), text) == [expected]
     makers.use_tashkeel = False
     assert makers.phonemes_to_ids(makers.phonemize(text)[0]) != expected
 

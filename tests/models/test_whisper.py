@@ -1,6 +1,7 @@
 """The listener with trained weights, on recorded speech. `python -m bench.hearing` measures it on many more clips."""
 
 import asyncio
+import itertools
 import logging
 from pathlib import Path
 from unittest import mock
@@ -15,11 +16,13 @@ from ray_omni.api.transcript import Transcript
 from ray_omni.media.decode import decode_audio
 from ray_omni.media.encode import encode
 from ray_omni.media.limits import Limits
+from ray_omni.media.turns import InputBuffer, TurnRules
 from ray_omni.models.whisper import alignment
 from ray_omni.models.whisper.recogniser import _before_repeats
 from ray_omni.pipeline.control.admission import confirmation
 from ray_omni.pipeline.protocol.transcription import Transcription, Word
 from ray_omni.stages import coverage
+from ray_omni.stages.segments import group
 from tests.api.harness import serving
 from tests.media.files import audio_file
 from tests.support import speech
@@ -291,7 +294,7 @@ def test_words_are_whole_characters_and_segments_end_with_sentences():
     assert split([b"\xe6\x9d", b"\xb1", "京".encode(), "。".encode()], "zh") == [0, 2]
     texts = [" Mr.", " Lee", " left.", " Then", " came", " rain"]
     words = [Word(text, start, start + 0.4, []) for text, start in zip(texts, [0, 0.4, 0.8, 1.2, 1.6, 3], strict=True)]
-    assert [len(segment) for segment in alignment.group(words)] == [3, 2, 1]
+    assert [len(segment) for segment in group(words)] == [3, 2, 1]
 
 
 @pytest.mark.parametrize(
@@ -300,3 +303,29 @@ def test_words_are_whole_characters_and_segments_end_with_sentences():
 )
 def test_only_a_long_repetition_is_a_loop(tokens, kept):
     assert _before_repeats(tokens) == kept
+
+
+@trained
+async def test_a_language_is_chosen_only_among_those_given(rig):
+    digits = [speech.spanish_digit(number) for number in (1, 4, 12, 14, 15)]
+    free = await hear(rig(), *digits)
+    promised = await hear(rig(), *digits, languages=["en", "Spanish"])
+    assert {heard.language for heard in free} - {"en", "es"}
+    assert {"es"} <= {heard.language for heard in promised} <= {"en", "es"}
+    with pytest.raises(BadRequest, match="Klingon") as refusal:
+        await hear(rig(), digits[0], languages=["en", "Klingon"])
+    assert refusal.value.param == "languages"
+
+
+@trained
+async def test_the_fading_end_of_a_turn_is_not_another_turn(rig):
+    """The Agents SDK commits what is left as it hangs up. Whisper would hear the end of "France" as "you"."""
+    said = await Rig("en_US-ljspeech-medium").one(Request(say="What is the capital of France?", speak=True, seed=0))
+    for frames_before in range(20, 24):
+        pcm = bytes(1920 * frames_before) + encode(said.audio.samples, said.audio.sample_rate, "pcm") + bytes(144_000)
+        committed, whole = InputBuffer("pcm", 60), InputBuffer("pcm", 60)
+        for buffer, start in itertools.product((committed, whole), range(0, len(pcm), 1920)):
+            buffer.append(pcm[start : start + 1920], TurnRules(0.5, 0.3, 0.5))
+        rest = whole.take()
+        assert rest.samples.any() and not committed.take_for_commit().samples.any()
+        assert (await hear(rig(), rest))[0].text == ""

@@ -11,7 +11,7 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "k8s"
-PRESETS = ["cpu", "one-gpu", "gpu-per-stage", "prefill-decode", "qwen3-tts", "voice-agent"]
+PRESETS = ["cpu", "one-gpu", "gpu-per-stage", "prefill-decode", "qwen3-tts", "voice-agent", "parakeet-kokoro"]
 #: Every option that is off by default.
 EVERYTHING = {
     "groups": {"talker": {"nodeSelector": {"zone": "a"}, "tolerations": [{"key": "spot", "operator": "Exists"}]}},

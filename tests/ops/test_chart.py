@@ -52,6 +52,7 @@ def test_lint(preset):
         ("prefill-decode", 6, [5, 13]),
         ("qwen3-tts", 2, [1, 1]),
         ("voice-agent", 2, [1, 1]),
+        ("parakeet-kokoro", 2, [1, 1]),
     ],
 )
 def test_every_replica_has_one_group_to_land_on(placements, preset, groups, gpus):

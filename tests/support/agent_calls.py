@@ -18,8 +18,8 @@ _SCRIPTS = Path(__file__).parents[1] / "clients/calls"
 
 
 @cache
-def clip(url, text, rate):
-    speech = {"input": text, "response_format": "pcm", "sample_rate": rate, "seed": 0}
+def clip(url, text, rate, read_code=False):
+    speech = {"input": text, "response_format": "pcm", "sample_rate": rate, "seed": 0, "read_code": read_code}
     return httpx.post(f"{url}/audio/speech", json=speech, timeout=120).raise_for_status().content
 
 

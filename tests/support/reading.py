@@ -18,8 +18,8 @@ def pieces(chunks, code="en_US", *, ends=True):
     clauses = Clauses(voice.is_english)
     for chunk in [*chunks, *[None] * ends]:
         clauses.end() if chunk is None else clauses.add(chunk)
-        while clause := clauses.cut(len(spoken)):
-            spoken += filter(None, [voice.of(clause)])
+        while (clause := clauses.cut(len(spoken))) and clause.text:
+            spoken += filter(None, [voice.of(clause.text)])
     return spoken
 
 

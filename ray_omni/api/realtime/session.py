@@ -43,7 +43,7 @@ def routes(service: Service, config: Config, turn_model: TurnModel) -> APIRouter
         await socket.accept("realtime" if "realtime" in socket.scope.get("subprotocols", ()) else None)
         session = {
             "type": "realtime" if answers else "transcription",
-            "audio": {"input": {"turn_detection": {}}, "output": {"voice": next(iter(info.voices), None)}},
+            "audio": {"input": {"turn_detection": {}}, "output": {"voice": next(iter(info.voice_names()), None)}},
             "output_modalities": ["audio" if info.voices else "text"],
         }
         settings = _checked(session, "", info)
@@ -60,10 +60,12 @@ def _checked(values: dict[str, Any], root: str, info: ModelInfo) -> schema.Sessi
     check_route("chat" if settings.answers else "transcription", info)
     # Clients may set `tool_choice` before the tools, so it is checked against them only when a response is made.
     _check_tools(settings, "auto", root)
-    voice = info.unaliased(settings.audio.output.voice)
-    if voice and voice.lower() not in map(str.lower, info.voices):
+    if voice := info.unaliased(settings.audio.output.voice):
         with blaming(f"{root}.audio.output.voice"):
-            raise BadRequest(f"The voices are: {', '.join(info.voices) or 'none'}.")
+            info.voice(voice)
+    if hints := settings.audio.input.transcription:
+        with blaming(f"{root}.audio.input.transcription.prompt"):
+            info.check_transcription_prompt(hints.context)
     if not (settings.answers or settings.audio.input.transcription):
         # A session that makes no answers always transcribes.
         return parse(schema.SessionSettings, settings.changed_by({"audio": {"input": {"transcription": {}}}}))

@@ -158,12 +158,14 @@ class TurnTranscriber:
                 earlier = await asyncio.shield(before.task) if before else TurnTranscript()
                 if earlier.error:
                     return earlier
+                takes_prompt = self._connection.service.info.takes_transcription_prompt
                 request = Transcription(
                     audio,
                     hints.spoken_language,
-                    prompt=f"{hints.context} {_last_words(earlier.text)}",
+                    prompt=f"{hints.context} {_last_words(earlier.text)}" if takes_prompt else "",
                     request_id=self._connection.request_id,
                     likely_language=earlier.language,
+                    languages=hints.languages,
                 )
                 began = time.time()
                 await transcript.read(self._connection.service, request)

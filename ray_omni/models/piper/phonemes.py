@@ -1,26 +1,18 @@
 """Turns what is to be said into a voice's phoneme ids."""
 
-import threading
 import unicodedata
 from functools import cache
 
 from piper.const import BOS, EOS, PAD
 from piper.phoneme_ids import phonemes_to_ids
-from piper.phonemize_espeak import EspeakPhonemizer
 from piper.tashkeel import TashkeelDiacritizer
 
 from ray_omni.common.errors import ConfigError
 from ray_omni.models.piper.voice_file import VoiceFile
+from ray_omni.models.shared.espeak import espeak_phonemes
 
-#: espeak-ng keeps its voice in a global.
-_ESPEAK = threading.Lock()
 #: Long numbers swell into many phonemes, and Piper's memory grows with the square of their count.
 _MOST_PHONEMES = 500
-
-
-@cache
-def _espeak() -> EspeakPhonemizer:
-    return EspeakPhonemizer()
 
 
 @cache
@@ -34,12 +26,12 @@ class Phonemiser:
         self._table = voice.config["phoneme_id_map"]
         self._vowel_clusters = {tuple(cluster) for cluster in voice.config.get("vowel_clusters") or ()}
         try:
-            self.utterances("a")
+            self.phonemes("a")
         except RuntimeError as error:
             raise ConfigError(f"{voice.key}: espeak-ng does not have the language of {voice.name}") from error
 
-    def utterances(self, text: str) -> list[list[int]]:
-        return [phonemes_to_ids(own, self._table) for own in self._in_utterances(self.phonemes(text))]
+    def utterances(self, phonemes: list[str]) -> list[list[int]]:
+        return [phonemes_to_ids(own, self._table) for own in self._in_utterances(phonemes)]
 
     def phonemes(self, text: str) -> list[str]:
         return [phoneme for phoneme in self._phonemes(text) if phoneme in self._table]
@@ -69,6 +61,4 @@ class Phonemiser:
         if language == "ar":
             # Arabic is written without its short vowels, and the voices were trained on text that has them.
             text = _arabic_diacritiser()(text)
-        with _ESPEAK:
-            sentences = _espeak().phonemize(language, text, vowel_clusters=self._vowel_clusters or None)
-        return [phoneme for sentence in sentences for phoneme in (" ", *sentence)][1:]
+        return espeak_phonemes(language, text, self._vowel_clusters or None)

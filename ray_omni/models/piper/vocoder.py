@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ray_omni.models.piper.halves import vocoder_half
-from ray_omni.models.piper.voice_file import FRAME_SAMPLES, VoiceFile, choices
+from ray_omni.models.piper.voice_file import FRAME_SAMPLES, SILENT, VoiceFile, choices
 from ray_omni.pipeline.protocol.stream import Stream
 from ray_omni.stages.vocoder import Segment, Vocoder
 
@@ -29,6 +29,8 @@ def _chunk_shape(codes: Stream, start: int) -> _ChunkShape:
     before, left = map(int, codes.read(start, start + 1)[0, -2:].tolist())
     if codes.complete:
         left = min(left, codes.length - start)
+    if before == SILENT:
+        return _ChunkShape(SILENT, left, 0)
     size = min(max(_FIRST_CHUNK, 2 * start), _LARGEST_CHUNK)
     if left < size + 2 * _CONTEXT:
         size = left  # So short a rest is not worth a chunk of its own.
@@ -53,6 +55,8 @@ class PiperVocoder(Vocoder):
 
     def decode(self, segments: Sequence[Segment]) -> list[tuple[torch.Tensor, Any]]:
         shape = _chunk_shape(segments[0].codes, segments[0].start)
+        if shape.before == SILENT:
+            return [(torch.zeros(shape.size * FRAME_SAMPLES), None) for _ in segments]
         # After a crash, a chunk that the caller already has is dropped anyway, so silence can stand in for it.
         sounds = {segment: torch.zeros(shape.size * FRAME_SAMPLES) for segment in segments}
         wanted = [segment for segment in segments if not segment.is_delivered(FRAME_SAMPLES)]

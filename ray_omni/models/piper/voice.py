@@ -7,23 +7,22 @@ from typing import Annotated
 
 from pydantic import Field
 
-from ray_omni.common.errors import BadRequest, ConfigError
+from ray_omni.common.errors import ConfigError
 from ray_omni.models.piper.names import HUB
-from ray_omni.models.piper.talker import CLAUSES, PiperParams, PiperTalker, words_delta
+from ray_omni.models.piper.talker import PiperTalker
 from ray_omni.models.piper.vocoder import PiperVocoder
 from ray_omni.models.piper.voice_file import FRAME_SAMPLES, VoiceChoice, VoiceFile, choices
 from ray_omni.parts.part import PartConfig
-from ray_omni.parts.plans.sampling import stage_seed
+from ray_omni.parts.plans.clauses import CLAUSE_OPTIONS, plan_clauses
 from ray_omni.parts.replica import Replica
 from ray_omni.parts.stage_spec import StageSpec
-from ray_omni.parts.voice import Voice, plan_left_out
+from ray_omni.parts.voice import Voice
 from ray_omni.pipeline.control.model_info import ModelInfo
-from ray_omni.pipeline.protocol.graph import INGRESS, Plan, StreamSpec, Work
+from ray_omni.pipeline.protocol.graph import INGRESS, Plan
 from ray_omni.pipeline.protocol.request import Request
 from ray_omni.pipeline.settings import Pool, ReadBy
-from ray_omni.stages.streams import speech_streams
-from ray_omni.stages.vocoder import VocoderParams, VocoderStage
-from ray_omni.text.languages import language_name
+from ray_omni.stages.clause_talker import ClauseTalker
+from ray_omni.stages.vocoder import VocoderStage
 
 _DEFAULT_VOICES = ("en_US-ljspeech-medium", "en_US-john-medium")
 
@@ -78,7 +77,7 @@ class Piper(Voice):
             abilities=info.abilities | {"speech"},
             voices=tuple(self._choices),
             sample_rate=self.sample_rate,
-            speech_options=frozenset({"language", "more"}),
+            speech_options=CLAUSE_OPTIONS,
         )
 
     def check_files(self) -> None:
@@ -93,25 +92,11 @@ class Piper(Voice):
 
     def plan_speaking(self, request: Request, is_whole: bool, then: Callable[[Plan], Plan]) -> Plan:
         assert request.voice
-        voice = self._choices[request.voice].voice
-        language = language_name(voice.language)
-        if language_name(request.language) not in (None, language):
-            raise BadRequest(f"language: the voice {request.voice} speaks only {str(language).title()}.", "language")
+        script = self._choices[request.voice].voice.script
+        return then(plan_clauses(request, is_whole, script, self.config.settings.flow, self.sample_rate, FRAME_SAMPLES))
 
-        talker = PiperParams(
-            request.voice, stage_seed(request, "talker"), request.talker.max_tokens, request.return_word_times
-        )
-        vocoder = VocoderParams(request.voice, stage_seed(request, "vocoder"))
-        # The latents follow from the seed, so they need no journal.
-        streams = speech_streams(self.config.settings.flow, self.sample_rate, FRAME_SAMPLES)
-        streams.append(
-            StreamSpec(CLAUSES, "talker", journaled=True, to_event=words_delta if request.return_word_times else None)
-        )
-        speaking = Plan({"talker": Work(talker), "vocoder": Work(vocoder)}, streams)
-        return then(speaking + plan_left_out(request, is_whole, voice.script))
-
-    def _build_talker(self, replica: Replica[PiperSettings]) -> PiperTalker:
-        return PiperTalker(replica.pool, self.voices, self.sample_rate, replica.threads)
+    def _build_talker(self, replica: Replica[PiperSettings]) -> ClauseTalker:
+        return ClauseTalker(replica.pool, PiperTalker(self.voices, self.sample_rate, replica.threads))
 
     def _build_vocoder(self, replica: Replica[Pool]) -> VocoderStage:
         return VocoderStage(replica.pool, PiperVocoder(self.voices, self.sample_rate, replica.threads))

@@ -13,6 +13,8 @@ from ray_omni.models.piper.names import HUB, hub_filename
 from ray_omni.text.scripts import Script
 
 FRAME_SAMPLES = 256
+#: A frame of a pause has this in place of the count of the frames before it.
+SILENT = -1
 
 
 class VoiceFile:

@@ -21,7 +21,7 @@ from ray_omni.parts.sizing import layer_bytes, upsampling_bytes
 from ray_omni.pipeline.protocol.stream import Stream
 from ray_omni.pipeline.settings import ReadBy
 from ray_omni.stages.noise import noise_by_position
-from ray_omni.stages.vocoder import Segment
+from ray_omni.stages.vocoder import Segment, Vocoder
 
 #: Blocks in the first chunks. The last size repeats. Each chunk pays for its context, so they grow fast.
 _CHUNK_BLOCKS = (1, 2, 4, 8)
@@ -46,7 +46,7 @@ def working_bytes(config: Any, settings: Token2WavSettings) -> int:
     return solving + upsampling_bytes(frames, bigvgan.upsample_initial_channel, bigvgan.upsample_rates, torch.float32)
 
 
-class Token2Wav:
+class Token2Wav(Vocoder):
     def __init__(
         self,
         model: Any,

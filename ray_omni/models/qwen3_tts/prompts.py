@@ -20,8 +20,8 @@ class TextReader:
     def tokenize(self, text: str) -> list[int]:
         return self._tokenizer.encode(text).ids
 
-    def passages(self, size: int) -> Passages:
-        return Passages(self.tokenize, size)
+    def passages(self, size: int, code_notice: str | None = None) -> Passages:
+        return Passages(self.tokenize, size, code_notice)
 
 
 def opening(

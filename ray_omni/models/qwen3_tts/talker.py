@@ -90,7 +90,7 @@ class Qwen3TtsTalker:
         self.head = masked_head(kernels, model.codec_head, allowed)
 
     def passages(self, params: ReaderParams) -> Passages:
-        return self._reader.passages(params.passage_tokens)
+        return self._reader.passages(params.passage_tokens, params.code_notice)
 
     def prompt_inputs(self, params: ReaderParams) -> torch.Tensor:
         device = self._kernels.device

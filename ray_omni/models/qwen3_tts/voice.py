@@ -15,7 +15,8 @@ from ray_omni.common.errors import BadRequest, ConfigError, quoted
 from ray_omni.engines.settings import GraphSettings, SplitEngineSettings
 from ray_omni.media.items import Audio
 from ray_omni.media.resample import at_rate
-from ray_omni.media.voice_clips import VoiceClip, checked_clip, read_voices
+from ray_omni.media.voice_clips import VoiceClip, checked_clip
+from ray_omni.media.voice_folder import SOUND_FILES, VoiceFolder
 from ray_omni.models.qwen3_tts import footprints
 from ray_omni.models.qwen3_tts.codec import build_vocoder, decoder_config
 from ray_omni.models.qwen3_tts.config import CLIP_SAMPLE_RATE, check_config, codec_config, codec_of, model_config
@@ -26,6 +27,7 @@ from ray_omni.models.qwen3_tts.sampling import CheckpointSampling
 from ray_omni.models.qwen3_tts.talker import build_talker
 from ray_omni.models.shared.qwen3_codec.code2wav import frame_samples
 from ray_omni.parts.part import PartConfig
+from ray_omni.parts.plans.reading import code_notice
 from ray_omni.parts.plans.sampling import stage_seed
 from ray_omni.parts.stage_spec import StageSpec
 from ray_omni.parts.voice import Voice
@@ -37,7 +39,7 @@ from ray_omni.pipeline.settings import Pool, ReadBy
 from ray_omni.stages.reader import READING, ReaderParams, frames_delta
 from ray_omni.stages.streams import speech_streams
 from ray_omni.stages.vocoder import VocoderParams
-from ray_omni.text.languages import language_name
+from ray_omni.text.languages import language_code, language_name
 
 #: Where the voice comes from, by the checkpoint's `tts_model_type`.
 _VOICE_SOURCES: dict[str, VoiceSource] = {"custom_voice": "name", "voice_design": "description", "base": "clip"}
@@ -69,6 +71,7 @@ class Qwen3Tts(Voice):
         self._encoded_clips: LRUCache[bytes, EncodedClip] = LRUCache(_CACHED_CLIPS)
         #: Requests are planned on several threads.
         self._cache_lock = Lock()
+        self._voice_folder = VoiceFolder(self.settings.voice_dir) if self.settings.voice_dir else None
         self._check_settings()
 
     def stages(self) -> list[StageSpec]:
@@ -101,13 +104,15 @@ class Qwen3Tts(Voice):
         self._reader = TextReader(self.checkpoint)
         self._sampling = CheckpointSampling(self.checkpoint)
         self._frame_samples = frame_samples(decoder_config(self.checkpoint))
+        self._check_voice_folder()
         options = {"sampling", "language", "more", "non_streaming_mode"}
         if self._source == "clip":
             options |= {"ref_audio", "ref_text", "x_vector_only_mode"}
         return replace(
             info,
             abilities=info.abilities | {"speech"},
-            voices=tuple(self._named_clips or self._speakers or ["default"]),
+            voices=tuple(self._speakers or ["default"]),
+            voice_folder=self._voice_folder,
             sample_rate=self._sample_rate,
             voice_source=self._source,
             speech_options=frozenset(options),
@@ -155,10 +160,6 @@ class Qwen3Tts(Voice):
         return self._plan_encoding(clip, speak_like)
 
     @cached_property
-    def _named_clips(self) -> dict[str, VoiceClip]:
-        return read_voices(self.settings.voice_dir) if self.settings.voice_dir else {}
-
-    @cached_property
     def _speakers(self) -> dict[str, str]:
         """For each voice's name, its key in the checkpoint's config."""
         if self._source != "name":
@@ -178,9 +179,20 @@ class Qwen3Tts(Voice):
             cause = f"{self.config.model} has no voice of its own, so a cascade needs this key"
             raise ConfigError(f"stages.talker.{key}: {cause}")
 
+    def _check_voice_folder(self) -> None:
+        """A speech server may start with no voice, and get some by upload. A cascade must speak from the start."""
+        if not self._voice_folder:
+            return
+        self._voice_folder.check()
+        if self.config.named_in and not self._voice_folder.names():
+            raise ConfigError(f"stages.talker.voice_dir: {self.settings.voice_dir} has no sound file ({SOUND_FILES})")
+
     def _clip(self, request: Request) -> VoiceClip:
         """The clip to clone. It keeps its transcript only if the speech is to continue the clip."""
-        clip = checked_clip(request.ref_audio) if request.ref_audio else self._named_clips.get(request.voice or "")
+        if request.ref_audio:
+            clip: VoiceClip | None = checked_clip(request.ref_audio)
+        else:
+            clip = self._voice_folder.clip(request.voice or "") if self._voice_folder else None
         if not clip:
             raise BadRequest("This model clones voices and has none of its own. Give a clip as ref_audio.", "ref_audio")
         if request.x_vector_only_mode:
@@ -244,13 +256,15 @@ class Qwen3Tts(Voice):
         if text_first is None:
             text_first = is_whole and self._source != "clip"
         passage_tokens = self.settings.passage_tokens
+        notice = code_notice(request, language_code(request.language or self.settings.language))
         return ReaderParams(
             self._opening(request),
             self._sampling.for_request(request),
             passage_tokens,
             text_first,
             continues_first=self._source == "description",
-            first_passage=self._reader.passages(passage_tokens).first(request.say or "") if is_whole else [],
+            first_passage=self._reader.passages(passage_tokens, notice).first(request.say or "") if is_whole else [],
+            code_notice=notice,
         )
 
     def _plan_stages(self, request: Request, params: ReaderParams) -> Plan:

@@ -1,22 +1,14 @@
-"""When each word was said, going by where the decoder looked, and which words make a segment."""
+"""When each word was said, going by where the decoder looked."""
 
-from collections.abc import Callable, Iterator
-from itertools import pairwise
+from collections.abc import Callable
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ray_omni.pipeline.protocol.transcription import Word
 from ray_omni.stages.coverage import runs
-from ray_omni.text.sentences import ends_sentence
 
 _WITHOUT_SPACES = {"zh", "yue", "ja", "th", "lo", "my", "km", "bo"}
-#: A segment fits two lines of subtitles.
-_MOST_CHARACTERS = 84
-_LONGEST_S = 8
-#: A pause of this length ends a segment.
-_PAUSE_S = 0.8
 
 
 def token_starts(attention: torch.Tensor) -> list[int]:
@@ -65,20 +57,3 @@ def without_silence(start: int, end: int, voiced: np.ndarray) -> tuple[int, int]
     """The longest voiced run in a span of positions. A pause gets no token, so it falls to a word beside it."""
     first, last = max(runs(voiced[start:end]), key=lambda run: run[1] - run[0], default=(0, end - start))
     return start + first, start + last
-
-
-def group(words: list[Word]) -> Iterator[list[Word]]:
-    """Group words into segments."""
-    segment = words[:1]
-    for last, word in pairwise(words):
-        text = "".join(part.text for part in segment)
-        # A subtitle of less than a second would flash by.
-        has_ended = word.start - segment[0].start >= 1 and ends_sentence(text, word.text)
-        is_full = len(text + word.text) > _MOST_CHARACTERS
-        follows_pause = word.start - last.end >= _PAUSE_S
-        is_too_long = word.end - segment[0].start > _LONGEST_S
-        if (has_ended or is_full or follows_pause or is_too_long) and word.start > segment[0].start:
-            yield segment
-            segment = []
-        segment.append(word)
-    yield segment

@@ -8,10 +8,8 @@ from typing import Annotated, Literal
 
 import torch
 
-from ray_omni.common.errors import ConfigError
 from ray_omni.engines.footprint import Footprint
 from ray_omni.kernels.operands import BLOCK_SIZE
-from ray_omni.loading.quantised import scheme_of
 from ray_omni.models.whisper.recogniser import WhisperRecogniser
 from ray_omni.models.whisper.vocabulary import MULTILINGUAL_SIZE
 from ray_omni.parts.listener import Listener
@@ -29,12 +27,6 @@ class WhisperSettings(Pool):
 
 class Whisper(Listener):
     settings_type = WhisperSettings
-
-    def check_files(self) -> None:
-        if scheme := scheme_of(self.checkpoint.json("config.json")):
-            cause = f"{self.checkpoint.name} is quantised with {scheme.method}"
-            raise ConfigError(f"{self.config.key}: {cause}. Use the original checkpoint.")
-        super().check_files()
 
     @cached_property
     def why_no_translation(self) -> str | None:

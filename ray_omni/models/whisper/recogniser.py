@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ray_omni.common.blame import renaming
 from ray_omni.common.errors import ConfigError
 from ray_omni.kernels import Kernels
 from ray_omni.loading.checkpoint import Checkpoint
@@ -19,12 +20,15 @@ from ray_omni.models.whisper.window import POSITION_S, Window
 from ray_omni.pipeline.protocol.transcription import TranscriptDelta, TranscriptSegment, Word
 from ray_omni.stages.coverage import Clip, Draft, Utterance
 from ray_omni.stages.recogniser import SAMPLE_RATE, Hints, Recogniser
+from ray_omni.stages.segments import in_segments
 
 _POSITION_SAMPLES = round(POSITION_S * SAMPLE_RATE)
 #: More than anyone says in English. Past it, text that repeats itself is a loop. Other text goes on.
 _TOKENS_PER_SECOND = 12
 #: The voice detector's score above which a frame may be speech.
 _VOICED = 0.3
+#: A single such frame is a click, or the end of a breath.
+_LEAST_VOICED_FRAMES = 2
 #: A window is wordless if Whisper gives no speech more than this chance, and its text less than this mean log
 #: probability. Where the voice detector hears no voice, as in some song, either is enough, and the bounds are tighter.
 _BOUNDS_WITH_VOICE = (0.6, -1.0)
@@ -80,7 +84,11 @@ class WhisperRecogniser(Recogniser):
         self._warm_up()
 
     def checked(self, hints: Hints) -> Hints:
-        return replace(hints, language=self.vocabulary.language(hints.language))
+        if not hints.languages:
+            return replace(hints, language=self.vocabulary.language(hints.language))
+        with renaming({"language": "languages"}):
+            codes = map(self.vocabulary.language, hints.languages)
+            return replace(hints, languages=tuple(sorted(set(filter(None, codes)))))
 
     def transcribe(self, clip: Clip, hints: Hints, row: int) -> Generator[list[int] | None, Any, Draft]:
         """It yields None while it encodes. After that it yields tokens to add to its row."""
@@ -93,7 +101,7 @@ class WhisperRecogniser(Recogniser):
         return self.network.graphs.stats()
 
     def _transcribe(self, clip: Clip, hints: Hints, row: Row) -> Generator[list[int] | None, Any, Draft]:
-        has_voice = bool((clip.voice_scores >= _VOICED).any())
+        has_voice = int((clip.voice_scores >= _VOICED).sum()) >= _LEAST_VOICED_FRAMES
         for window in self._windows(clip.seconds):
             yield from self.network.encode(self._features(clip.samples, window), window, row)
             found = yield from self._decode(clip, hints, row, has_voice)
@@ -109,7 +117,7 @@ class WhisperRecogniser(Recogniser):
             return Draft(transcript, doubted=clip.utterances())
         if hints.language:
             return Draft(transcript)
-        return Draft(transcript, doubted=(yield from self._foreign_utterances(clip, found.language, row)))
+        return Draft(transcript, doubted=(yield from self._foreign_utterances(clip, hints, found.language, row)))
 
     def _windows(self, seconds: float) -> list[Window]:
         """The window to encode, and then the full one in case the decoder loops."""
@@ -126,7 +134,7 @@ class WhisperRecogniser(Recogniser):
         vocabulary = self.vocabulary
         # The start token goes alone at first, since a prompt would sway both the language and the chance of no speech.
         logits, _ = yield [vocabulary.start]
-        language = hints.language or self._detect_language(logits, clip)
+        language = hints.language or self._detect_language(logits, clip, hints)
         found = _Pass(language, no_speech=float(logits.softmax(0)[vocabulary.no_speech]))
         if not has_voice and found.no_speech > _BOUNDS_WITHOUT[0]:
             return found
@@ -154,14 +162,16 @@ class WhisperRecogniser(Recogniser):
             new = [token]
             found.tokens.append(token)
 
-    def _detect_language(self, logits: torch.Tensor, clip: Clip) -> str:
-        scores = self.vocabulary.language_scores(logits)
+    def _detect_language(self, logits: torch.Tensor, clip: Clip, hints: Hints) -> str:
+        scores = self.vocabulary.language_scores(logits, hints.languages)
         speech_s = sum(span.end - span.start for span in clip.utterances())
         if clip.likely_language in scores and speech_s < _FEW_WORDS_S:
             scores[clip.likely_language] += math.log(_ODDS_TO_CHANGE_LANGUAGE)
         return max(scores, key=scores.__getitem__)
 
-    def _foreign_utterances(self, clip: Clip, language: str, row: Row) -> Generator[list[int], Any, list[Utterance]]:
+    def _foreign_utterances(
+        self, clip: Clip, hints: Hints, language: str, row: Row
+    ) -> Generator[list[int], Any, list[Utterance]]:
         """The utterances that may not be in the window's language.
 
         Whisper sometimes translates such an utterance, so that words cover it and yet are not what was said. To detect
@@ -176,8 +186,8 @@ class WhisperRecogniser(Recogniser):
             row.window = encoded.showing_only(utterance.start, utterance.end, clip.seconds)
             row.tokens = 0
             logits, _ = yield [self.vocabulary.start]
-            scores = self.vocabulary.language_scores(logits)
-            lead = scores.pop(language) - max(scores.values())
+            scores = self.vocabulary.language_scores(logits, hints.languages)
+            lead = scores.pop(language) - max(scores.values(), default=-math.inf)
             if lead < math.log(_ODDS_TO_TRUST_LANGUAGE):
                 foreign.append(utterance)
         return foreign
@@ -194,13 +204,7 @@ class WhisperRecogniser(Recogniser):
             span = alignment.without_silence(times[first], times[end], voiced)
             began, ended = (round(clip.start_s + position * POSITION_S, 2) for position in span)
             words.append(Word(text(found.tokens[first:end]), began, ended, found.tokens[first:end]))
-        logprobs = iter(found.logprobs)
-        segments = []
-        for some in alignment.group(words):
-            mean = float(np.mean([next(logprobs) for word in some for _ in word.tokens]))
-            said = "".join(word.text for word in some)
-            segments.append(TranscriptSegment(said, some[0].start, some[-1].end, some, mean, found.no_speech))
-        return segments
+        return in_segments(words, found.logprobs, found.no_speech)
 
     def _warm_up(self) -> None:
         """Run the encoder once, since its first run is slow."""

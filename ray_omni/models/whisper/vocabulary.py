@@ -1,5 +1,6 @@
 """A Whisper checkpoint's control tokens, and its text."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -59,11 +60,12 @@ class Vocabulary:
             raise BadRequest(f"The listener does not know the language {quoted(wanted or code)}.", "language")
         return code
 
-    def language_scores(self, logits: torch.Tensor) -> dict[str, float]:
-        """Each language's logit, from the logits after `start`."""
+    def language_scores(self, logits: torch.Tensor, among: Sequence[str] = ()) -> dict[str, float]:
+        """The logit of each language `among` those codes, or else of all. `logits` are those after `start`."""
         if not self._languages:
             return {"en": 0.0}
-        return dict(zip(self._languages, logits[list(self._languages.values())].tolist(), strict=True))
+        codes = among or list(self._languages)
+        return dict(zip(codes, logits[[self._languages[code] for code in codes]].tolist(), strict=True))
 
     def context(self, prompt: str, most: int) -> list[int]:
         """The tokens that go before `start`: a mark and the end of the prompt, `most` in all."""

@@ -11,6 +11,7 @@ from ray_omni.pipeline.protocol.request import Request
 from ray_omni.pipeline.settings import Flow
 from ray_omni.stages.streams import SPEECH_TEXT, text_delta
 from ray_omni.text.markdown import shows_anything
+from ray_omni.text.markdown.code_notice import notice_in
 
 #: This is about a token's length, so that `flow.tokens_ahead` means the same for a model with no tokenizer.
 _PIECE_CHARACTERS = 4
@@ -47,3 +48,8 @@ def require_visible_text(markdown: str) -> None:
     if not shows_anything(markdown):
         message = "say: nothing is left to read. Comments, scripts, front matter and struck-out text are silent."
         raise BadRequest(message, "say")
+
+
+def code_notice(request: Request, language: str | None) -> str | None:
+    """What is said in place of a block of code, or None if the code is read. A model's own answer is read whole."""
+    return None if request.say is None or request.read_code else notice_in(language)

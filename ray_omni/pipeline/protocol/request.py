@@ -128,6 +128,8 @@ class Request:
     voice: str | None = field(default=None, kw_only=True)
     #: Text to give as the answer, in place of one that the model writes. `messages` may then be empty.
     say: str | None = field(default=None, kw_only=True)
+    #: Whether fenced blocks of code in `say` are read aloud. Otherwise each is announced and skipped.
+    read_code: bool = field(default=False, kw_only=True)
     #: Seeds every stage that has no seed of its own.
     seed: int | None = field(default=None, kw_only=True)
     #: How each stage samples. The pipeline passes these on, and only the models read them.
@@ -182,7 +184,7 @@ class Request:
         for name in ("language", "instructions", "ref_text"):
             require(getattr(self, name) is None or is_text(getattr(self, name)), name, "text")
         require(isinstance(self.ref_audio, Audio | None), "ref_audio", "an Audio")
-        for name in ("x_vector_only_mode", "non_streaming_mode"):
+        for name in ("read_code", "x_vector_only_mode", "non_streaming_mode"):
             require(isinstance(getattr(self, name), bool | None), name, "true or false")
 
     def _check_tools(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ray_omni.common.checks import is_text
+from ray_omni.common.checks import is_list_of, is_text
 from ray_omni.common.errors import BadRequest
 from ray_omni.media.items import Audio
 from ray_omni.pipeline.protocol.events import TextDelta
@@ -27,6 +27,8 @@ class Transcription:
     request_id: str | None = None
     #: The code of the language that was detected just before this audio. It sways the detection, and forces nothing.
     likely_language: str | None = field(default=None, kw_only=True)
+    #: If `language` is not given, the model chooses only among these. With none, it chooses among all that it knows.
+    languages: Sequence[str] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.audio, Audio):
@@ -35,7 +37,10 @@ class Transcription:
             if not is_text(text):
                 raise BadRequest(f"{name} must be valid Unicode text.", name)
         object.__setattr__(self, "prompt", self.prompt.strip()[-_PROMPT_CHARACTERS:])
+        if not is_list_of(self.languages, str) or not all(map(is_text, self.languages)):
+            raise BadRequest("languages must be a list of valid Unicode texts.", "languages")
         object.__setattr__(self, "language", given_language(self.language))
+        object.__setattr__(self, "languages", tuple(filter(given_language, self.languages)))
 
 
 def given_language(language: str | None) -> str | None:
@@ -54,7 +59,7 @@ class Word:
 
 @dataclass(frozen=True)
 class TranscriptSegment:
-    """About one subtitle. Times are seconds from the start of the recording."""
+    """About one sentence. Times are seconds from the start of the recording."""
 
     text: str
     start: float

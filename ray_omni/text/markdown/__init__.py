@@ -19,11 +19,11 @@ _PIECE_CHARACTERS = 256
 
 
 class VisibleText:
-    """Follows one growing text."""
+    """Follows one growing text. With a `code_notice`, that sentence stands in for each fenced block of code."""
 
-    def __init__(self) -> None:
+    def __init__(self, code_notice: str | None = None) -> None:
         self._newlines = io.IncrementalNewlineDecoder(None, translate=True)
-        self._renderer = BlockRenderer()
+        self._renderer = BlockRenderer(code_notice)
         self._page = PageReader()
 
     def add(self, markdown: str) -> str:
@@ -35,9 +35,9 @@ class VisibleText:
         return self._page.add(self._renderer.end()) + self._page.end()
 
 
-def visible_text(markdown: str) -> str:
+def visible_text(markdown: str, code_notice: str | None = None) -> str:
     """The visible text of a whole document."""
-    text = VisibleText()
+    text = VisibleText(code_notice)
     return (text.add(markdown) + text.end()).strip()
 
 

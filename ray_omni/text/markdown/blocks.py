@@ -50,8 +50,9 @@ _PARSER = _BlockParser("commonmark").disable(["code", "inline"])
 
 
 class BlockRenderer(Scanner):
-    def __init__(self) -> None:
+    def __init__(self, code_notice: str | None) -> None:
         super().__init__()
+        self._code_notice = code_notice
         self._inline = InlineRenderer()
         self._quote_depth = 0
         self._is_in_table = False
@@ -192,13 +193,14 @@ class BlockRenderer(Scanner):
         return True
 
     def _read_code(self, fence: str) -> Scan[None]:
-        self._end_block()
+        self._write_block(html.escape(self._code_notice or ""))
         quote_marks = regex.compile(rf"(?:[ \t]*+>){{0,{self._quote_depth}}}")
         while line := self._take(len((yield from self._peek_line()))):
             code = line[quote_marks.match(line).end() :].strip()
             if code.startswith(fence) and not code.strip(fence[0]):
                 return
-            self._write_block(html.escape(code))
+            if self._code_notice is None:
+                self._write_block(html.escape(code))
 
     def _read_row(self) -> Scan[None]:
         line = self._take(len((yield from self._peek_line())))

@@ -27,7 +27,7 @@ from ray_omni.engines.torch.transfer import upload
 from ray_omni.kernels import Kernels
 from ray_omni.kernels.operands import Batch, Snake
 from ray_omni.pipeline.protocol.stream import Stream
-from ray_omni.stages.vocoder import Segment
+from ray_omni.stages.vocoder import Segment, Vocoder
 
 #: The frames in one segment. Few sizes make for large batches and few graphs.
 _SEGMENT_SIZES = (16, 8, 4, 2, 1)
@@ -162,7 +162,7 @@ class _Convolutions:
         return apply
 
 
-class Code2Wav:
+class Code2Wav(Vocoder):
     lookback = 0
 
     def __init__(self, parts: Code2WavParts, sample_rate: int, graphs: Graphs) -> None:

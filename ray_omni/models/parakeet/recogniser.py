@@ -1,0 +1,144 @@
+"""Transcribes one window of sound with Parakeet, as a generator whose steps the listener stage batches."""
+
+import math
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+
+from ray_omni.kernels import Kernels
+from ray_omni.loading.checkpoint import Checkpoint
+from ray_omni.models.parakeet.encoder import ConformerBlock, Subsampling, distance_encodings
+from ray_omni.models.parakeet.transducer import Transducer, TransducerInput
+from ray_omni.models.parakeet.vocabulary import ParakeetVocabulary
+from ray_omni.models.parakeet.weights import LayerReader
+from ray_omni.pipeline.protocol.transcription import TranscriptDelta, Word
+from ray_omni.stages.coverage import Clip, Draft
+from ray_omni.stages.recogniser import SAMPLE_RATE, EncoderStep, Hints, Recogniser
+from ray_omni.stages.segments import in_segments
+
+#: The features are normalised over the clip, which takes more than one of them. No word is as short as this.
+_SHORTEST_S = 0.05
+
+
+class _TimedToken(NamedTuple):
+    token: int
+    logprob: float
+    #: The frame at which the token was written, and the frame to which its duration leads.
+    start: int
+    end: int
+
+
+class ParakeetRecogniser(Recogniser):
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, quantization: str | None) -> None:
+        # The import is late because it takes seconds, and every replica of a cascade imports this file.
+        from transformers import ParakeetFeatureExtractor, ParakeetTDTConfig
+
+        self._config = checkpoint.pretrained(ParakeetTDTConfig)
+        self._extractor = checkpoint.pretrained(ParakeetFeatureExtractor)
+        self._kernels = kernels
+        tokenizer = Tokenizer.from_file(str(checkpoint.path("tokenizer.json")))
+        self.vocabulary = ParakeetVocabulary(tokenizer, self._config.vocab_size)
+
+        encoder = self._config.encoder_config
+        self._frame_s = self._extractor.hop_length * encoder.subsampling_factor / SAMPLE_RATE
+        distances = distance_encodings(math.ceil(self.window_s / self._frame_s), encoder.hidden_size)
+        exact = LayerReader(checkpoint, kernels)
+        rounded = replace(exact, quantization=quantization)
+        self._subsampling = Subsampling(exact.under("encoder.subsampling"), encoder)
+        self._blocks = [
+            ConformerBlock(rounded.under(f"encoder.layers.{layer}"), encoder.num_attention_heads, distances)
+            for layer in range(encoder.num_hidden_layers)
+        ]
+        self._to_joint = exact.linear("encoder_projector")
+        self._transducer = Transducer(rounded, self._config.num_decoder_layers, self.rows)
+        if kernels.device.type != "cpu":
+            # A GPU takes hardly longer over a full batch than over one window.
+            self.encoder_batch_s = self.rows * self.window_s
+
+    def checked(self, hints: Hints) -> Hints:
+        if hints.language:
+            code = self.vocabulary.language(hints.language, "language")
+            return replace(hints, language=code, languages=(code,))
+        return replace(hints, languages=tuple(self.vocabulary.language(name, "languages") for name in hints.languages))
+
+    def transcribe(self, clip: Clip, hints: Hints, row: int) -> Generator[Any, Any, Draft]:
+        if clip.seconds < _SHORTEST_S:
+            return Draft(TranscriptDelta("", []))
+        states = self._subsampling(self._features(clip.samples))
+        for layer in range(len(self._blocks)):
+            states = yield EncoderStep(layer, states)
+        frames = self._kernels.linear(states, self._to_joint)
+        tokens = yield from self._search(frames, self.vocabulary.foreign_tokens(hints.languages), row)
+
+        words = [self._word(own, clip) for own in self._by_word(tokens)]
+        text = "".join(word.text for word in words)
+        if not text.strip():
+            return Draft(TranscriptDelta("", []))
+        segments = in_segments(words, [own.logprob for own in tokens])
+        return Draft(TranscriptDelta(text, [own.token for own in tokens], hints.language, segments))
+
+    def encode(self, layer: int, states: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        return self._blocks[layer](states)
+
+    def decode(self, rows: Sequence[int], inputs: Sequence[TransducerInput]) -> Sequence[np.ndarray]:
+        return list(self._transducer.step(rows, inputs).numpy())
+
+    def _features(self, samples: np.ndarray) -> torch.Tensor:
+        batch = self._extractor(samples, sampling_rate=SAMPLE_RATE, return_tensors="pt", return_attention_mask=True)
+        return batch.input_features[batch.attention_mask]
+
+    def _search(
+        self, frames: torch.Tensor, is_foreign: np.ndarray, row: int
+    ) -> Generator[TransducerInput, np.ndarray, list[_TimedToken]]:
+        """The greedy search. Each step writes a token or a blank, and moves on by the duration that it predicts."""
+        config = self._config
+        self._transducer.reset(row)
+        found: list[_TimedToken] = []
+        frame = 0
+        # The LSTM starts from the blank's embedding.
+        last_token: int | None = config.blank_token_id
+        while frame < len(frames):
+            logits = yield TransducerInput(frames[frame], last_token)
+            token, logprob = self._choose(logits[: config.vocab_size], is_foreign)
+            duration = config.durations[int(logits[config.vocab_size :].argmax())]
+            if token == config.blank_token_id:
+                last_token = None
+                frame += max(duration, 1)
+                continue
+            last_token = token
+            found.append(_TimedToken(token, logprob, frame, frame + duration))
+            most = config.max_symbols_per_step
+            is_stuck = len(found) >= most and found[-most].start == frame
+            frame += max(duration, 1) if is_stuck else duration
+        return found
+
+    def _choose(self, logits: np.ndarray, is_foreign: np.ndarray) -> tuple[int, float]:
+        """The likeliest token that may be written, and its log-probability."""
+        token = int(logits.argmax())
+        log_total = logits[token] + math.log(np.exp(logits - logits[token]).sum())
+        if is_foreign[token]:
+            # The model has heard a sound here. The blank is often its second choice, and would drop that sound.
+            allowed = np.where(is_foreign, -np.inf, logits)
+            allowed[self._config.blank_token_id] = -np.inf
+            token = int(allowed.argmax())
+        return token, float(logits[token] - log_total)
+
+    def _by_word(self, tokens: Sequence[_TimedToken]) -> list[list[_TimedToken]]:
+        words: list[list[_TimedToken]] = []
+        for own in tokens:
+            if not words or self.vocabulary.texts[own.token].startswith(" "):
+                words.append([])
+            words[-1].append(own)
+        return words
+
+    def _word(self, tokens: Sequence[_TimedToken], clip: Clip) -> Word:
+        texts = [self.vocabulary.texts[own.token] for own in tokens]
+        # A punctuation mark is written in the pause after its word, and is not part of the word's time.
+        spoken = [own for own, text in zip(tokens, texts, strict=True) if any(map(str.isalnum, text))] or tokens
+        frames = (tokens[0].start, max(spoken[-1].end, spoken[-1].start + 1))
+        start, end = (round(clip.start_s + min(frame * self._frame_s, clip.seconds), 2) for frame in frames)
+        return Word(" " + "".join(texts).strip(), start, end, [own.token for own in tokens])
