@@ -12,36 +12,48 @@ from ray_omni.kernels.operands import Linear, Norm
 from ray_omni.models.parakeet.weights import NORM_EPS, LayerReader
 
 
+def _filter_channels(shifted: Sequence[torch.Tensor], taps: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    """A depthwise convolution, from the signal as each tap sees it and a row of `taps` for each.
+
+    torch's own would prepare and keep a program for each length of clip, so memory would grow over a long recording.
+    """
+    total = torch.addcmul(bias, shifted[0], taps[0])
+    for signal, tap in zip(shifted[1:], taps[1:], strict=True):
+        total.addcmul_(signal, tap)
+    return total.contiguous()
+
+
 class Subsampling:
     """Strided convolutions over the features, as if they were a picture."""
 
     def __init__(self, reader: LayerReader, config: Any) -> None:
         self._kernels = reader.kernels
         self._stride = config.subsampling_conv_stride
-        self._padding = (config.subsampling_conv_kernel_size - 1) // 2
-        # The checkpoint numbers the activations too: a first convolution is followed by pairs, each after a ReLU.
-        pairs = range(2, 3 * int(math.log2(config.subsampling_factor)) - 1, 3)
-        self._first = self._filters(reader, "layers.0")
-        self._pairs = [(self._filters(reader, f"layers.{n}"), reader.linear(f"layers.{n + 1}")) for n in pairs]
+        self._size = config.subsampling_conv_kernel_size
+        self._first = reader.linear("layers.0")
+        self._pairs = []
+        # The checkpoint numbers the activations too: the first convolution is followed by pairs, each after a ReLU.
+        for number in range(2, 3 * int(math.log2(config.subsampling_factor)) - 1, 3):
+            taps = reader.tensor(f"layers.{number}.weight").flatten(1).T.contiguous().to(reader.kernels.dtype)
+            bias = reader.tensor(f"layers.{number}.bias").to(reader.kernels.dtype)
+            self._pairs.append((taps, bias, reader.linear(f"layers.{number + 1}")))
         self._output = reader.linear("linear", gain=math.sqrt(config.hidden_size) if config.scale_input else 1)
 
     def __call__(self, features: torch.Tensor) -> torch.Tensor:
         """From (time, mel bins) to (frames, width)."""
         kernels = self._kernels
-        x = features.to(kernels.device, kernels.dtype)[None, :, :, None]
-        x = self._filter(x, *self._first).relu_()
-        for depthwise, pointwise in self._pairs:
-            x = kernels.linear(self._filter(x, *depthwise), pointwise).relu_()
-        return kernels.linear(x[0].transpose(1, 2).flatten(1).contiguous(), self._output)
+        patches = torch.cat(self._shifted(features.to(kernels.device, kernels.dtype)[:, :, None]), 2)
+        x = kernels.linear(patches, self._first).relu_()
+        for taps, bias, pointwise in self._pairs:
+            x = kernels.linear(_filter_channels(self._shifted(x), taps, bias), pointwise).relu_()
+        return kernels.linear(x.transpose(1, 2).flatten(1).contiguous(), self._output)
 
-    def _filters(self, reader: LayerReader, layer: str) -> tuple[torch.Tensor, torch.Tensor]:
-        dtype = self._kernels.dtype
-        return reader.tensor(f"{layer}.weight").to(dtype), reader.tensor(f"{layer}.bias").to(dtype)
-
-    def _filter(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-        """Filter each channel by itself. The input and the output are (1, time, bins, channels)."""
-        y = F.conv2d(x.permute(0, 3, 1, 2), weight, bias, self._stride, self._padding, groups=x.shape[3])
-        return y.permute(0, 2, 3, 1).contiguous()
+    def _shifted(self, x: torch.Tensor) -> list[torch.Tensor]:
+        """What each tap of a filter sees of a picture, which is (time, bins, channels)."""
+        padding = (self._size - 1) // 2
+        padded = F.pad(x, (0, 0, padding, padding, padding, padding))
+        patches = padded.unfold(0, self._size, self._stride).unfold(1, self._size, self._stride)
+        return [patches[..., row, column] for row in range(self._size) for column in range(self._size)]
 
 
 def distance_encodings(most_frames: int, width: int) -> torch.Tensor:
@@ -99,7 +111,7 @@ class _ConvolutionModule:
         if (bias := reader.bias("depthwise_conv")) is not None:
             shift = shift + bias
         dtype = reader.kernels.dtype
-        self._filters = (reader.tensor("depthwise_conv.weight") * gain[:, None, None])[:, :, None].to(dtype)
+        self._taps = (reader.tensor("depthwise_conv.weight").flatten(1).T * gain).contiguous().to(dtype)
         self._bias = (shift * gain + reader.tensor("norm.bias")).to(dtype)
 
     def __call__(self, x: torch.Tensor, lengths: Sequence[int], add_to: torch.Tensor) -> None:
@@ -108,11 +120,9 @@ class _ConvolutionModule:
         self._kernels.linear(F.silu(filtered), self._output, add_to)
 
     def _filter(self, clip: torch.Tensor) -> torch.Tensor:
-        """It runs as a channels-last 2-D convolution, which needs no reordering of the (frames, width) clip."""
-        picture = clip[None, None].permute(0, 3, 1, 2)
-        padding = (0, self._filters.shape[3] // 2)
-        filtered = F.conv2d(picture, self._filters, self._bias, padding=padding, groups=clip.shape[1])
-        return filtered.permute(0, 2, 3, 1)[0, 0].contiguous()
+        padding = len(self._taps) // 2
+        shifted = F.pad(clip, (0, 0, padding, padding)).unfold(0, len(self._taps), 1).unbind(2)
+        return _filter_channels(shifted, self._taps, self._bias)
 
 
 class _FeedForward:
