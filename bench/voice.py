@@ -21,7 +21,7 @@ from ray_omni.environment import stay_local
 from ray_omni.kernels import load_kernels
 from ray_omni.loading.checkpoint import Checkpoint
 from ray_omni.local import open_pipeline
-from ray_omni.models.kokoro.frames import SAMPLE_RATE, heard_frames, heard_sound
+from ray_omni.models.kokoro.frames import FRAME_SAMPLES, SAMPLE_RATE, heard_frames, heard_sound
 from ray_omni.models.kokoro.reference import SPECTRAL_DECIBELS, OnnxKokoro
 from ray_omni.models.kokoro.styles import Styles
 from ray_omni.models.kokoro.talker import KokoroTalker
@@ -91,8 +91,11 @@ def _speak_english(sentences: list[str]) -> tuple[list[np.ndarray], list[np.ndar
         seconds["ray_omni"] += time.perf_counter() - began
         seconds["sound"] += len(sound) / SAMPLE_RATE
 
-        # Ours is heard as it is served, with its silences cut. The reference is heard whole.
-        ours.append(heard_sound(sound, heard_frames(phonemes, prosody.durations, Ending.SENTENCE)).numpy())
+        # Ours is heard as it is served, with its silences cut, and the reference is heard whole. A listener's errors
+        # depend on how much silence a clip has, so ours is padded to the same length.
+        heard = heard_frames(phonemes, prosody.durations, Ending.SENTENCE)
+        padding = (heard.start * FRAME_SAMPLES, len(sound) - heard.stop * FRAME_SAMPLES)
+        ours.append(np.pad(heard_sound(sound, heard).numpy(), padding))
         theirs.append(expected.numpy())
         if prosody.durations == durations:
             levels.append(spectral_decibels(expected.numpy(), sound.numpy()))

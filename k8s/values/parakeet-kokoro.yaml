@@ -3,10 +3,10 @@ args:
   model: HuggingFaceTB/SmolLM2-1.7B-Instruct
   dtype: bfloat16
   stages:
-    listener: {model: nvidia/parakeet-tdt-0.6b-v3, gpus: 0.2} # CC-BY-4.0: credit NVIDIA.
-    thinker: {gpus: 0.55}
-    talker: {model: onnx-community/Kokoro-82M-v1.0-ONNX, gpus: 0.09}
-    vocoder: {gpus: 0.16}
+    listener: {model: nvidia/parakeet-tdt-0.6b-v3, gpus: 0.18} # CC-BY-4.0: credit NVIDIA.
+    thinker: {gpus: 0.59}
+    talker: {model: onnx-community/Kokoro-82M-v1.0-ONNX, gpus: 0.08}
+    vocoder: {gpus: 0.15}
 
 groups:
   listener: {joins: thinker}

@@ -8,7 +8,7 @@ cut at pauses instead, and every piece is transcribed again. The pieces do not o
 """
 
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -39,6 +39,21 @@ class Utterance(NamedTuple):
     end: float
 
 
+class Surroundings(NamedTuple):
+    """The samples on each side of a piece of a recording. They are not the piece's to transcribe."""
+
+    before: np.ndarray = np.zeros(0, np.float32)
+    after: np.ndarray = np.zeros(0, np.float32)
+    #: The most samples that each side has.
+    reach: int = 0
+
+    def of_piece(self, samples: np.ndarray, first: int, end: int) -> "Surroundings":
+        """Those of a piece of the samples that these surround."""
+        before = np.concatenate([self.before, samples[max(first - self.reach, 0) : first]])
+        after = np.concatenate([samples[end : end + self.reach], self.after])
+        return Surroundings(before[max(len(before) - self.reach, 0) :], after[: self.reach], self.reach)
+
+
 @dataclass(frozen=True, eq=False)
 class Clip:
     """Some sound to transcribe, and what is known of it."""
@@ -54,6 +69,7 @@ class Clip:
     prompt: str = ""
     #: The language of the speech around the clip. A short clip alone says little about its language.
     likely_language: str | None = None
+    surroundings: Surroundings = field(default_factory=Surroundings)
 
     @property
     def seconds(self) -> float:
@@ -80,6 +96,7 @@ class Clip:
                 samples=self.samples[first * frame_samples : end * frame_samples],
                 start_s=self.start_s + first * self.frame_s,
                 voice_scores=self.voice_scores[first:end],
+                surroundings=self.surroundings.of_piece(self.samples, first * frame_samples, end * frame_samples),
             )
             pieces.append(piece)
         return pieces
@@ -150,6 +167,8 @@ def _pieces_to_retry(clip: Clip, suspects: set[Utterance]) -> list[Clip]:
     if clip.prompt:
         # A recogniser skips speech that repeats its prompt.
         return [replace(clip, prompt="")]
+    if clip.surroundings.reach:
+        return [replace(clip, surroundings=Surroundings())]
     if clip.seconds >= _SHORTEST_TO_HALVE_S:
         first_half, *_ = split_at_pauses(torch.from_numpy(clip.samples), clip.sample_rate, 0.7 * clip.seconds)
         return clip.cut([len(first_half) / clip.sample_rate])

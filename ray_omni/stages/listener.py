@@ -18,7 +18,7 @@ from ray_omni.pipeline.faults import isolate
 from ray_omni.pipeline.protocol.graph import PoolId
 from ray_omni.pipeline.protocol.transcription import TranscriptDelta, join
 from ray_omni.pipeline.worker.stage import Stage, Task
-from ray_omni.stages.coverage import Clip, transcribe_all_speech
+from ray_omni.stages.coverage import Clip, Surroundings, transcribe_all_speech
 from ray_omni.stages.pauses import split_at_pauses
 from ray_omni.stages.recogniser import SAMPLE_RATE, EncoderStep, Hints, Recogniser
 
@@ -56,6 +56,7 @@ class _ClipWindow:
     clip: int
     start_s: float
     samples: np.ndarray
+    surroundings: Surroundings
     #: Its key in the cache of transcripts. It is computed when the window's turn comes.
     digest: bytes = b""
     transcript: TranscriptDelta | None = None
@@ -146,11 +147,14 @@ class ListenerStage(Stage[ListenerParams, _ListenerState]):
     def _cut_into_windows(self, clips: Sequence[torch.Tensor]) -> list[_ClipWindow]:
         """Windows with no sound are left out, since recognisers make up words for them."""
         windows = []
-        for number, clip in enumerate(clips):
+        nothing_around = Surroundings(reach=round(self.recogniser.surroundings_s * SAMPLE_RATE))
+        for number, shared in enumerate(clips):
+            clip = shared.clone()  # A tensor from the object store gives no NumPy array.
             start = 0
-            for samples in split_at_pauses(clip.clone(), SAMPLE_RATE, self.recogniser.window_s):
+            for samples in split_at_pauses(clip, SAMPLE_RATE, self.recogniser.window_s):
                 if len(samples) and not Audio(samples.numpy(), SAMPLE_RATE).is_wordless:
-                    windows.append(_ClipWindow(number, start / SAMPLE_RATE, samples.numpy()))
+                    surroundings = nothing_around.of_piece(clip.numpy(), start, start + len(samples))
+                    windows.append(_ClipWindow(number, start / SAMPLE_RATE, samples.numpy(), surroundings))
                 start += len(samples)
         return windows
 
@@ -179,9 +183,12 @@ class ListenerStage(Stage[ListenerParams, _ListenerState]):
 
     def _transcribe(self, window: _ClipWindow, hints: Hints, row: int) -> Generator[Any, Any, TranscriptDelta]:
         peak = max(np.abs(window.samples).max(), 1e-6)
-        samples = window.samples * np.float32(max(1, _LEAST_PEAK / peak))
+        gain = np.float32(max(1, _LEAST_PEAK / peak))
+        samples = window.samples * gain
+        before, after, reach = window.surroundings
         scores = silero.score_clip(samples)
         clip = Clip(samples, SAMPLE_RATE, window.start_s, scores, silero.FRAME_S, hints.prompt, hints.likely_language)
+        clip = replace(clip, surroundings=Surroundings(before * gain, after * gain, reach))
         parts = yield from transcribe_all_speech(clip, partial(self.recogniser.transcribe, hints=hints, row=row))
         transcript = join(parts)
         return transcript if hints.timed else replace(transcript, segments=[])
@@ -256,5 +263,8 @@ class ListenerStage(Stage[ListenerParams, _ListenerState]):
 
 def _digest(window: _ClipWindow, hints: Hints) -> bytes:
     """A digest of all that a window's transcript depends on."""
-    key = hashlib.blake2b(repr((hints, window.start_s)).encode()).digest()
-    return hashlib.blake2b(window.samples.data, key=key).digest()
+    key = hashlib.blake2b(repr((hints, window.start_s, len(window.samples))).encode()).digest()
+    digest = hashlib.blake2b(key=key)
+    for samples in (window.surroundings.before, window.samples, window.surroundings.after):
+        digest.update(samples.data)
+    return digest.digest()

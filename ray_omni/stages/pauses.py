@@ -8,16 +8,25 @@ _SEARCH_S = 8
 _PAUSE_S = 0.2
 
 
-def split_at_pauses(samples: torch.Tensor, rate: int, window_s: float) -> list[torch.Tensor]:
-    """Windows of at most `window_s`, each ending at the quietest moment near its limit."""
+def split_at_pauses(samples: torch.Tensor, rate: int, window_s: float, pause_s: float = _PAUSE_S) -> list[torch.Tensor]:
+    """Windows of at most `window_s`, each ending at the quietest moment near its limit.
+
+    With a longer `pause_s`, a cut goes in the quietest stretch of that length, which is likelier to end a sentence.
+    """
     limit = round(window_s * rate)
     search_start = limit - min(_SEARCH_S * rate, limit // 2)
-    pause = round(_PAUSE_S * rate)
-    step = pause // 4
     windows = []
     while len(samples) > limit:
-        loudness = samples[search_start:limit].square().unfold(0, pause, step).sum(1)
-        cut = search_start + int(loudness.argmin()) * step + pause // 2
+        stretch = range(search_start, limit)
+        for seconds in (pause_s, _PAUSE_S):
+            stretch = _quietest(samples, stretch, round(seconds * rate), step=round(_PAUSE_S * rate) // 4)
+        cut = stretch.start + len(stretch) // 2
         windows.append(samples[:cut])
         samples = samples[cut:]
     return [*windows, samples]
+
+
+def _quietest(samples: torch.Tensor, within: range, length: int, step: int) -> range:
+    loudness = samples[within.start : within.stop].square().unfold(0, length, step).sum(1)
+    start = within.start + int(loudness.argmin()) * step
+    return range(start, start + length)

@@ -44,6 +44,8 @@ class Recogniser(ABC):
     rows: int = 8
     #: The longest window that it takes, in seconds. The stage cuts a longer recording at its pauses.
     window_s: float = 25
+    #: How much of the recording on each side of a window it is shown, as `Clip.surroundings`.
+    surroundings_s: float = 0
     #: Windows are encoded together up to this many seconds of sound. A larger batch would delay the shortest of them.
     encoder_batch_s: float = 10
 

@@ -3,23 +3,28 @@
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
 from ray_omni import BadRequest, Request, Sampling
 from ray_omni.common.errors import ConfigError
+from ray_omni.kernels import load_kernels
 from ray_omni.loading.checkpoint import Checkpoint
+from ray_omni.loading.onnx import load_onnxruntime
+from ray_omni.models.kokoro.decoder import KokoroDecoder
 from ray_omni.models.kokoro.frames import FRAME_SAMPLES, SAMPLE_RATE, heard_frames, heard_sound
 from ray_omni.models.kokoro.phonemes import KokoroPhonemiser
+from ray_omni.models.kokoro.prosody import ProsodyPredictor
 from ray_omni.models.kokoro.reference import SPECTRAL_DECIBELS, OnnxKokoro
-from ray_omni.models.kokoro.weights import MODEL_FILE
-from ray_omni.parts.verification import spectral_decibels
+from ray_omni.models.kokoro.weights import MODEL_FILE, OnnxWeights
+from ray_omni.parts.verification import decibels, spectral_decibels
 from ray_omni.text.sentences import Ending
 from ray_omni.verify import verify
 from tests.api.harness import events, refusal, serving_rig
 from tests.support.hearing import CPU_DEFAULT, hear, word_error_rate
 from tests.support.kokoro import HAS_NPM, KOKORO, WHY_SKIPPED, published_voices, write_kokoro
-from tests.support.rig import Rig, family_of
+from tests.support.rig import CPU, Rig, family_of
 
 pytestmark = pytest.mark.slow
 needs_voices = pytest.mark.skipif(not HAS_NPM, reason=WHY_SKIPPED)
@@ -66,6 +71,26 @@ async def test_a_mix_is_onnxruntimes_speech_in_the_weighted_mean_of_the_styles(t
     for voice in "af_bella+nobody", "af_bella(x)", "af_bella(0)", "af_bella+", "+".join(["af_sky"] * 17), "jf_alpha":
         (error,) = await rig.run(reading(voice=voice))
         assert isinstance(error, BadRequest) and error.param == "voice", voice
+
+
+@torch.inference_mode()
+def test_from_the_same_source_the_waveform_itself_is_onnxruntimes(tiny, phonemiser):
+    """Only the phases of the source's spectrum differ, which are rounding noise wherever it is silent."""
+    model = onnx.load(tiny / MODEL_FILE)
+    model.graph.output.add().name = "/decoder/decoder/generator/Concat_3_output_0"
+    phonemes = phonemiser.phonemes("Hello.", "en_US")
+    ids, style = phonemiser.ids(phonemes), style_of(tiny / "voices", "af_sky", phonemes)
+    inputs = {"input_ids": np.array([ids]), "style": style.numpy(), "speed": np.ones(1, np.float32)}
+    expected, source = load_onnxruntime().InferenceSession(model.SerializeToString()).run(None, inputs)
+
+    weights = OnnxWeights(tiny / MODEL_FILE, load_kernels(CPU, torch.float32))
+    timbre, prosody_style = style.chunk(2, 1)
+    prosody, decoder = ProsodyPredictor(weights)(ids, prosody_style), KokoroDecoder(weights)
+    assert decibels(source[0, :11].T, decoder._source.spectrum(prosody.pitch.flatten())[:, :11].numpy()) > 40
+    decoder._source.spectrum = lambda pitch: torch.from_numpy(source[0].T)
+    sound = decoder(prosody.phonemes, prosody.pitch, prosody.energy, timbre)
+    # The graph scales its first few samples differently, and those are never heard.
+    assert decibels(expected[0, 10:], sound[10:].numpy()) > 70
 
 
 def test_verify_agrees(tiny):

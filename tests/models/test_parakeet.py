@@ -1,6 +1,7 @@
 """Parakeet against transformers. `python -m bench hearing` measures it on many more clips."""
 
 import asyncio
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -145,5 +146,21 @@ async def test_the_trained_model_writes_what_transformers_does_and_nothing_for_n
     heard, noise = await hear(rig, said.audio, Audio(np.random.default_rng(0).normal(0, 0.1, 16_000), 16_000))
     assert_is_transformers(heard, expected)
     assert word_error_rate(said.text, heard.text) < 0.2 and noise.text == ""
+    # With windows this short, the cuts fall inside the sentence.
+    rig.stage("listener").recogniser.window_s = 2
+    (in_windows,) = await hear(rig, said.audio)
+    assert word_error_rate(said.text, " ".join(in_windows.text.split()[:8])) == 0
+    assert rig.stage("listener").counters["windows"] > 3
     with pytest.raises(BadRequest, match="cannot translate"):
         await hear(rig, said.audio, translate=True)
+
+
+async def test_each_window_hears_past_its_cuts_and_keeps_only_its_own_words(tiny):
+    rig, lengths = Rig(tiny), []
+    recogniser = rig.stage("listener").recogniser
+    features = recogniser._features
+    recogniser._features = lambda samples: lengths.append(len(samples) / 16_000) or features(samples)
+    (heard,) = await hear(rig, clip(40))
+    assert len(lengths) == 2 and 43 <= sum(lengths) <= 46
+    assert all(before.end <= after.start + 0.09 for before, after in pairwise(words_of(heard)))
+    assert all(word.start < word.end for word in words_of(heard))

@@ -65,8 +65,8 @@ def _shrunk(name, values):
     if values.dtype == np.int64:
         # These are the sizes in reshapes and slices, but for the lists of positions.
         return values if values.size > 8 else np.vectorize(lambda n: _WIDTHS.get(n, n), otypes=[np.int64])(values)
-    if values.size == 1 and np.isclose(values, 64**-0.25):
-        return np.full_like(values, 4**-0.25)  # Attention scales its queries and its keys by this.
+    if name.endswith("F0_proj.bias"):
+        return values + 150  # Otherwise it would never be voiced.
     corner = [slice(_WIDTHS.get(size, size)) for size in values.shape]
     if "position_embeddings" in name:
         corner[0] = slice(None)

@@ -22,6 +22,8 @@ from ray_omni.stages.recogniser import SAMPLE_RATE
 
 #: A part is long enough to fill a listener's batch, and far within a service's limits.
 PART_S = 120
+#: No listener hears across the end of a part, so that is put in a long pause if there is one.
+_PAUSE_S = 0.7
 
 
 async def transcribe_recording(
@@ -53,7 +55,7 @@ def _parts(pieces: Iterator[np.ndarray], rate: int) -> Iterator[Audio]:
         held.append(resampler.resample_chunk(piece))
         count += len(held[-1])
         if count > PART_S * SAMPLE_RATE:
-            *whole, rest = split_at_pauses(torch.from_numpy(np.concatenate(held)), SAMPLE_RATE, PART_S)
+            *whole, rest = split_at_pauses(torch.from_numpy(np.concatenate(held)), SAMPLE_RATE, PART_S, _PAUSE_S)
             yield from (Audio(part.numpy(), SAMPLE_RATE) for part in whole)
             held = [rest.numpy()]
             count = len(rest)

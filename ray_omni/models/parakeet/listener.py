@@ -43,7 +43,7 @@ class Parakeet(Listener):
         value_bytes = replica.dtype.itemsize
         weights = parameters(lambda: ParakeetForTDT(config)) * value_bytes
 
-        features = round(ParakeetRecogniser.window_s * _FEATURE_RATE)
+        features = round((ParakeetRecogniser.window_s + 2 * ParakeetRecogniser.surroundings_s) * _FEATURE_RATE)
         frames = features // encoder.subsampling_factor + 1
         # The first convolution is the largest, and takes one window at a time. So does attention, in float32 at worst.
         first_output = features * encoder.num_mel_bins // 4 * encoder.subsampling_conv_channels

@@ -17,6 +17,7 @@ from ray_omni.models.parakeet.vocabulary import ParakeetVocabulary
 from ray_omni.models.parakeet.weights import LayerReader
 from ray_omni.pipeline.protocol.transcription import TranscriptDelta, Word
 from ray_omni.stages.coverage import Clip, Draft
+from ray_omni.stages.pauses import split_at_pauses
 from ray_omni.stages.recogniser import SAMPLE_RATE, EncoderStep, Hints, Recogniser
 from ray_omni.stages.segments import in_segments
 
@@ -33,6 +34,9 @@ class _TimedToken(NamedTuple):
 
 
 class ParakeetRecogniser(Recogniser):
+    #: Where a sentence is cut off, Parakeet makes up an end for it. So it hears on past each cut.
+    surroundings_s = 3
+
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, quantization: str | None) -> None:
         # The import is late because it takes seconds, and every replica of a cascade imports this file.
         from transformers import ParakeetFeatureExtractor, ParakeetTDTConfig
@@ -45,7 +49,8 @@ class ParakeetRecogniser(Recogniser):
 
         encoder = self._config.encoder_config
         self._frame_s = self._extractor.hop_length * encoder.subsampling_factor / SAMPLE_RATE
-        distances = distance_encodings(math.ceil(self.window_s / self._frame_s), encoder.hidden_size)
+        longest_s = self.window_s + 2 * self.surroundings_s
+        distances = distance_encodings(math.ceil(longest_s / self._frame_s) + 1, encoder.hidden_size)
         exact = LayerReader(checkpoint, kernels)
         rounded = replace(exact, quantization=quantization)
         self._subsampling = Subsampling(exact.under("encoder.subsampling"), encoder)
@@ -68,18 +73,31 @@ class ParakeetRecogniser(Recogniser):
     def transcribe(self, clip: Clip, hints: Hints, row: int) -> Generator[Any, Any, Draft]:
         if clip.seconds < _SHORTEST_S:
             return Draft(TranscriptDelta("", []))
-        states = self._subsampling(self._features(clip.samples))
+        before = _up_to_a_pause(clip.surroundings.before[::-1])[::-1]
+        after = _up_to_a_pause(clip.surroundings.after)
+        states = self._subsampling(self._features(np.concatenate([before, clip.samples, after])))
         for layer in range(len(self._blocks)):
             states = yield EncoderStep(layer, states)
         frames = self._kernels.linear(states, self._to_joint)
         tokens = yield from self._search(frames, self.vocabulary.foreign_tokens(hints.languages), row)
 
-        words = [self._word(own, clip) for own in self._by_word(tokens)]
+        words = []
+        logprobs: list[float] = []
+        lead_s = len(before) / SAMPLE_RATE
+        for own in self._by_word(tokens):
+            start, end = (frame * self._frame_s - lead_s for frame in self._frames_of(own))
+            # The window on the other side of a cut finds about the same middle, so just one of the two takes the word.
+            middle = (start + end) / 2
+            if middle >= 0 and (middle < clip.seconds or not len(after)):
+                start, end = (round(clip.start_s + min(max(time, 0), clip.seconds), 2) for time in (start, end))
+                ids = [timed.token for timed in own]
+                words.append(Word(f" {self.vocabulary.text(ids).strip()}", start, end, ids))
+                logprobs += [timed.logprob for timed in own]
         text = "".join(word.text for word in words)
         if not text.strip():
             return Draft(TranscriptDelta("", []))
-        segments = in_segments(words, [own.logprob for own in tokens])
-        return Draft(TranscriptDelta(text, [own.token for own in tokens], hints.language, segments))
+        token_ids = [token for word in words for token in word.tokens]
+        return Draft(TranscriptDelta(text, token_ids, hints.language, in_segments(words, logprobs)))
 
     def encode(self, layer: int, states: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         return self._blocks[layer](states)
@@ -135,10 +153,16 @@ class ParakeetRecogniser(Recogniser):
             words[-1].append(own)
         return words
 
-    def _word(self, tokens: Sequence[_TimedToken], clip: Clip) -> Word:
-        texts = [self.vocabulary.texts[own.token] for own in tokens]
-        # A punctuation mark is written in the pause after its word, and is not part of the word's time.
-        spoken = [own for own, text in zip(tokens, texts, strict=True) if any(map(str.isalnum, text))] or tokens
-        frames = (tokens[0].start, max(spoken[-1].end, spoken[-1].start + 1))
-        start, end = (round(clip.start_s + min(frame * self._frame_s, clip.seconds), 2) for frame in frames)
-        return Word(" " + "".join(texts).strip(), start, end, [own.token for own in tokens])
+    def _frames_of(self, word: Sequence[_TimedToken]) -> tuple[int, int]:
+        """A punctuation mark is written in the pause after its word, and is not part of the word's time."""
+        spoken = [own for own in word if any(map(str.isalnum, self.vocabulary.texts[own.token]))] or word
+        return word[0].start, max(spoken[-1].end, spoken[-1].start + 1)
+
+
+def _up_to_a_pause(samples: np.ndarray) -> np.ndarray:
+    """At least the first half of the samples, to their quietest moment. Half a word can confuse the model."""
+    seconds = len(samples) / SAMPLE_RATE
+    if seconds < 1:
+        return samples
+    first, *_ = split_at_pauses(torch.from_numpy(samples.copy()), SAMPLE_RATE, 0.99 * seconds)
+    return first.numpy()

@@ -34,6 +34,9 @@ class ParakeetVocabulary:
         is_multilingual = self._in_script["Cyrillic"].any()
         self._languages = sorted(_SCRIPTS) if is_multilingual else ["en"]
 
+    def text(self, tokens: Sequence[int]) -> str:
+        return "".join(self.texts[token] for token in tokens)
+
     def language(self, wanted: str, param: str) -> str:
         """The code for a name or a tag such as pt-BR. `param` is the field that gave it."""
         code = language_code(wanted)
