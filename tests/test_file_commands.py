@@ -144,7 +144,7 @@ def test_a_text_is_read_however_it_was_saved_or_refused_with_the_cause(echo, tmp
     assert re.findall(r"(\w+\.txt): it is not UTF-8", errors) == ["latin.txt", "bare.txt"]
     assert "empty.md: it has no text" in errors and "mistyped.md: No such file" in errors
 
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(f"\x1b[32m{text}\x1b[0m".encode())))
     cli.main(["speak"])
     assert [request.say for request in echo.requests] == [text] * 3
     assert [name for name in names(tmp_path) if name not in files] == ["bom.mp3", "speech.mp3", "wide.mp3"]

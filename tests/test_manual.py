@@ -52,6 +52,7 @@ def as_program(page, port):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("page", [page for page in PAGES if page.name in RUNNABLE], ids=lambda page: page.name)
 def test_the_examples_run(launcher, page, tmp_path):
     port = launcher.running().url.rpartition(":")[2]

@@ -21,6 +21,8 @@ from ray_omni.pipeline.protocol.request import Request
 _DEFAULT_MODEL = "rhasspy/piper-voices"
 #: A word such as this is a file's name even if there is no such file, so a mistyped one is not read aloud.
 _FILE_NAME = re.compile(r"(?i)(?:\S+|\.{0,2}/.*)\.(?:txt|md|markdown|html?|rst|docx?|pdf)")
+#: The output of another program may have these.
+_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
 #: What messages call a text that has no file. Its sound is named as if the text were in `_UNNAMED`.
 _STANDARD_INPUT = "standard input"
 _GIVEN_TEXT = "the text"
@@ -145,4 +147,4 @@ def _as_text(data: bytes) -> str:
         raise CommandError("it is not UTF-8 text. Save it as plain text in UTF-8, and try again")
     if not text.strip():
         raise CommandError("it has no text")
-    return text
+    return _COLOUR_CODE.sub("", text)

@@ -100,6 +100,7 @@ async def test_a_fault_in_the_pieces_reaches_the_client_and_ends_the_request(ser
     wait_until(service.is_idle)
 
 
+@pytest.mark.extended
 def test_a_stage_that_fails_to_start_four_times_still_comes_back(service):
     pid = service.replicas("shouter")[0]["pid"]
     (folder := failed_starts(psutil.Process(pid).ppid())).mkdir()
@@ -110,6 +111,7 @@ def test_a_stage_that_fails_to_start_four_times_still_comes_back(service):
     folder.rmdir()  # Only an empty one can be removed.
 
 
+@pytest.mark.extended
 def test_the_slow_stage_scales_up_and_back_alone(service):
     """The shouter holds as many requests as the weaver, but they are waiting for credit."""
     enough, shouters = threading.Event(), set()

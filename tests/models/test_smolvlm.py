@@ -29,6 +29,7 @@ def reference_inputs(pixels, question, **options):
     return processor(text=text, images=[PIL.Image.fromarray(pixels)], return_tensors="pt", images_kwargs=options)
 
 
+@pytest.mark.extended
 async def test_its_tokens_are_those_of_transformers_and_a_later_turn_finds_the_picture_cached():
     rig, pixels, question = Rig(MODEL, stages=ALONE), disc((220, 0, 0)), "What colour is the circle?"
     first = Request([Message("user", [Image(pixels), question])], thinker=GREEDY)

@@ -22,7 +22,7 @@ from tests.support.cluster import wait_until
 from tests.support.samples import clip, greedy
 from tests.support.wire import chat_body
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 KV_TOKENS = 1024
 
