@@ -167,11 +167,11 @@ def _pieces_to_retry(clip: Clip, suspects: set[Utterance]) -> list[Clip]:
     if clip.prompt:
         # A recogniser skips speech that repeats its prompt.
         return [replace(clip, prompt="")]
-    if clip.surroundings.reach:
-        return [replace(clip, surroundings=Surroundings())]
     if clip.seconds >= _SHORTEST_TO_HALVE_S:
         first_half, *_ = split_at_pauses(torch.from_numpy(clip.samples), clip.sample_rate, 0.7 * clip.seconds)
         return clip.cut([len(first_half) / clip.sample_rate])
+    if len(clip.surroundings.before) or len(clip.surroundings.after):
+        return [replace(clip, surroundings=Surroundings())]
     return []
 
 

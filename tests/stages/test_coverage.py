@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ray_omni.pipeline.protocol.transcription import TranscriptDelta, TranscriptSegment, Word, join
-from ray_omni.stages.coverage import Clip, Draft, transcribe_all_speech
+from ray_omni.stages.coverage import Clip, Draft, Surroundings, transcribe_all_speech
 
 RATE = 1000
 FRAME_S = 0.02
@@ -80,3 +80,13 @@ def test_a_voice_that_has_no_words_is_tried_a_bounded_number_of_times_and_keeps_
     text, given = transcribe(clip, lambda piece: words_in(piece, {0.0: "la"}))
     assert text == "la"
     assert 1 < sum(piece.seconds for piece in given) / clip.seconds <= 5.01
+
+
+def test_the_halves_of_a_clip_with_no_pause_hear_across_their_cut():
+    """Without that, each half can finish the word at the cut, and it comes twice."""
+    said = {0.5 * number: f"w{number}" for number in range(10)}
+    clip = recording(said, surroundings=Surroundings(reach=RATE))
+    text, given = transcribe(clip, lambda piece: words_in(piece, said)[: 7 if piece.seconds == 5 else None])
+    assert text == " ".join(said.values())
+    sides = [(len(piece.surroundings.before), len(piece.surroundings.after)) for piece in given]
+    assert sides == [(0, 0), (0, RATE), (RATE, 0)]
