@@ -1,4 +1,4 @@
-# For a desktop with 8 or more cores and 12 GB of memory to spare. The weights are 6 GB.
+# For a desktop with 16 GB of memory. The weights are 6 GB. On only 2 cores, an answer takes seconds to start.
 # Parakeet listens, a chat model that can call tools answers, and Kokoro speaks. Needs the "voice" extra.
 http_options:
   host: 127.0.0.1 # A Serve config file listens on every interface unless told otherwise.

@@ -132,7 +132,7 @@ def test_verify_agrees_in_every_part(by_package):
 @pytest.mark.parametrize("kind", KINDS)
 def test_codes_and_sound_are_those_of_the_package(kind, alone, by_package):
     for number, reply in enumerate(alone[kind]):
-        choices, sound = by_package[kind, number]
+        choices, sound, _ = by_package[kind, number]
         worst = max(choice.shortfall for choice in choices)
         assert worst <= NEAR_TIE, number
         equality.near_ties += [reply] * (worst > 0)
@@ -144,7 +144,7 @@ def test_codes_and_sound_are_those_of_the_package(kind, alone, by_package):
 
 def test_a_checkpoint_with_missing_keys_and_another_rate_speaks_as_in_the_package(unusual, by_package):
     checkpoint, _, reply = unusual
-    choices, sound = by_package["unusual"]
+    choices, sound, _ = by_package["unusual"]
     assert len(TextReader(checkpoint).tokenize("iPho")) == 1
     assert max(choice.shortfall for choice in choices) <= NEAR_TIE
     assert reply.audio.sample_rate == sound.sample_rate == 16_000
@@ -153,7 +153,7 @@ def test_a_checkpoint_with_missing_keys_and_another_rate_speaks_as_in_the_packag
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_text_token_less_fails_that_comparison(kind, by_package):
-    choices, _ = by_package[kind, "dropped"]
+    choices = by_package[kind, "dropped"].choices
     assert max(choice.shortfall for choice in choices) > 100 * NEAR_TIE
 
 
