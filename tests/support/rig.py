@@ -95,6 +95,15 @@ class Rig(LocalPipeline):
         await self.until(lambda: all(call.done() for call in calls), each_turn)
         return [call.exception() or call.result() for call in calls]
 
+    async def run_together(self, *requests):
+        """As `run`, but no stage steps until all have their leases. Planning is on threads, whose pace varies."""
+        self.held.update(self.pools)
+        calls = list(map(self.begin, requests))
+        await self.until(lambda: sum(own.has_started for own in self._requests.values()) == len(calls))
+        self.held.clear()
+        await self.until(lambda: all(call.done() for call in calls))
+        return [call.result() for call in calls]
+
     async def one(self, request, **options):
         (reply,) = await self.run(request, **options)
         if isinstance(reply, Exception):
