@@ -68,7 +68,7 @@ async def test_launching_a_step_ahead_changes_nothing(qwen, monkeypatch, cache_t
     requests = [*varied(6)[3:], *(endless(f"Go on, {n}.", 40 + 6 * n, 110 - 10 * n, seeded) for n in range(5))]
     pool = {"kv_cache_tokens": cache_tokens}
     rig = Rig(qwen, stages={"thinker": pool, "talker": pool})
-    expected, ahead, wait = await rig.run_together(*requests), [], runner.Download.wait
+    expected, ahead, wait = await rig.run(*requests), [], runner.Download.wait
     runners = [rig.runner("thinker"), rig.runner("talker")]
     for one in runners:
         one.looks_ahead = True
@@ -78,7 +78,7 @@ async def test_launching_a_step_ahead_changes_nothing(qwen, monkeypatch, cache_t
         return wait(download)
 
     monkeypatch.setattr(runner.Download, "wait", note_what_is_queued)
-    for reply, plain in zip(await rig.run_together(*requests), expected, strict=True):
+    for reply, plain in zip(await rig.run(*requests), expected, strict=True):
         assert_same(reply, plain)
     assert all(ahead.count(one) > 10 for one in runners)
     assert not cache_tokens or all(one.scheduler.preemptions for one in runners)

@@ -41,7 +41,8 @@ async def test_survivors_equal_their_solo_runs(qwen, seed):
     def turn():
         chaos.turn()
         scheduler = rig.runner(chaos.random.choice(rig.pools[:-1])).scheduler
-        if (running := [seq for seq in scheduler.seqs.values() if seq.blocks]) and chaos.random.random() < 0.2:
+        running = [seq for seq in scheduler.seqs.values() if seq.blocks]
+        if running and (chaos.random.random() < 0.2 or not scheduler.preemptions):
             scheduler.preempt(chaos.random.choice(running))
         if len(calls) < len(REQUESTS) and chaos.random.random() < 0.3:
             stream = leaving(rig.stream(REQUESTS[len(calls)]), doomed.get(len(calls), -1))

@@ -55,6 +55,10 @@ class Rig(LocalPipeline):
     def runner(self, pool):
         return (self.stage(pool).engine if pool.startswith("thinker") else self.stage(pool)).runner
 
+    async def _off_loop(self, work, *args):
+        """No thread plans, so how many turns a request takes to start does not depend on the machine's pace."""
+        return work(*args)
+
     def connect(self, address):
         return channel.Channel(address, self.connector, self.transport)
 
@@ -94,15 +98,6 @@ class Rig(LocalPipeline):
         calls = list(map(self.begin, requests))
         await self.until(lambda: all(call.done() for call in calls), each_turn)
         return [call.exception() or call.result() for call in calls]
-
-    async def run_together(self, *requests):
-        """As `run`, but no stage steps until all have their leases. Planning is on threads, whose pace varies."""
-        self.held.update(self.pools)
-        calls = list(map(self.begin, requests))
-        await self.until(lambda: sum(own.has_started for own in self._requests.values()) == len(calls))
-        self.held.clear()
-        await self.until(lambda: all(call.done() for call in calls))
-        return [call.result() for call in calls]
 
     async def one(self, request, **options):
         (reply,) = await self.run(request, **options)

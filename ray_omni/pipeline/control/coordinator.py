@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from ray_omni.common.errors import BadRequest, OmniError, StageLost, TimedOut
 from ray_omni.media.items import Audio
@@ -34,6 +34,8 @@ from ray_omni.pipeline.protocol.transcription import Transcription
 from ray_omni.pipeline.settings import Flow
 
 logger = logging.getLogger("ray_omni")
+
+T = TypeVar("T")
 
 _MAX_ATTEMPTS = 20
 _RETRY_PAUSE_S = 0.05
@@ -203,11 +205,11 @@ class Coordinator:
                 plan = await self._prepare(request.ticket, make_plan, parts)
                 await self._run(request, plan)
                 while plan.then:
-                    plan = await self._loop.run_in_executor(_PLANNERS, plan.then, journal.streams)
+                    plan = await self._off_loop(plan.then, journal.streams)
                     await self._run(request, plan)
                 left_out = plan.left_out
                 if plan.find_left_out:
-                    left_out = await self._loop.run_in_executor(_PLANNERS, plan.find_left_out, "".join(journal.texts))
+                    left_out = await self._off_loop(plan.find_left_out, "".join(journal.texts))
             journal.timings["total_s"] = journal.age()
             counted = Usage(plan.prompt_tokens, journal.completion_tokens, journal.cached_tokens)
             usage = plan.usage() if plan.usage else counted
@@ -232,7 +234,7 @@ class Coordinator:
         if size > _LITTLE_MEDIA_BYTES:
             await self.admission.begin_preparing(ticket)
         ticket.media_bytes = size
-        plan = await self._loop.run_in_executor(_PLANNERS, make_plan)
+        plan = await self._off_loop(make_plan)
         ticket.media_bytes += sum(work.media_bytes for work in plan.work.values())
         self.admission.end_preparing(ticket)
         return plan
@@ -293,9 +295,12 @@ class Coordinator:
             address = attempt.leases[name].address
             job = attempt.job(name, request.label, work.params)
             if work.media_bytes:
-                await self._loop.run_in_executor(_PLANNERS, self.channel.send, address, [job])
+                await self._off_loop(self.channel.send, address, [job])
             else:
                 self._send_soon(address, job)
+
+    async def _off_loop(self, work: Callable[..., T], *args: Any) -> T:
+        return await self._loop.run_in_executor(_PLANNERS, work, *args)
 
     def _send_soon(self, address: str, message: StageMessage) -> None:
         """Messages from one pass of the event loop are sent together."""
