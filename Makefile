@@ -43,12 +43,12 @@ $(BIN)/uv:
 INSTALL = $(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt --editable
 
 .venv/.voice: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) ".[voice]"
+	$(INSTALL) ".[voice,webrtc]"
 	@touch $@
 
 # vLLM's wheel is for Linux alone.
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) ".[voice,dev$(if $(filter Linux,$(shell uname)),$(shell echo ,vllm))]"
+	$(INSTALL) ".[voice,webrtc,dev$(if $(filter Linux,$(shell uname)),$(shell echo ,vllm))]"
 	@# Only for what they ship: the Smart Turn model with its makers' feature code, and many models' chat templates.
 	$(BIN)/uv pip install --python $(BIN)/python --no-deps pipecat-ai==1.19.0 trl==1.20.0
 	@touch $@ .venv/.voice

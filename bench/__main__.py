@@ -12,6 +12,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from bench.bursts import bursts, growth
+from bench.calls import calls
 from bench.comparison import Comparison, Setup, Side
 from bench.grammar import grammar
 from bench.hearing import hearing
@@ -25,7 +26,7 @@ from ray_omni.load import spread
 SCENARIOS = {
     scenario.__name__: scenario
     for scenario in (
-        *(conversation, hearing, qwen3, qwen25, qwen3_tts, cpu, int8, grammar),
+        *(conversation, calls, hearing, qwen3, qwen25, qwen3_tts, cpu, int8, grammar),
         *(overhead, transfer, scale, first_audio, split, failover, bursts, growth, launch),
     )
 }
@@ -90,7 +91,9 @@ def main() -> None:
         "scenarios", nargs="*", metavar="SCENARIO", help=f"any of {', '.join(SCENARIOS)} (default: all)"
     )
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--checkout", type=Path, help="another checkout of this project, as the baseline of `launch`")
+    parser.add_argument(
+        "--checkout", type=Path, help="another checkout of this project, as the baseline of `calls` and `launch`"
+    )
     parser.add_argument("--out", type=Path, default=Path("bench/results"))
     options = parser.parse_args()
     if unknown := set(options.scenarios) - set(SCENARIOS):

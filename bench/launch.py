@@ -1,19 +1,11 @@
 """From `ray-omni serve` to its "Ready" line, with the weights fetched and the kernels compiled."""
 
-import os
-import sys
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from bench.comparison import Comparison, Setup, Side
-from bench.servers import running
-
-#: `python -c` imports the package from the checkout that it runs in, and the workers follow PYTHONPATH.
-_SERVE = [sys.executable, "-c", "from ray_omni.cli import main; main()", "serve", "deployments/cpu.yaml"]
+from bench.servers import cpu_default
 
 
 def launch(setup: Setup) -> Iterator[Comparison]:
@@ -26,10 +18,5 @@ def launch(setup: Setup) -> Iterator[Comparison]:
 
 def _start(checkout: Path) -> dict[str, float]:
     began = time.perf_counter()
-    environment = os.environ | {"PYTHONPATH": str(checkout.resolve())}
-    with running(_SERVE, lambda url, log: "Ready at" in log, cwd=checkout, env=environment) as server:
-        measures = {"ready_s": time.perf_counter() - began, "cpu_s": 0.0}
-        for process in [server.process, *server.process.children(recursive=True)]:
-            with suppress(psutil.Error):
-                measures["cpu_s"] += sum(process.cpu_times()[:4])
-    return measures
+    with cpu_default(checkout=checkout) as server:
+        return {"ready_s": time.perf_counter() - began, "cpu_s": server.cpu_seconds()}

@@ -1,5 +1,6 @@
 """The servers under test, each a child process on loopback that ends with its `with` block."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -20,12 +21,21 @@ import psutil
 class Server:
     url: str
     process: psutil.Process
+    log: Path
 
     def status(self) -> dict[str, Any]:
         return httpx.get(f"{self.url}/v1/status", timeout=60).json()
 
     def replicas(self, pool: str) -> list[dict[str, Any]]:
         return self.status()["stages"][pool]["replicas"]
+
+    def cpu_seconds(self) -> float:
+        """Of all its processes so far."""
+        total = 0.0
+        for process in [self.process, *self.process.children(recursive=True)]:
+            with suppress(psutil.Error):
+                total += sum(process.cpu_times()[:4])
+        return total
 
     def memory_mb(self) -> float:
         """Over all its processes, with shared pages counted once."""
@@ -66,7 +76,7 @@ def running(
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"{command[0]} did not start:\n{text}")
                 time.sleep(0.3)
-            yield Server(url, psutil.Process(process.pid))
+            yield Server(url, psutil.Process(process.pid), Path(log.name))
         finally:
             process.terminate()
 
@@ -74,6 +84,14 @@ def running(
 def ray_omni(model: object, *settings: str) -> Any:
     command = [Path(sys.executable).with_name("ray-omni"), "serve", model, *settings]
     return running(command, lambda url, log: "Ready at" in log)
+
+
+def cpu_default(*settings: str, checkout: Path | None = None) -> Any:
+    """`make serve`, from this checkout or another. `python -c` imports the package from the folder that it runs in."""
+    folder = (checkout or Path(__file__).parents[1]).resolve()
+    command = [sys.executable, "-c", "from ray_omni.cli import main; main()", "serve", "deployments/cpu.yaml"]
+    environment = os.environ | {"PYTHONPATH": str(folder)}
+    return running([*command, *settings], lambda url, log: "Ready at" in log, cwd=folder, env=environment)
 
 
 def llama_server(weights: Path, slots: int, threads: int) -> Any:

@@ -8,7 +8,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends gcc g++ && rm -
 # The chart's image.rayVersion. KubeRay chooses features by it.
 ARG RAY_VERSION=2.61.0
 # "voice" is GPL-3.0, and only the cascade needs it.
-ARG EXTRAS=vllm,voice
+ARG EXTRAS=vllm,voice,webrtc
 WORKDIR /src
 ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/src/constraints.txt
 
@@ -25,6 +25,6 @@ WORKDIR /home/ray
 ENV HF_HOME=/models \
     RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL="" VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 \
     HF_HUB_DISABLE_TELEMETRY=1 ORT_DISABLE_TELEMETRY=1 VLLM_HOST_IP=127.0.0.1
-EXPOSE 8000
+EXPOSE 8000 8001
 # KubeRay replaces this with `ray start`. With `docker run`, pass RAY_OMNI_API_KEY: the host is another machine.
 CMD ["ray-omni", "serve", "--host", "0.0.0.0"]

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import pkgutil
+import sys
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 import torch
@@ -12,9 +13,12 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from ray_omni.api import create_app
+from ray_omni.api.server import HttpServer
 from ray_omni.cluster import transport
+from ray_omni.cluster.call_store import ClusterCallStore
 from ray_omni.cluster.deployments import bind_pool, deployment, deployment_options
 from ray_omni.cluster.garbage import Sweeper
+from ray_omni.cluster.listening import listening_socket
 from ray_omni.cluster.logs import configure_logging
 from ray_omni.cluster.metrics import IngressMetrics
 from ray_omni.cluster.periodic import repeat
@@ -26,6 +30,7 @@ from ray_omni.cluster.replicas import ServeReplicas
 from ray_omni.cluster.versions import version_of
 from ray_omni.common.errors import ConfigError, OmniError
 from ray_omni.config import Config, parse_config
+from ray_omni.engines.torch import heap
 from ray_omni.media.items import Audio
 from ray_omni.models.registry import open_family, pin_revisions
 from ray_omni.parts.family import Recipe
@@ -39,6 +44,10 @@ __all__ = ["build"]
 _SERVE_CALLS_PER_REQUEST = 32
 #: Serve kills an ingress this long after its drain, which is time enough to end its streams with an error.
 _AFTER_DRAIN_S = 4
+#: A request passes through several threads here. At Python's 5 ms, each would wait that long for a busy event loop.
+_SWITCH_INTERVAL_S = 0.0005
+#: How often the ingress gives freed memory back to the system.
+_TRIM_PERIOD_S = 5
 
 
 def _is_unexpected(record: logging.LogRecord) -> bool:
@@ -54,13 +63,14 @@ class Ingress:
         self, recipe: Recipe, config: Config, handles: Mapping[str, DeploymentHandle]
     ) -> None:
         torch.set_num_threads(1)
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
         configure_logging()
         logging.getLogger("ray.serve").addFilter(_is_unexpected)
         channel = open_channel(config.connector)
         self._config = config
         family = recipe(config)
         pools = [pool.id for pool in family.pools.values()]
-        replicas = ServeReplicas(handles, family.pools)
+        replicas = ServeReplicas(handles, family.pools, config.ingress.replicas.min)
         frontend = family.frontend()
         frontend.info = config.named(frontend.info)
         self._service = Coordinator(frontend, pools, config.flow, replicas, channel)
@@ -78,10 +88,30 @@ class Ingress:
             self._turn_model.load()
         self._sweeper = Sweeper()
         self._duties = [asyncio.create_task(repeat(1, duty)) for duty in (self._tend, self._end_with_serve)]
+        self._duties.append(asyncio.create_task(repeat(_TRIM_PERIOD_S, self._trim)))
+        self._call_store = ClusterCallStore()
+        self._server = None
+        if config.ingress.port:
+            server = HttpServer(self._create_app(echo_request_id=True), config.flow)
+            await server.start(listening_socket(config.ingress.host, config.ingress.port))
+            self._server = server
 
     def __serve_build_asgi_app__(self) -> Any:
         # Serve's proxy sends the request id back by itself.
-        return create_app(self._service, self._config, echo_request_id=False, turn_model=self._turn_model)
+        return self._create_app(echo_request_id=False)
+
+    def _create_app(self, echo_request_id: bool) -> Any:
+        return create_app(
+            self._service,
+            self._config,
+            echo_request_id=echo_request_id,
+            turn_model=self._turn_model,
+            call_store=self._call_store,
+        )
+
+    def record_autoscaling_stats(self) -> dict[str, float]:
+        admission = self._service.admission
+        return {"requests": admission.in_flight, "call_load": admission.calls.load}
 
     async def generate(self, request: Request) -> Reply:
         return await collect(self._service.stream(request))
@@ -106,9 +136,23 @@ class Ingress:
         return await self._service.status() | self._turn_model.status()
 
     async def __del__(self) -> None:
-        """Serve calls this once it has drained the replica, and also if the replica failed to start."""
+        """Serve calls this once it has drained its own requests, and also if the replica failed to start."""
+        if server := vars(self).get("_server"):
+            await self._stop_listening(server)
         if spans := vars(self).get("_spans"):
             await spans.flush()
+
+    async def _stop_listening(self, server: HttpServer) -> None:
+        """Serve does not know of the requests that came by `ingress.port`, so they are waited for here."""
+        server.is_leaving = True
+        await asyncio.sleep(self._config.ingress.lame_duck_s)
+        with suppress(TimeoutError):
+            # `_end_with_serve` ends whatever outlasts the drain.
+            async with asyncio.timeout(self._config.flow.drain_timeout_s + _AFTER_DRAIN_S):
+                await server.drain()
+
+    async def _trim(self) -> None:
+        await asyncio.to_thread(heap.give_back)
 
     async def _drain(self) -> None:
         await self._service.drain(self._config.flow.drain_timeout_s)
@@ -119,7 +163,7 @@ class Ingress:
         """Collect garbage and update the metrics."""
         service = self._service
         self._sweeper.sweep_if_idle(service.in_flight, service.channel.counters["messages"])
-        self._metrics.update(service.in_flight, service.channel.counters, service.failovers)
+        self._metrics.update(service.admission.status(), service.channel.counters, service.failovers)
 
     async def _end_with_serve(self) -> None:
         """Once Serve is stopping this replica, give its requests their time to drain, and then end them.
@@ -127,7 +171,9 @@ class Ingress:
         Serve sends no new callers here meanwhile, so nobody needs to be refused.
         """
         if await transport.is_stopping(self._service.channel.address):
-            await asyncio.sleep(self._config.flow.drain_timeout_s)
+            if self._server:
+                self._server.is_leaving = True
+            await asyncio.sleep(self._config.ingress.lame_duck_s + self._config.flow.drain_timeout_s)
             await self._service.drain(0)
 
 
@@ -147,8 +193,8 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     # What is wrong with the model's files should fail here, and not in each replica.
     family.check_files()
     config.named(family.frontend().info)
-    options = deployment_options(config.ingress, config.flow)
-    options["graceful_shutdown_timeout_s"] += _AFTER_DRAIN_S
+    options = deployment_options(config.ingress, config.flow, "ray_omni.cluster.scaling:by_requests_and_calls")
+    options["graceful_shutdown_timeout_s"] += config.ingress.lame_duck_s + _AFTER_DRAIN_S
     calls = _SERVE_CALLS_PER_REQUEST * config.flow.max_requests + 256
     ingress = deployment(Ingress, "ingress", config.ingress, version_of(family, "ingress"), calls, options)
     pools = {pool: bind_pool(family, pool, pinning) for pool, pinning in actor_options(plan).items()}

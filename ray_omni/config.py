@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
+from pydantic import AfterValidator, BeforeValidator, Field, IPvAnyAddress, NonNegativeFloat, StringConstraints
 
 from ray_omni.common.errors import BadRequest, ConfigError
-from ray_omni.common.section import NULL_IS_EMPTY, parse_section
+from ray_omni.common.section import NULL_IS_EMPTY, Section, parse_section
 from ray_omni.media.limits import Limits
 from ray_omni.media.smart_turn import TurnModel
 from ray_omni.pipeline.control.model_info import ModelInfo
@@ -40,6 +40,28 @@ def _as_origin(text: str) -> str:
 _Origin = Annotated[_Label, AfterValidator(_as_origin)]
 
 
+class IngressSettings(Placement):
+    #: With a port, each replica serves HTTP there itself, beside Serve's proxy.
+    port: Annotated[int, Field(ge=1, le=65_535)] | None = None
+    host: _Label = "127.0.0.1"
+    #: For how long a replica that is being stopped still takes connections there, while load balancers learn of that.
+    lame_duck_s: NonNegativeFloat = 0
+
+
+class IceServer(Section):
+    #: A STUN or TURN server, such as "turn:turn.example.com:3478".
+    url: Annotated[str, Field(pattern=r"^(stun|turns?):[^\s/]+$")]
+    username: str | None = None
+
+
+class WebRtcSettings(Section):
+    #: Where a call's UDP socket is bound. With None, it is the address at which the call's request arrived.
+    bind_address: IPvAnyAddress | None = None
+    #: The address that callers are told in its place, behind a NAT that keeps the ports.
+    public_address: IPvAnyAddress | None = None
+    ice_servers: Annotated[tuple[IceServer, ...], BeforeValidator(_as_list)] = ()
+
+
 class Config(Settings):
     #: What clients call the model, in place of `model`. Replies have the first.
     served_model_name: Annotated[tuple[_Label, ...], BeforeValidator(_as_list)] = ()
@@ -49,7 +71,8 @@ class Config(Settings):
     allow_anonymous: bool = False
     #: The sites whose pages may call the API from a browser, besides those on loopback.
     allowed_origins: Annotated[tuple[_Origin, ...], BeforeValidator(_as_list)] = ()
-    ingress: Placement = Placement()
+    ingress: IngressSettings = IngressSettings()
+    webrtc: WebRtcSettings = WebRtcSettings()
     #: What a chat request gets if it does not say.
     default_modalities: tuple[Literal["text", "audio"], ...] = ("text",)
     limits: Limits = Limits()

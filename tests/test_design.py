@@ -82,7 +82,8 @@ def test_every_library_that_is_imported_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
     declared = {
-        canonicalize_name(Requirement(n).name) for n in project["dependencies"] + extras["voice"] + extras["vllm"]
+        canonicalize_name(Requirement(n).name)
+        for n in project["dependencies"] + extras["voice"] + extras["vllm"] + extras["webrtc"]
     }
     modules = [module for tree in TREES for module in imported_modules(tree)]
     # torch installs the Triton that it was built for, where there is one.

@@ -11,6 +11,8 @@ A pod offers one unit of "pool:NAME" for each pool that it holds, and each repli
 {{- end }}
 {{- $stages := $args.stages | default dict }}
 {{- $pools := dict "ingress" ($args.ingress | default dict) }}
+{{- /* A replica that is being replaced takes connections until its pod's readiness probe has failed. */}}
+{{- $_ := mergeOverwrite $pools.ingress (dict "host" "0.0.0.0" "port" 8001 "lame_duck_s" 15) }}
 {{- $_ := set (set $args "stages" $stages) "ingress" $pools.ingress }}
 {{- range $name := list "listener" "encoder" "thinker" "talker" "vocoder" }}
   {{- $stage := get $stages $name | default dict }}

@@ -34,7 +34,7 @@ nodeSelector: {{ toJson $selector }}
 tolerations: {{ toJson $tolerations }}
 affinity: {{ toJson $group.affinity }}
 imagePullSecrets: {{ toJson $values.image.pullSecrets }}
-terminationGracePeriodSeconds: {{ add $drain 30 }}
+terminationGracePeriodSeconds: {{ add $drain 45 }}
 {{- if not .isHead }}
 automountServiceAccountToken: false
 {{- with $values.serviceAccountName }}
@@ -56,6 +56,9 @@ containers:
         {{- end }}
     ports:
       - {name: serve, containerPort: 8000}
+      {{- if $group.hasIngress }}
+      - {name: api, containerPort: 8001}
+      {{- end }}
       - {name: metrics, containerPort: 8080}
       {{- if .isHead }}
       - {name: gcs-server, containerPort: 6379}
@@ -63,7 +66,7 @@ containers:
       {{- end }}
     env:
       - {name: HF_HOME, value: /models}
-      - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ add $drain 20 | quote }}}
+      - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ add $drain 35 | quote }}}
       # Hides a shared pod's GPU from a stage that has `gpus: 0`.
       - {name: RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO, value: "1"}
       # At Ray's 15, its own agents would come before the stage.
@@ -92,7 +95,7 @@ containers:
     startupProbe:
       {{- if $group.hasIngress }}
       # But it must pass once, or in an upgrade the Service would send clients to a cluster that is still loading.
-      httpGet: {path: /health, port: 8000}
+      httpGet: {path: /health, port: 8001}
       failureThreshold: 1000000
       {{- else }}
       httpGet: {path: /api/healthz, port: 52365}
@@ -108,6 +111,8 @@ containers:
     readinessProbe:
       {{- if .isHead }}
       httpGet: {path: /api/healthz, port: 52365}
+      {{- else if $group.hasIngress }}
+      httpGet: {path: /-/healthz, port: 8001}
       {{- else }}
       httpGet: {path: /-/healthz, port: 8000}
       {{- end }}

@@ -17,6 +17,8 @@ from ray_omni.common.errors import Forbidden
 
 #: A browser cannot set headers on a WebSocket, so OpenAI's clients send the key as a subprotocol.
 _KEY_PROTOCOL = "openai-insecure-api-key."
+#: A client secret starts with this. OpenAI's browser SDK refuses any other key.
+SECRET_PREFIX = "ek_"
 #: A reverse proxy adds one of these to a request that it passes on.
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<address>[^\]]+)\]|(?P<name>[\w.-]+))(?::\d+)?", re.ASCII)
@@ -39,28 +41,36 @@ class Access:
         self._allow_anonymous = allow_anonymous
         self._allowed_origins = allowed_origins
 
-    def check(self, scope: Scope) -> None:
-        """Raise `Unauthorized` or `Forbidden` unless this HTTP request or WebSocket may be served."""
+    def check(self, scope: Scope, takes_secret: bool = False) -> str:
+        """Raise `Unauthorized` or `Forbidden` unless this HTTP request or WebSocket may be served.
+
+        With `takes_secret`, a client secret may stand in for the key. It is returned, and the caller must check it.
+        """
         headers = Headers(scope=scope)
-        if self._api_key:
-            self._check_key(headers)
-            return
-        if not self._allow_anonymous:
-            _check_peer(scope, headers)
-            _check_host(headers)
-        self._check_origin(headers)
+        offers = _offered_keys(headers)
+        if not self._api_key:
+            if not self._allow_anonymous:
+                _check_peer(scope, headers)
+                _check_host(headers)
+            self._check_origin(headers)
+        elif any(hmac.compare_digest(offer.encode("latin-1"), self._api_key) for offer in offers):
+            return ""
+
+        secret = next((offer for offer in offers if offer.startswith(SECRET_PREFIX)), "")
+        if secret and not takes_secret:
+            raise Unauthorized("A client secret opens only a realtime call.")
+        if self._api_key and not secret:
+            raise Unauthorized("The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
+        if self._api_key and _from_another_site(headers) and not self.allows_origin(headers["origin"]):
+            origin = headers["origin"][:100]
+            raise Forbidden(f"A client secret works only from allowed_origins, which lacks {origin!r}.", "Origin")
+        return secret
 
     def allows_origin(self, origin: str) -> bool:
         """Whether a web page from `origin` may call the API, although the deployment did not serve that page."""
         if origin in self._allowed_origins or "*" in self._allowed_origins:
             return True
         return _names_loopback(origin.partition("://")[2])
-
-    def _check_key(self, headers: Headers) -> None:
-        for offer in _offered_keys(headers):
-            if hmac.compare_digest(offer.encode("latin-1"), self._api_key):
-                return
-        raise Unauthorized("The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
 
     def _check_origin(self, headers: Headers) -> None:
         """A browser lets any page send a POST or open a WebSocket, and names that page's site in `Origin`."""

@@ -35,7 +35,14 @@ class _WantedFormat(Body):
         return ({"description": self.description} if self.description else {}) | (self.given or {"type": "object"})
 
 
-ResponseFormat = Annotated[_WantedFormat, BeforeValidator(flattened)]
+class _NestedFormat(Body):
+    type: Literal["json_schema"]
+    json_schema: _WantedFormat
+
+
+ResponseFormat = Annotated[
+    _WantedFormat, BeforeValidator(flattened, json_schema_input_type=_NestedFormat | _WantedFormat)
+]
 TEXT_FORMAT = _WantedFormat.model_validate({})
 
 

@@ -12,6 +12,9 @@ from ray_omni.common.errors import BadRequest, OmniError
 from ray_omni.pipeline.control.tracing import trace_headers
 from ray_omni.proxy import INVALID_ID_HEADER, is_valid_request_id
 
+#: A client secret opens only these. Their routes check it, since it holds their call's settings.
+_CALL_PATHS = ("/v1/realtime", "/v1/realtime/calls")
+
 
 class Gate:
     def __init__(self, app: ASGIApp, access: Access, echo_request_id: bool) -> None:
@@ -42,7 +45,7 @@ class Gate:
 
         try:
             if path != "/health":
-                self._access.check(scope)
+                scope["state"]["client_secret"] = self._access.check(scope, takes_secret=path in _CALL_PATHS)
             if not is_valid_id:
                 raise BadRequest("X-Request-Id must be 1 to 128 printable ASCII characters.", "X-Request-Id")
             await self._app(scope, receive, send_with_id)
@@ -58,6 +61,8 @@ def _error_reply(error: Exception, request_id: str, path: str) -> JSONResponse:
     headers = {}
     if status in (429, 503):
         headers["Retry-After"] = "1"
+    if status == 408:
+        headers["Connection"] = "close"
     if status == 401:
         # On the playground, Basic makes a browser ask for the key, and send it from then on.
         headers["WWW-Authenticate"] = 'Basic realm="ray-omni"' if path == "/" else "Bearer"

@@ -45,7 +45,11 @@ class _InputPart(Body):
 
 
 _Parts = Annotated[
-    Items[_InputPart], BeforeValidator(lambda v: [{"type": "input_text", "text": v}] if isinstance(v, str) else v)
+    Items[_InputPart],
+    BeforeValidator(
+        lambda v: [{"type": "input_text", "text": v}] if isinstance(v, str) else v,
+        json_schema_input_type=str | list[_InputPart],
+    ),
 ]
 
 
@@ -108,7 +112,11 @@ class ResponsesBody(SamplingBody):
 
     model: str | None = None
     input: Annotated[
-        Items[_InputItem], BeforeValidator(lambda v: [{"role": "user", "content": v}] if isinstance(v, str) else v)
+        Items[_InputItem],
+        BeforeValidator(
+            lambda v: [{"role": "user", "content": v}] if isinstance(v, str) else v,
+            json_schema_input_type=str | list[_InputItem],
+        ),
     ]
     instructions: str | None = None
     tools: Items[Function] = ()

@@ -36,7 +36,12 @@ class SamplingBody(Body):
     frequency_penalty: float | None = None
     max_tokens: int | None = None
     seed: int | None = None
-    stop: Annotated[Items[str], BeforeValidator(lambda v: ([v] if v else []) if isinstance(v, str) else v)] = ()
+    stop: Annotated[
+        Items[str],
+        BeforeValidator(
+            lambda v: ([v] if v else []) if isinstance(v, str) else v, json_schema_input_type=str | list[str] | None
+        ),
+    ] = ()
     stop_token_ids: Items[int] = ()
     ignore_eos: bool = False
 

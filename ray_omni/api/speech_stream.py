@@ -10,6 +10,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect, status
 
 from ray_omni.api.abilities import check_route
 from ray_omni.api.errors import describe
+from ray_omni.api.idle import IdleWatch
 from ray_omni.api.reply_fields import left_out_field
 from ray_omni.api.speech import ReadAloud
 from ray_omni.api.speech_request import SpeechFields, SpeechFormat
@@ -87,7 +88,7 @@ def routes(service: Service, config: Config) -> APIRouter:
     async def speech_stream(socket: WebSocket) -> None:
         check_route("speech", service.info)
         await socket.accept()
-        await _SpeechSession(socket, service, config.limits).run()
+        await _SpeechSession(socket, service, config.limits, IdleWatch(config.flow.idle_timeout_s)).run()
 
     return router
 
@@ -95,7 +96,8 @@ def routes(service: Service, config: Config) -> APIRouter:
 class _SpeechSession:
     """One task reads messages, so that text and a disconnect are seen while another speaks."""
 
-    def __init__(self, socket: WebSocket, service: Service, limits: Limits) -> None:
+    def __init__(self, socket: WebSocket, service: Service, limits: Limits, idle: IdleWatch) -> None:
+        self._idle = idle
         self._socket = socket
         self._service = service
         self._limits = limits
@@ -117,13 +119,15 @@ class _SpeechSession:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(work()) for work in (self._read, self._speak_in_turn, self._end_with_server)]
+            duties = (self._read, self._speak_in_turn, self._end_with_server, self._end_when_idle)
+            tasks = [group.create_task(duty()) for duty in duties]
             await self._is_gone.wait()
             for task in tasks:
                 task.cancel()
 
     async def _read(self) -> None:
         while (message := await self._socket.receive())["type"] == "websocket.receive":
+            self._idle.touch()
             await self._handle(message.get("bytes") or (message.get("text") or "").encode())
         self._is_gone.set()
 
@@ -131,6 +135,10 @@ class _SpeechSession:
         await self._service.admission.closed.wait()
         await self._send_error(shutting_down())
         await self._close(status.WS_1012_SERVICE_RESTART)
+
+    async def _end_when_idle(self) -> None:
+        await self._send_error(await self._idle.expired())
+        await self._close(status.WS_1001_GOING_AWAY)
 
     async def _handle(self, data: bytes) -> None:
         try:
@@ -263,6 +271,7 @@ class _SpeechSession:
         await self._send(describe(error, self._socket.state.request_id) | {"type": "error", **more})
 
     async def _send(self, message: bytes | dict[str, Any]) -> None:
+        self._idle.touch()
         try:
             if isinstance(message, bytes):
                 await self._socket.send_bytes(message)

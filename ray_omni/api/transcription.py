@@ -56,6 +56,7 @@ def routes(service: Service, config: Config) -> APIRouter:
         times = form.times
         (audio,) = await Loader(service, config.limits).load([MediaFile("audio", data, "file")])
         assert isinstance(audio, Audio)
+        del data  # The file would otherwise be held for as long as its transcript takes.
         request = Transcription(
             audio, form.spoken_language, form.context, translate, times, http.state.request_id, languages=form.languages
         )

@@ -31,7 +31,7 @@ _LONGEST_MEDIA_TYPE = 100
 _ShortText = Annotated[str, Field(max_length=4096)]
 
 
-class _VoiceForm(Body):
+class VoiceForm(Body):
     unsupported: ClassVar = {"speaker_embedding": ()}
 
     name: _ShortText
@@ -52,7 +52,7 @@ def routes(service: Service, config: Config) -> APIRouter:
     async def add_voice(http: HttpRequest) -> Response:
         folder = _folder(service.info)
         async with http.form(max_files=1) as fields:
-            form = parse(_VoiceForm, dict(fields))
+            form = parse(VoiceForm, dict(fields))
             if not isinstance(file := fields.get("audio_sample"), UploadFile):
                 raise BadRequest("audio_sample: Send the clip as a file in multipart/form-data.", "audio_sample")
             data = await file.read()

@@ -29,7 +29,7 @@ from ray_omni.parts.family import Family
 from ray_omni.placement.plan_table import plan_table
 from ray_omni.placement.planner import plan_on
 
-#: How long the last bytes of a reply get to pass through Serve's proxy, before Ray is stopped.
+#: How long the last bytes of a reply get to leave the ingress, before Ray is stopped.
 _FLUSH_S = 0.5
 
 
@@ -42,7 +42,7 @@ def serve_until_stopped(
     family = _plan_for_this_machine(config)
     handle: Any = None
     try:
-        _start_ray(family, host, port, metrics_port)
+        _start_ray(family, metrics_port)
         say("Fetching the weights, unless they are here already...")
         family.download()
         say(f"Loading the stages: {', '.join(family.pools)}...")
@@ -87,7 +87,7 @@ def _plan_for_this_machine(config: Config) -> Family:
     return family
 
 
-def _start_ray(family: Family, host: str, port: int, metrics_port: int | None) -> None:
+def _start_ray(family: Family, metrics_port: int | None) -> None:
     say("Starting Ray...")
     if metrics_port:
         # Prometheus does not have this private cluster's token.
@@ -95,7 +95,7 @@ def _start_ray(family: Family, host: str, port: int, metrics_port: int | None) -
     # Starting Ray is mostly waiting for its processes, so the tokenizer is loaded and checked meanwhile.
     with ThreadPoolExecutor(1) as thread:
         frontend = thread.submit(family.frontend)
-        start_cluster(host, port, metrics_port=metrics_port)
+        start_cluster(metrics_port)
     frontend.result()
     # A shell starts a background job with SIGINT ignored.
     for stop in (signal.SIGINT, signal.SIGTERM):
@@ -119,7 +119,7 @@ def _example(family: Family, url: str) -> str:
 
 
 def _drain(handle: Any) -> None:
-    """The application is not deleted, since Serve would then answer new requests with a 404."""
+    """The application is not deleted, since new requests would then wait for an ingress, and get no 503."""
     with contextlib.suppress(KeyboardInterrupt):
         say("\nStopping once the running requests have ended. Ctrl-C again stops at once.")
         handle.broadcast("_drain").results(return_exceptions=True)

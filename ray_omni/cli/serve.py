@@ -3,11 +3,9 @@
 import argparse
 import gc
 import os
-import socket
 
 from ray_omni.cli.options import add_model, local_args, say
-from ray_omni.common.errors import ConfigError
-from ray_omni.proxy import PROXY_ENVIRONMENT
+from ray_omni.cluster.listening import bind, handing_out
 
 #: Defaults for the private cluster.
 _RAY_VARIABLES = {
@@ -21,11 +19,8 @@ _RAY_VARIABLES = {
     # Serve warns of any replica that is slow to load.
     "RAY_DEDUP_LOGS_SKIP_REGEX": "Failed to get queue length",
     "RAY_SERVE_SLOW_STARTUP_WARNING_PERIOD_S": "3600",
-    # It also warns of a proxy that takes over 5 s to start, as one does on a busy machine.
-    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
     # Serve's controller calls a deprecated function of Ray's.
     "PYTHONWARNINGS": "ignore:This API is deprecated",
-    **PROXY_ENVIRONMENT,
 }
 
 
@@ -43,7 +38,8 @@ def run(options: argparse.Namespace) -> None:
     for name, value in _RAY_VARIABLES.items():
         os.environ.setdefault(name, value)
     gc.set_threshold(100_000)  # This process does little but import, which makes many objects and no garbage.
-    _check_port(options.host, options.port)
+    bound = bind(options.host, options.port, "--port")
+    args = {**args, "ingress.host": options.host, "ingress.port": options.port}
 
     # The imports are late because they take seconds, and Ray reads the environment as it is imported.
     # A model that is not served is refused first, so that the user need not wait for Ray's.
@@ -55,12 +51,5 @@ def run(options: argparse.Namespace) -> None:
     open_family(config)
     from ray_omni.cli.launch import serve_until_stopped
 
-    serve_until_stopped(args, config, options.host, options.port, options.metrics_port)
-
-
-def _check_port(host: str, port: int) -> None:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        socket.create_server((host, port), family=family).close()
-    except OSError as error:
-        raise ConfigError(f"--port: cannot listen on {host}:{port} ({error.strerror})") from None
+    with handing_out(bound):
+        serve_until_stopped(args, config, options.host, options.port, options.metrics_port)

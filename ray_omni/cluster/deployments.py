@@ -21,7 +21,7 @@ def _actor_options(placement: Placement) -> dict[str, Any]:
     return options
 
 
-def deployment_options(placement: Placement, flow: Flow, policy: str | None = None) -> dict[str, Any]:
+def deployment_options(placement: Placement, flow: Flow, policy: str) -> dict[str, Any]:
     replicas = placement.replicas
     options: dict[str, Any] = {
         "ray_actor_options": _actor_options(placement),
@@ -47,9 +47,8 @@ def deployment_options(placement: Placement, flow: Flow, policy: str | None = No
         # Deprecated, but what replaces it is set for a whole cluster.
         "metrics_interval_s": period,
         "look_back_period_s": 4 * period,
+        "policy": {"policy_function": policy},
     }
-    if policy:
-        scaling["policy"] = {"policy_function": policy}
     return options | {"autoscaling_config": scaling}
 
 

@@ -49,7 +49,11 @@ _REQUEST_COUNTERS = {
 }
 _REQUESTS = ("requests", "Requests ended, by finish reason, error code or `cancelled`.")
 _FAILOVERS = ("failovers", "Requests that were restarted because a replica of this stage died.")
-_IN_FLIGHT = ("in_flight", "Requests in the ingress.")
+_INGRESS_GAUGES = {
+    "in_flight": ("in_flight", "Requests in the ingress."),
+    "calls": ("calls", "Open realtime calls."),
+    "max_calls": ("max_calls", "The most calls that the ingress takes."),
+}
 
 _FINISHES = ("stop", "length", "tool_calls")
 
@@ -101,13 +105,14 @@ class IngressMetrics:
         self._failovers = {pool: _Counter(*_FAILOVERS, stage=pool) for pool in pools}
         outcomes = {*_FINISHES, "cancelled", *(kind.code for kind in error_kinds())}
         self._outcomes = {name: _Counter(*_REQUESTS, stage="ingress", outcome=name) for name in outcomes}
-        self._in_flight = _labelled(metrics.Gauge, "ingress", *_IN_FLIGHT)
+        self._gauges = {key: _labelled(metrics.Gauge, "ingress", *row) for key, row in _INGRESS_GAUGES.items()}
         self._histograms = {
             key: _labelled(metrics.Histogram, "ingress", *row) for key, row in _REQUEST_HISTOGRAMS.items()
         }
 
-    def update(self, in_flight: int, channel: Mapping[str, float], failovers: Mapping[str, int]) -> None:
-        self._in_flight.set(in_flight)
+    def update(self, status: Mapping[str, int], channel: Mapping[str, float], failovers: Mapping[str, int]) -> None:
+        for key, gauge in self._gauges.items():
+            gauge.set(status[key])
         for key, counter in self._channel.items():
             counter.raise_to(channel.get(key, 0))
         for pool, count in failovers.items():

@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing, nullcontext
+from functools import partial
 from typing import Any
 
 from ray import serve
@@ -12,10 +14,11 @@ from ray.serve.handle import DeploymentHandle
 from ray_omni.cluster import transport
 from ray_omni.cluster.liveness import CHECK_PERIOD_S, Liveness
 from ray_omni.cluster.periodic import repeat
+from ray_omni.common.budget import Budget
 from ray_omni.common.errors import StageLost
 from ray_omni.parts.stage_spec import PoolSpec
 from ray_omni.pipeline.protocol.graph import Affinity
-from ray_omni.pipeline.protocol.messages import Lease
+from ray_omni.pipeline.protocol.messages import BULK_SHARE, Lease
 
 _REPORT_TIMEOUT_S = 5
 #: How long a turn waits to learn where its conversation is.
@@ -23,16 +26,33 @@ _SEARCH_TIMEOUT_S = 0.5
 
 
 class ServeReplicas:
-    def __init__(self, handles: Mapping[str, DeploymentHandle], pools: Mapping[str, PoolSpec]) -> None:
+    def __init__(self, handles: Mapping[str, DeploymentHandle], pools: Mapping[str, PoolSpec], ingresses: int) -> None:
+        """`ingresses` is how many ingress replicas share the stages' places."""
         self._handles = {pool: handle.options(method_name="lease", stream=True) for pool, handle in handles.items()}
         self._app = serve.get_replica_context().app_name
         self._liveness = {pool: Liveness(self._app, pool) for pool in pools}
         several = [name for name, pool in pools.items() if pool.settings.replicas.max > 1]
         self._sticky = {name for name in several if pools[name].stage.caches_conversations}
         self._checks = [asyncio.create_task(repeat(CHECK_PERIOD_S, self._liveness[name].check)) for name in several]
+        self._bulk_places = {name: Budget(partial(self._bulk_limit, pool, ingresses)) for name, pool in pools.items()}
 
     async def lease(
-        self, pool: str, key: str, ingress: str, alone: bool, affinity: Affinity
+        self, pool: str, key: str, ingress: str, alone: bool, is_bulk: bool, affinity: Affinity
+    ) -> AsyncGenerator[Lease, None]:
+        # Bulk requests wait here. In Serve's queue, they would be ahead of any call that came after them.
+        async with (
+            self._bulk_places[pool].holding(1) if is_bulk else nullcontext(),
+            aclosing(self._lease(pool, key, ingress, alone, is_bulk, affinity)) as leases,
+        ):
+            async for lease in leases:
+                yield lease
+
+    def _bulk_limit(self, pool: PoolSpec, ingresses: int) -> float:
+        replicas = max(len(self._liveness[str(pool.id)].responsive), 1)
+        return BULK_SHARE * pool.settings.max_requests * replicas / ingresses
+
+    async def _lease(
+        self, pool: str, key: str, ingress: str, alone: bool, is_bulk: bool, affinity: Affinity
     ) -> AsyncGenerator[Lease, None]:
         liveness = self._liveness[pool]
         address = None
@@ -40,7 +60,7 @@ class ServeReplicas:
         # A first turn has no prefix anywhere, and goes where there is least load.
         homes = await self._find(liveness, affinity.previous_turn) if affinity.previous_turn else []
         call: Any = self._handles[pool].remote(
-            key, ingress, alone, affinity.turn, prefer=homes, avoid=list(liveness.silent)
+            key, ingress, alone, affinity.turn, is_bulk, prefer=homes, avoid=list(liveness.silent)
         )
         try:
             while True:

@@ -61,21 +61,23 @@ class StageReplica:
         self._metrics = StageMetrics(pool)
         self._worker.start(threads)
         self._sweeper = Sweeper()
+        self._has_had_bulk = False
         self._watcher = asyncio.create_task(repeat(_WATCH_PERIOD_S, self._watch))
         self._turns: deque[int] = deque(maxlen=_REMEMBERED_TURNS)
         transport.publish(report=self._report, has_turn=self._turns.__contains__)
         logger.info("The %s is ready on %s, and took %.0f s to load.", pool, device, time.monotonic() - started)
 
     async def lease(
-        self, key: str, ingress: str, alone: bool, turn: int, **routing: Any
+        self, key: str, ingress: str, alone: bool, turn: int, is_bulk: bool = False, **routing: Any
     ) -> AsyncGenerator[Lease, None]:
         """The call stays open while the request is here, which is how Serve counts, limits and drains requests.
 
         `routing` is for the `LeaseRouter`.
         """
+        self._has_had_bulk |= is_bulk
         if turn:
             self._turns.append(turn)
-        async with aclosing(self._worker.lease(key, ingress, alone)) as call:
+        async with aclosing(self._worker.lease(key, ingress, alone, is_bulk)) as call:
             async for lease in call:
                 yield lease
 
@@ -102,3 +104,7 @@ class StageReplica:
         report = self._worker.report()
         self._metrics.update(report)
         self._sweeper.sweep_if_idle(report["leases"], report["link"])
+        # Files leave far more freed memory behind than a usual step will use again.
+        if self._has_had_bulk and not report["leases"]:
+            self._has_had_bulk = False
+            await asyncio.to_thread(heap.give_back)

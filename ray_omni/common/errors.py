@@ -49,6 +49,13 @@ class NotFound(OmniError):
     status = 404
 
 
+class ReadTimeout(OmniError):
+    """The client was too slow to send."""
+
+    code = "request_timeout"
+    status = 408
+
+
 class TooLarge(OmniError):
     code = "request_too_large"
     status = 413

@@ -77,7 +77,7 @@ async def _get(
         raise BadRequest("Only http and https URLs with a valid host and port are fetched.")
     host = url.raw_host.decode()
     addresses = await resolve(host)
-    if not limits.allow_private_urls and not all(map(_is_public, addresses)):
+    if not limits.allow_private_urls and not all(map(is_public, addresses)):
         raise BadRequest("The URL leads to a private or local address (limits.allow_private_urls).")
     headers = {"Host": url.netloc.decode(), "User-Agent": "ray-omni", "Accept-Encoding": "identity"}
     for address in addresses:
@@ -93,7 +93,7 @@ async def _get(
     raise ConnectionError
 
 
-def _is_public(text: str) -> bool:
+def is_public(text: str) -> bool:
     address = ipaddress.ip_address(text)
     if isinstance(address, ipaddress.IPv6Address):
         if address.is_site_local:

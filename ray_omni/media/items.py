@@ -8,6 +8,9 @@ import numpy as np
 
 from ray_omni.common.checks import check_number, require
 
+#: Sound that spans less than this from peak to peak is 60 dB below full scale, and holds no word.
+INAUDIBLE_SWING = 2e-3
+
 
 def _is_array(value: object, rank: int, kind: type) -> bool:
     return isinstance(value, np.ndarray) and value.ndim == rank and value.size > 0 and np.issubdtype(value.dtype, kind)
@@ -47,7 +50,7 @@ class Audio:
     @property
     def is_wordless(self) -> bool:
         """Whether it is too short for a word, or 60 dB below full scale. Speech models make words up for such audio."""
-        return self.seconds < 0.15 or bool(np.ptp(self.samples) < 2e-3)
+        return self.seconds < 0.15 or bool(np.ptp(self.samples) < INAUDIBLE_SWING)
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,6 +22,7 @@ _PAUSE_S = 0.03
 _JUDGED_PAUSE_S = 0.2
 #: How much is kept while nobody speaks, for the padding and for a client that commits anyway.
 _IDLE_S = 10
+_SAMPLE_SCALE = np.float32(1 / 32768)
 
 
 @dataclass(frozen=True)
@@ -74,27 +75,49 @@ class InputBuffer:
     def end(self) -> float:
         return (self._first_sample + len(self._pcm) // 2) / self._rate
 
+    @property
+    def size(self) -> int:
+        return len(self._pcm)
+
+    def seconds_of(self, data: bytes) -> float:
+        bytes_per_sample = 2 if self.format == "pcm" else 1
+        return len(data) / bytes_per_sample / self._rate
+
     def append(self, data: bytes, rules: TurnRules | None = None) -> list[Boundary]:
+        """`add` and `follow` in one step, for a caller that scores no other signal."""
+        detector = self.add(data, detects=rules is not None)
+        if not (rules and detector):
+            return []
+        return self.follow(silero.score_together([detector])[0], rules)
+
+    def add(self, data: bytes, detects: bool) -> silero.VoiceDetector | None:
+        """Take more sound. With `detects`, this returns a detector whose frames' scores must be given to `follow`."""
         if self.format != "pcm" and data:
             data = _expand_g711(data, FORMATS[self.format].codec)
         if (len(self._pcm) + len(data)) // 2 > self._max_seconds * self._rate:
             raise BadRequest(f"The buffer would hold over {self._max_seconds:g} s (limits.max_audio_seconds).")
-        if rules is None:
+        if not detects:
             self._detector = None
         elif self._detector is None:
             self._detector = _Detector(self._rate, self.end)
+            self._detector.add(self._pcm[len(self._pcm) // 2 * 2 :])  # The last message may have ended within a sample.
             self._last_agreement = self.end
             self.paused_at = None
-        seen = len(self._pcm) // 2 * 2  # A message may end in the middle of a sample.
         self._pcm += data
-        if rules is None or self._detector is None:
-            return []
+        if self._detector is None:
+            return None
+        self._detector.add(data)
+        return self._detector.voice
+
+    def follow(self, scores: list[float], rules: TurnRules) -> list[Boundary]:
+        assert self._detector
         boundaries: list[Boundary] = []
-        for now, score in self._detector.scores(_floats(self._pcm[seen:])):
+        for score in scores:
+            self._detector.now += silero.FRAME_S
             follow = self._follow_turn if self.is_speaking else self._wait_for_speech
-            boundaries += follow(now, score, rules)
+            boundaries += follow(self._detector.now, score, rules)
         if not self.is_speaking:
-            self._cut(self.end - min(_IDLE_S, self._max_seconds / 2))
+            self._drop(self.end - min(_IDLE_S, self._max_seconds / 2))
         return boundaries
 
     def read(self, until: float, since: float = 0) -> Audio | None:
@@ -104,10 +127,15 @@ class InputBuffer:
 
     def take(self) -> Audio | None:
         """Empty the buffer, and return its sound."""
+        audio = self.read(self.end)
+        self.clear()
+        return audio
+
+    def clear(self) -> None:
         self.is_speaking = False
         self._last_agreement = self.end
         self.paused_at = None
-        return self._cut(self.end)
+        self._drop(self.end)
 
     def take_for_commit(self) -> Audio | None:
         """Empty the buffer, and return the sound that no turn has had.
@@ -116,14 +144,14 @@ class InputBuffer:
         which a listener would take for another word.
         """
         if not self.is_speaking:
-            self._cut(self._last_turn_end)
+            self._drop(self._last_turn_end)
         return self.take()
 
     def _wait_for_speech(self, now: float, score: float, rules: TurnRules) -> Iterator[Boundary]:
         if score < rules.threshold:
             self._last_agreement = now
         elif now - self._last_agreement >= _MIN_SPEECH_S:
-            self._cut(self._last_agreement - rules.padding_s)
+            self._drop(self._last_agreement - rules.padding_s)
             self.is_speaking = True
             self._last_agreement = now
             yield Boundary("started", self.start, now)
@@ -151,7 +179,9 @@ class InputBuffer:
                 self._is_unfinished = True
                 yield Boundary("unfinished", now)
                 return
-        if audio := self._cut(self.paused_at):
+        audio = self.read(self.paused_at)
+        self._drop(self.paused_at)
+        if audio:
             yield Boundary("ended", now, self._last_agreement, audio)
         self.is_speaking = False
         self._last_turn_end = now
@@ -162,31 +192,34 @@ class InputBuffer:
         """How many of the held samples come before this time."""
         return min(max(0, round(until * self._rate) - self._first_sample), len(self._pcm) // 2)
 
-    def _cut(self, until: float) -> Audio | None:
-        """Remove the sound before this time, and return it."""
-        audio = self.read(until)
+    def _drop(self, until: float) -> None:
+        """Remove the sound before this time."""
         count = self._count(until)
         del self._pcm[: 2 * count]
         self._first_sample += count
-        return audio
 
 
 class _Detector:
     def __init__(self, rate: int, start: float) -> None:
+        self.voice = silero.VoiceDetector()
+        #: The end time of the last frame that was scored.
+        self.now = start
         # The better filters hold back more sound, which would delay a barge-in.
         self._resampler = soxr.ResampleStream(rate, silero.RATE, 1, quality="QQ")
-        self._voice = silero.VoiceDetector()
-        self._now = start
+        self._bytes_per_second = 2 * rate
+        self._unconverted = bytearray()
 
-    def scores(self, samples: np.ndarray) -> Iterator[tuple[float, float]]:
-        """The end time of each complete frame, and the chance that it is speech."""
-        for score in self._voice.scores(self._resampler.resample_chunk(samples)):
-            self._now += silero.FRAME_S
-            yield self._now, score
+    def add(self, pcm: bytes | bytearray) -> None:
+        """Sound is converted only once it completes a frame, since each conversion costs the same, long or short."""
+        self._unconverted += pcm
+        if len(self._unconverted) >= self.voice.missing_s * self._bytes_per_second:
+            samples = _floats(self._unconverted)
+            del self._unconverted[: 2 * len(samples)]
+            self.voice.add(self._resampler.resample_chunk(samples))
 
 
 def _floats(pcm: bytearray) -> np.ndarray:
-    return np.frombuffer(pcm, "<i2", len(pcm) // 2).astype(np.float32) / 32768
+    return np.frombuffer(pcm, "<i2", len(pcm) // 2) * _SAMPLE_SCALE
 
 
 def _expand_g711(data: bytes, codec: str) -> bytes:

@@ -41,10 +41,12 @@ class LocalPipeline(Coordinator):
     def transport(self, address: str, keys: list[str], parcel: Parcel) -> None:
         (self.channel if address == INGRESS else self.workers[address].channel).receive(keys, parcel)
 
-    def lease(self, pool: str, key: str, ingress: str, alone: bool, affinity: Affinity) -> AsyncGenerator[Lease, None]:
+    def lease(
+        self, pool: str, key: str, ingress: str, alone: bool, is_bulk: bool, affinity: Affinity
+    ) -> AsyncGenerator[Lease, None]:
         if self.workers[pool].fault:
             raise Unavailable(f"The {pool} is broken.")
-        return self.workers[pool].lease(key, ingress, alone)
+        return self.workers[pool].lease(key, ingress, alone, is_bulk)
 
     async def reports(self, pool: str) -> list[dict[str, Any]]:
         worker = self.workers[pool]

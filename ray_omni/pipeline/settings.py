@@ -96,10 +96,22 @@ class Flow(Section):
     max_requests: PositiveInt = 128
     #: Per ingress replica. While the media of its requests take this much, no more are prepared.
     max_media_bytes: PositiveInt = 2 * 2**30
+    #: Per ingress replica: the bodies that are being read, or whose requests are running. Others wait to be read.
+    max_upload_bytes: PositiveInt = 512 * 2**20
+    #: Per ingress replica. With None, each replica measures how many calls it can carry.
+    max_calls: PositiveInt | None = None
+    #: Per ingress replica: the sound and the conversations of all calls.
+    max_call_bytes: PositiveInt = 512 * 2**20
+    #: How long a client may pause while it sends a request.
+    read_timeout_s: PositiveFloat = 30
+    #: A call or a speech socket whose client sends nothing for this long is closed.
+    idle_timeout_s: PositiveFloat = 900
+    #: For how long a call that has lost its connection can be resumed.
+    resume_timeout_s: PositiveFloat = 120
     #: How far a stage may run ahead of whoever reads its output.
     tokens_ahead: PositiveInt = 512
     seconds_ahead: PositiveFloat = 30
-    #: How long a request may wait for a stage, or make no progress.
+    #: How long a request may wait for a stage or for its client, or make no progress.
     stall_timeout_s: PositiveFloat = 300
     #: A stage whose step takes longer is replaced.
     step_timeout_s: PositiveFloat = 120

@@ -1,7 +1,7 @@
 """Reads JSON into typed objects, with errors that name the field at fault."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -17,7 +17,13 @@ B = TypeVar("B", bound="Body")
 #: A JSON array. Checking stops at its first fault.
 Items = Annotated[tuple[T, ...], Field(max_length=10_000, fail_fast=True)]
 #: A voice is given by its name, or as an object whose `id` is its name.
-VoiceName = Annotated[str, BeforeValidator(lambda value: value.get("id") if isinstance(value, dict) else value)]
+VoiceName = Annotated[
+    str,
+    BeforeValidator(
+        lambda value: value.get("id") if isinstance(value, dict) else value,
+        json_schema_input_type=str | dict[Literal["id"], str],
+    ),
+]
 
 
 class Body(BaseModel):

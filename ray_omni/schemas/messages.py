@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, InstanceOf, model_validator
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, InstanceOf, model_validator
 
 from ray_omni.common.blame import blaming
 from ray_omni.media.items import Audio, Image, Video
@@ -30,10 +30,24 @@ class MediaFile(NamedTuple):
 
 
 class Source(Body):
+    # A JSON Schema shows only a field's first alias.
+    model_config = ConfigDict(
+        json_schema_extra={
+            "properties": {"data": {"type": "string"}, "url": {"type": "string"}},
+            "required": [],
+            "anyOf": [{"required": ["data"]}, {"required": ["url"]}],
+        }
+    )
+
     data: str = Field(validation_alias=AliasChoices("data", "url"))
 
 
-Media = Annotated[Source, BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value)]
+Media = Annotated[
+    Source,
+    BeforeValidator(
+        lambda value: {"url": value} if isinstance(value, str) else value, json_schema_input_type=Source | str
+    ),
+]
 
 
 class ContentPart(Body):
@@ -93,13 +107,28 @@ class EarlierCall(Body):
     arguments: str = "{}"
 
 
+class _CalledFunction(Body):
+    name: str
+    arguments: str = "{}"
+
+
+class _NestedCall(Body):
+    type: Literal["function"] = "function"
+    id: str
+    function: _CalledFunction
+
+
 class ChatMessage(Body):
     unsupported: ClassVar = {"function_call": ()}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Items[ContentPart], BeforeValidator(_as_parts)] = ()
+    content: Annotated[
+        Items[ContentPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[ContentPart] | None)
+    ] = ()
     audio: SpokenTurn | None = None
-    tool_calls: Items[Annotated[EarlierCall, BeforeValidator(flattened)]] = ()
+    tool_calls: Items[
+        Annotated[EarlierCall, BeforeValidator(flattened, json_schema_input_type=_NestedCall | EarlierCall)]
+    ] = ()
     tool_call_id: str | None = None
     name: str | None = None
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))

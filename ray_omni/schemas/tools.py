@@ -37,7 +37,12 @@ class FunctionBody(Body):
         return Tool(self.name, self.description, strict=self.strict)
 
 
-Function = Annotated[FunctionBody, BeforeValidator(flattened)]
+class _NestedFunction(Body):
+    type: Literal["function"] = "function"
+    function: FunctionBody
+
+
+Function = Annotated[FunctionBody, BeforeValidator(flattened, json_schema_input_type=_NestedFunction | FunctionBody)]
 
 
 class NamedChoice(Body):

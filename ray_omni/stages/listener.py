@@ -128,7 +128,7 @@ class ListenerStage(Stage[ListenerParams, _ListenerState]):
         for task in sorted(tasks, key=lambda task: task.due):
             self._start_windows(task)
 
-        batch = self._next_batch()
+        batch = self._next_batch(tasks)
         if batch and batch[0].request is None:
             self._resume(batch[0], None)
         else:
@@ -176,9 +176,9 @@ class ListenerStage(Stage[ListenerParams, _ListenerState]):
             state.started.append(state.waiting.popleft())
 
     def _has_row_for(self, task: _ListenerTask) -> bool:
-        """A request that already has a row must leave half of the rows free, so a long recording holds up nobody."""
+        """A request that has a row, or is a bulk one, leaves half of the rows free. So recordings hold up no turn."""
         has_a_row = any(running.task is task for running in self._running)
-        reserved = self.recogniser.rows // 2 if has_a_row else 0
+        reserved = self.recogniser.rows // 2 if has_a_row or task.is_bulk else 0
         return len(self._free_rows) > reserved
 
     def _transcribe(self, window: _ClipWindow, hints: Hints, row: int) -> Generator[Any, Any, TranscriptDelta]:
@@ -193,13 +193,15 @@ class ListenerStage(Stage[ListenerParams, _ListenerState]):
         transcript = join(parts)
         return transcript if hints.timed else replace(transcript, segments=[])
 
-    def _next_batch(self) -> list[_RunningWindow]:
+    def _next_batch(self, tasks: list[_ListenerTask]) -> list[_RunningWindow]:
         """Either the shortest windows that are being encoded, or all the windows that are being decoded.
 
         Encoding goes first, since that fills the batch for decoding. But a short window, such as a live turn, does not
         wait for the encoding of one that is over twice as long.
         """
-        by_length = sorted(self._running, key=lambda running: running.length)
+        # If these requests have no row, the others must go on until they free one.
+        windows = [running for running in self._running if running.task in tasks] or self._running
+        by_length = sorted(windows, key=lambda running: running.length)
         encoding = [running for running in by_length if running.is_encoding]
         if encoding and encoding[0].length <= 2 * by_length[0].length:
             return self._encoder_batch(encoding)

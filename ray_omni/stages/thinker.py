@@ -140,6 +140,8 @@ class ThinkerStage(Stage[ThinkerParams, _ThinkerState]):
 
     def _close(self, task: _ThinkerTask) -> None:
         self.engine.remove(task.key)
+        if hasattr(task, "state") and task.state.matcher:
+            task.state.matcher.cancel()  # A grammar that still waits for a thread is never compiled.
 
     def _begin(self, task: _ThinkerTask) -> None:
         """Add the request to the engine, unless the journal had all of its answer."""

@@ -17,6 +17,8 @@ _FLAGS = [
     *("--disable-gpu", "--disable-quic"),
     # Names under .test stand in for other sites. They lead to this machine, and no other name leads anywhere.
     "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    # WebRTC would otherwise announce this machine's addresses to the local network.
+    *("--disable-features=WebRtcHideLocalIpsWithMdns", "--allow-loopback-in-peer-connection"),
     *("--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"),
 ]
 # Notes the sounds that the page starts and stops, the microphones that it opens, and its WebSocket events.

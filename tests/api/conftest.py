@@ -27,7 +27,7 @@ async def browser(tmp_path_factory):
 @pytest_asyncio.fixture(loop_scope="module")
 async def network(service, monkeypatch):
     monkeypatch.setenv("RAY_OMNI_API_KEY", "sesame")
-    async with serving(service) as api, Network(api.url) as network:
+    async with serving(service, flow={"resume_timeout_s": 4}) as api, Network(api.url) as network:
         yield network
 
 

@@ -4,17 +4,17 @@ import asyncio
 import base64
 import json
 import socket
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from dataclasses import replace
 
 import httpx
 import numpy as np
 import openai
-import uvicorn
 from openai.types.realtime import RealtimeServerEvent
 from pydantic import TypeAdapter
 
 from ray_omni.api import create_app
+from ray_omni.api.server import HttpServer
 from ray_omni.common.errors import BadRequest, ContextOverflow
 from ray_omni.config import parse_config
 from ray_omni.media.items import Audio
@@ -211,30 +211,24 @@ class Call:
         return (await self.until("response.done")).response
 
 
-class _Server(uvicorn.Server):
-    def capture_signals(self):
-        return nullcontext()
-
-
 @asynccontextmanager
-async def serving(service, key="unused", **config):
+async def serving(service, key="unused", call_store=None, **config):
     config = parse_config({"model": service.info.name, "turn_model": None, **config})
     service.info = config.named(service.info)
-    app = create_app(service, config)
-    server = _Server(uvicorn.Config(app, log_config=None, lifespan="off"))
-    server.config.load()
-    server.lifespan = server.config.lifespan_class(server.config)
+    if isinstance(service, Scripted) and "flow" in config.model_fields_set:
+        service.admission = Admission(config.flow)
+    server = HttpServer(create_app(service, config, call_store=call_store), config.flow)
     listener = socket.create_server(("127.0.0.1", 0))
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    await server.startup([listener])
     api = Api(f"http://127.0.0.1:{listener.getsockname()[1]}", service.info.name, key)
+    api.server = server
+    await server.start(listener)
     try:
         yield api
     finally:
         await api.aclose()
-        server.servers[0].close()
+        server.stop_accepting()
         async with asyncio.timeout(20):  # No route may outlive its client.
-            await asyncio.gather(*server.server_state.tasks)
+            await asyncio.gather(*server.requests)
 
 
 @asynccontextmanager
@@ -268,7 +262,7 @@ def url_part(kind, source):
 
 
 def events(response):
-    lines = [line.removeprefix("data: ") for line in response.text.splitlines() if line]
+    lines = [line.removeprefix("data: ") for line in response.text.splitlines() if line and not line.startswith("event: ")]
     return [json.loads(line) for line in lines if line != "[DONE]"]
 
 

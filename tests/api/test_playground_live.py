@@ -2,11 +2,13 @@
 
 import asyncio
 import re
+from unittest.mock import AsyncMock
 
 import pytest
 from playwright.async_api import expect
 
 from ray_omni.common.errors import StageLost
+from ray_omni.pipeline.control.call_store import MemoryCallStore
 from tests.api.browser import READING, Network
 from tests.api.harness import TEXT, Scripted, eventually
 from tests.api.playground_page import (
@@ -175,3 +177,27 @@ async def test_a_connection_that_goes_silent_is_called_lost_and_a_slow_answer_is
         service.before.set()
         await expect(answer(patient)).to_contain_text("Finished")
         await asyncio.gather(caller.close(), patient.close())
+
+
+@needs_speech
+@pytest.mark.parametrize("loses_store", [False, True], ids=["resumed", "the server has lost the call"])
+async def test_a_call_reconnects_by_itself_with_its_conversation(page, service, network, loses_store, monkeypatch):
+    await attach(page, ("a.png", "image/png", PNG))
+    await ask(page, "Typed")
+    await button(page, "Go live").click()
+    await end_turn(page)
+    await expect(page.locator("article.assistant").nth(1)).to_contain_text("Spoke")
+    await expect(page.locator("#phase")).to_have_text("Muted")
+    if loses_store:
+        monkeypatch.setattr(MemoryCallStore, "claim", AsyncMock(return_value=None))
+    network.cut()
+    await expect(page.locator("#phase")).to_have_text("Reconnecting…")
+    network.mend()
+    await expect(page.locator("#phase")).to_have_text("Muted")
+    await button(page, "Mute").click()
+    await end_turn(page)
+    await expect(page.locator("article.assistant").nth(2)).to_contain_text("Spoke")
+    earlier = [("user", "<Image>Typed"), ("assistant", TEXT), ("user", "transcribed"), ("assistant", TEXT)]
+    assert said(service.requests[-1]) == [*earlier, ("user", "<Audio>")]
+    assert await microphones(page) == ["live"]
+    await expect(problem(page)).to_be_hidden()

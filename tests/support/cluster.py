@@ -29,6 +29,7 @@ from ray_omni.app import build
 from ray_omni.client import Client
 from ray_omni.cluster.devices import PRETEND_VARIABLE
 from ray_omni.cluster.launcher import APP_NAME, start_cluster
+from ray_omni.proxy import PROXY_ENVIRONMENT
 from tests.support.hanging import hanging
 from tests.support.startup import fork_server
 from tests.support.wire import ask
@@ -142,19 +143,19 @@ class SharedCluster:
     def __init__(self):
         # Workers import test connectors and the like from here.
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        self._forks, self._environment = None, {}
+        self._forks, self._environment = None, dict(PROXY_ENVIRONMENT)
         # A fork is not safe elsewhere, nor once CUDA has been looked for and found.
         if sys.platform == "linux" and not torch.cuda.is_available():
             self._folder = tempfile.TemporaryDirectory()
-            self._environment = {fork_server.VARIABLE: f"{self._folder.name}/socket"}
-            self._forks = start_fork_server(*self._environment.values())
+            self._environment[fork_server.VARIABLE] = f"{self._folder.name}/socket"
+            self._forks = start_fork_server(self._environment[fork_server.VARIABLE])
         # By default Ray takes half a minute to give a node up.
         patience = {"health_check_period_ms": 1000, "health_check_initial_delay_ms": 0}
         self.port, self.metrics_port = free_port(), free_port()
         head = HEAD | {"_system_config": patience, "include_dashboard": False, "metrics_export_port": self.metrics_port}
         with mock.patch.dict(os.environ, self._environment):
             self.nodes = Cluster(initialize_head=True, head_node_args=head | {"object_store_memory": 1 << 29})
-        start_cluster("127.0.0.1", self.port, address=self.nodes.address)
+        start_cluster(address=self.nodes.address, proxy_port=self.port)
         self._args = self._service = self.worker = None
 
     def add_worker(self, cards=None, **options):

@@ -41,16 +41,19 @@ export class Message {
   }
 }
 
-/** What the model is told. Neighbours of one role are joined, since strict chat templates want roles to alternate. */
-export function turns() {
+/**
+ * What the model is told, after any `known` messages that it has already.
+ * Neighbours of one role are joined, since strict chat templates want roles to alternate.
+ */
+export function turns(known = []) {
   const joined = [];
   for (const message of messages) {
     const parts = message.parts.filter(part => !part.refused && (part.file || part.text));
-    if (message.forgotten || !parts.length) continue;
+    if (message.forgotten || known.includes(message) || !parts.length) continue;
     if (joined.at(-1)?.role === message.role) {
       joined.at(-1).parts.push({ text: "\n" }, ...parts);
       joined.at(-1).messages.push(message);
-    } else if (joined.length || message.role === "user") {
+    } else if (joined.length || known.length || message.role === "user") {
       joined.push({ role: message.role, parts, messages: [message] });
     }
   }

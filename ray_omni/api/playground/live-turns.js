@@ -27,6 +27,9 @@ function toContent({ role, parts }) {
   return Promise.all(parts.map(toEntry));
 }
 
+const hasPicture = message => message.parts.some(part => part.kind === "image");
+const isTold = message => !message.forgotten && message.parts.some(part => part.file || part.text);
+
 export class LiveTurns {
   isHearing = false;
   #send;
@@ -50,12 +53,23 @@ export class LiveTurns {
     return this.#reply?.answer.ended === false;
   }
 
-  /** Gives the server the conversation so far. */
-  async catchUp() {
-    for (const [index, turn] of turns().entries()) {
-      const id = `earlier_${index}`, item = { id, type: "message", role: turn.role, content: await toContent(turn) };
+  /** Gives the server whatever it lacks of the conversation on screen. `itemIds` are the items that it has. */
+  async catchUp(itemIds) {
+    // The server keeps a call only as text. So from the first item that it lacks or that had a picture, all are sent.
+    const isKept = ([id, messages]) => itemIds.includes(id) && !messages.some(hasPicture);
+    const entries = [...this.#items].filter(([, messages]) => messages.some(isTold));
+    const firstLost = entries.findIndex(entry => !isKept(entry));
+    if (itemIds.length && firstLost < 0) return;
+    const kept = entries.slice(0, Math.max(firstLost, 0));
+    this.#items = new Map(kept);
+    for (const id of itemIds) {
+      if (!this.#items.has(id)) this.#send("conversation.item.delete", { item_id: id, event_id: OPTIONAL });
+    }
+    for (const turn of turns(kept.flatMap(([, messages]) => messages))) {
+      const id = `earlier_${this.#earlier.size}`;
       this.#items.set(id, turn.messages);
       this.#earlier.set(id, turn);
+      const item = { id, type: "message", role: turn.role, content: await toContent(turn) };
       this.#send("conversation.item.create", { event_id: id, item });
     }
   }
@@ -150,11 +164,28 @@ export class LiveTurns {
     changed();
   }
 
+  /** The connection was lost. An answer that had arrived whole plays on, and any other ends where it is. */
+  suspend() {
+    this.isHearing = false;
+    if (this.isAnswering) {
+      const { answer, isSpoken } = this.#reply;
+      if (isSpoken && !answer.playback.stopped) answer.cutByEstimate();
+      this.interrupt();
+      this.#end("cancelled");
+    }
+    this.#settleQuestions();
+    changed();
+  }
+
   /** Leaves on screen only what is in the conversation. */
   close() {
     this.#isClosed = true;
     this.interrupt();
     if (this.isAnswering) this.#end("cancelled");
+    this.#settleQuestions();
+  }
+
+  #settleQuestions() {
     for (const [message] of this.#items.values()) {
       if (message.settled !== false) continue;
       if (message.element.nextElementSibling || message.parts.length) message.showUnheard();

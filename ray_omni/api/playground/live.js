@@ -1,6 +1,6 @@
 // A live call: the microphone, the connection and the session's settings.
 
-import { connect } from "./live-socket.js";
+import { LiveLine } from "./live-line.js";
 import { LiveTurns } from "./live-turns.js";
 import { capture, openMicrophone } from "./microphone.js";
 import { $, announce, changed, dismiss, notify } from "./page.js";
@@ -23,6 +23,7 @@ export const isAnswering = () => Boolean(call?.turns.isAnswering);
 
 export function phase() {
   if (!call?.isReady) return "Connecting…";
+  if (!call.line.isOpen) return "Reconnecting…";
   if (call.turns.isHearing) return "Hearing you";
   if (isPlaying()) return "Speaking";
   if (isAnswering()) return "Thinking…";
@@ -31,32 +32,43 @@ export function phase() {
 
 export async function start() {
   if (call) return;
-  const life = new AbortController(), { signal } = life, clock = new VoiceClock();
-  const line = new AbortController();
-  signal.addEventListener("abort", () => setTimeout(() => line.abort(), LINGER_MS));
-  const own = (call = { life, turns: new LiveTurns((...event) => own.send?.(...event), clock) });
+  const life = new AbortController();
+  const { signal } = life;
+  const clock = new VoiceClock();
+  const connection = new AbortController();
+  signal.addEventListener("abort", () => setTimeout(() => connection.abort(), own.line.isOpen ? LINGER_MS : 0));
+  const own = { life, turns: new LiveTurns((...event) => own.line.send(...event), clock) };
+  call = own;
   const fail = problem => {
     if (signal.aborted) return;
     end();
     notify(problem, { "Go live again": start });
   };
+  own.line = new LiveLine(connection.signal, {
+    event: event => own.turns.handle(event),
+    lost: () => (signal.aborted ? connection.abort() : own.turns.suspend()),
+    failed: fail,
+    async opened(itemIds) {
+      if (signal.aborted) return;
+      clock.restart();
+      configure();
+      if (serves("chat/completions")) await own.turns.catchUp(itemIds);
+      changed();
+    },
+  });
   dismiss();
   try {
     const stream = await openMicrophone(signal);
     [own.track] = stream.getAudioTracks();
     own.track.onended = () => fail("The microphone stopped, so the call has ended.");
-    const onLost = () => fail("The connection to the server was lost. The conversation is kept.");
-    own.send = await connect(line.signal, event => own.turns.handle(event), onLost);
+    await own.line.open();
     signal.throwIfAborted();
     loadTurnDetection();
-    configure();
-    if (serves("chat/completions")) await own.turns.catchUp();
-    signal.throwIfAborted();
     const unsent = [];
     await capture(stream, signal, frame => {
       clock.note(frame);
       if (unsent.push(frame.samples) < FRAMES_PER_EVENT) return;
-      own.send("input_audio_buffer.append", { audio: toBase64(unsent.splice(0)) });
+      own.line.send("input_audio_buffer.append", { audio: toBase64(unsent.splice(0)) });
       // In steps, so that a quiet room causes no painting.
       $("level").style.setProperty("--level", Math.min(8, Math.floor(16 * Math.sqrt(frame.level))) / 8);
     });
@@ -77,7 +89,7 @@ export function configure() {
   const session = serves("chat/completions")
     ? { type: "realtime", output_modalities, audio: { input, output }, return_timings: true }
     : { type: "transcription", audio: { input } };
-  call?.send?.("session.update", { session });
+  call?.line.send("session.update", { session });
 }
 
 /** A muted microphone sends silence, so a turn that has begun still ends. */

@@ -10,6 +10,12 @@ export class VoiceClock {
   #frames = [];
   #sentMs = 0;
 
+  /** Each connection counts its sound from zero. */
+  restart() {
+    this.#frames = [];
+    this.#sentMs = 0;
+  }
+
   note({ samples, level, time }) {
     this.#sentMs += (1000 * samples.length) / RATE;
     if (this.#frames.push({ ms: this.#sentMs, level, time }) > KEPT_FRAMES) this.#frames.shift();

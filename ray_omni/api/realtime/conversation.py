@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from cachetools import FIFOCache
 
 from ray_omni.api.realtime.errors import DuplicateItem, UnknownCall
-from ray_omni.api.realtime.items import CallItem, Item, ResultItem, new_id
+from ray_omni.api.realtime.items import CallItem, Item, ResultItem
 from ray_omni.common.errors import BadRequest, quoted
 from ray_omni.media.items import Audio
 from ray_omni.media.limits import Limits
+from ray_omni.pipeline.control.calls import OpenCalls
 from ray_omni.pipeline.protocol.tools import ToolCall
 
 _MAX_ITEMS = 1000
@@ -41,9 +42,10 @@ def without_oldest(items: list[Item], turns: int) -> list[Item]:
 
 
 class Conversation:
-    def __init__(self, limits: Limits) -> None:
-        self.id = new_id("conv")
-        self.items: list[Item] = []
+    def __init__(self, id: str, items: list[Item], limits: Limits, calls: OpenCalls) -> None:
+        self.id = id
+        self.items = items
+        self._calls = calls
         #: The oldest items, if a prompt without them is being prepared.
         self.expiring: list[Item] = []
         self._limits = limits
@@ -67,6 +69,10 @@ class Conversation:
     @property
     def last(self) -> Item | None:
         return self.items[-1] if self.items else None
+
+    @property
+    def size(self) -> int:
+        return sum(item.size for item in self.items)
 
     def before(self, item: Item) -> str | None:
         """The id of the item before this one."""
@@ -118,10 +124,11 @@ class Conversation:
         return [item for item in self.items if isinstance(item, ResultItem) and item.call.id == asked.call.id]
 
     def _exceeds(self, share: float) -> bool:
-        """Whether the items, their media parts or their bytes are over this share of their limit."""
+        """Whether the items, their media parts or their bytes are over this share of a limit, or over the budget."""
         parts = [part for item in self.items for part in item.parts]
         return (
             len(self.items) > share * _MAX_ITEMS
             or sum(not isinstance(part, str) for part in parts) > share * self._limits.max_items
-            or sum(item.size for item in self.items) > share * self._limits.max_decoded_bytes
+            or self.size > share * self._limits.max_decoded_bytes
+            or self._calls.is_over_budget(self.size)
         )

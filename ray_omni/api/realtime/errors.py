@@ -33,3 +33,7 @@ class NothingToDelete(BadRequest):
 
 class UnknownCall(BadRequest):
     code = "invalid_tool_call_id"
+
+
+class Superseded(BadRequest):
+    code = "call_resumed_elsewhere"

@@ -1,5 +1,6 @@
 """The settings and events that a realtime client sends."""
 
+from functools import reduce
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_serializer, model_validator
@@ -140,7 +141,8 @@ class SessionSettings(Body):
     audio: AudioSettings = AudioSettings()
     #: None is the protocol's "inf".
     max_output_tokens: Annotated[
-        Annotated[int, Field(ge=1, le=2**31)] | None, BeforeValidator(lambda v: None if v == "inf" else v)
+        Annotated[int, Field(ge=1, le=2**31)] | None,
+        BeforeValidator(lambda v: None if v == "inf" else v, json_schema_input_type=int | Literal["inf"] | None),
     ] = None
     truncation: Annotated[Literal["auto", "disabled"] | RetentionRatio, BeforeValidator(_checked_truncation)] = "auto"
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
@@ -173,9 +175,9 @@ class SessionSettings(Body):
         shown = self.model_dump(include={"type": True, "return_timings": True, "audio": {"input"}})
         return shown | {"object": "realtime.transcription_session"}
 
-    def changed_by(self, changes: dict[str, Any]) -> dict[str, Any]:
-        """The settings with an update applied, as a dict that is still to be validated."""
-        return _merge(self.model_dump(), changes)
+    def changed_by(self, *updates: dict[str, Any]) -> dict[str, Any]:
+        """The settings with these updates applied in turn, as a dict that is still to be validated."""
+        return reduce(_merge, updates, self.model_dump())
 
 
 def _merge(old: Any, new: Any) -> Any:
@@ -258,3 +260,13 @@ class CreateResponse(Body):
 
 class Cancel(Body):
     response_id: Identifier | None = None
+
+
+class SecretLifetime(Body):
+    anchor: Literal["created_at"] = "created_at"
+    seconds: Annotated[int, Field(ge=10, le=7200)] = 600
+
+
+class SecretBody(Body):
+    expires_after: SecretLifetime = SecretLifetime()
+    session: dict[str, Any] = Field(default_factory=dict)

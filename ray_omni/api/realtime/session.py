@@ -1,96 +1,85 @@
 """One connection: its settings, and the client's events in order."""
 
+import asyncio
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from fastapi import APIRouter, WebSocket, status
+from fastapi import status
 
-from ray_omni.api.abilities import check_model, check_route
 from ray_omni.api.errors import describe
+from ray_omni.api.idle import IdleWatch
 from ray_omni.api.loader import Loader
 from ray_omni.api.realtime import errors, schema
+from ray_omni.api.realtime.backup import Backup
 from ray_omni.api.realtime.connection import Connection
 from ray_omni.api.realtime.conversation import Conversation
 from ray_omni.api.realtime.items import CallItem, Item, ResultItem, load_message, new_id
+from ray_omni.api.realtime.line import Line, MicrophoneSound
 from ray_omni.api.realtime.prompt import FittedPrompt
 from ray_omni.api.realtime.reading import VerbatimPrompt, asks_for_reading
 from ray_omni.api.realtime.response import Response
+from ray_omni.api.realtime.saved import CallState, saved_items
+from ray_omni.api.realtime.settings import check_tools, checked_settings
 from ray_omni.api.realtime.turn_taking import TurnTaking
 from ray_omni.common.blame import blaming
-from ray_omni.common.errors import BadRequest, TooLarge
+from ray_omni.common.errors import BadRequest, OmniError, TooLarge
 from ray_omni.config import Config
+from ray_omni.media.fetch import read_inline
 from ray_omni.media.smart_turn import TurnModel
+from ray_omni.media.voice_batch import VoiceBatch
 from ray_omni.pipeline.control.admission import shutting_down
-from ray_omni.pipeline.control.model_info import ModelInfo
+from ray_omni.pipeline.control.calls import CallPlace
+from ray_omni.pipeline.control.priority import in_call
 from ray_omni.pipeline.control.service import Service
-from ray_omni.pipeline.protocol.request import Request
 from ray_omni.pipeline.protocol.tools import ToolCall
 from ray_omni.schemas.body import load_json, parse
-from ray_omni.schemas.tools import WireChoice, tool_fields
 
 ClientEvent = dict[str, Any]
 
-
-def routes(service: Service, config: Config, turn_model: TurnModel) -> APIRouter:
-    router = APIRouter()
-
-    @router.websocket("/v1/realtime")
-    async def realtime(socket: WebSocket) -> None:
-        info = service.info
-        answers = "chat" in info.abilities and socket.query_params.get("intent") != "transcription"
-        check_route("chat" if answers else "transcription", info)
-        check_model(socket.query_params.get("model"), info)
-        await socket.accept("realtime" if "realtime" in socket.scope.get("subprotocols", ()) else None)
-        session = {
-            "type": "realtime" if answers else "transcription",
-            "audio": {"input": {"turn_detection": {}}, "output": {"voice": next(iter(info.voice_names()), None)}},
-            "output_modalities": ["audio" if info.voices else "text"],
-        }
-        settings = _checked(session, "", info)
-        connection = Connection(socket, service, config.limits, settings, Conversation(config.limits))
-        await _Session(connection, turn_model).run()
-
-    return router
+#: More base64 than this is decoded on a thread.
+_LONG_BASE64 = 2**18
 
 
-def _checked(values: dict[str, Any], root: str, info: ModelInfo) -> schema.SessionSettings:
-    """Parse a session's settings, and check them against the model. `root` is where they are in the event."""
-    settings = parse(schema.SessionSettings, values, root)
-    check_model(settings.model, info)
-    check_route("chat" if settings.answers else "transcription", info)
-    # Clients may set `tool_choice` before the tools, so it is checked against them only when a response is made.
-    _check_tools(settings, "auto", root)
-    if voice := info.unaliased(settings.audio.output.voice):
-        with blaming(f"{root}.audio.output.voice"):
-            info.voice(voice)
-    if hints := settings.audio.input.transcription:
-        with blaming(f"{root}.audio.input.transcription.prompt"):
-            info.check_transcription_prompt(hints.context)
-    if not (settings.answers or settings.audio.input.transcription):
-        # A session that makes no answers always transcribes.
-        return parse(schema.SessionSettings, settings.changed_by({"audio": {"input": {"transcription": {}}}}))
-    return settings
+class Switchboard(NamedTuple):
+    """What all the calls of an ingress share."""
 
-
-def _check_tools(settings: schema.SessionSettings, choice: WireChoice, root: str) -> None:
-    try:
-        Request(say="Any request checks its tools.", **tool_fields(settings.tools, choice, None))
-    except BadRequest as error:
-        raise BadRequest(f"{root}.{error}", f"{root}.{error.param}") from None
+    service: Service
+    config: Config
+    turn_model: TurnModel
+    voice_batch: VoiceBatch
 
 
 class _Closed(Exception):
     """Leaves the session's task group, which cancels all that is in it."""
 
 
-class _Session:
-    def __init__(self, connection: Connection, turn_model: TurnModel) -> None:
-        self._connection = connection
-        self._limits = connection.limits
-        self._info = connection.service.info
-        self._conversation = connection.conversation
-        self._id = new_id("sess")
-        self._turns = TurnTaking(connection, turn_model)
+class Session:
+    def __init__(
+        self,
+        switchboard: Switchboard,
+        line: Line,
+        request_id: str,
+        place: CallPlace,
+        state: CallState,
+        backup: Backup | None,
+        formats: dict[str, Any] | None = None,
+    ) -> None:
+        """`formats` are settings that the line needs, and that the client cannot change."""
+        service = switchboard.service
+        self._limits = switchboard.config.limits
+        self._info = service.info
+        self._id = state.session_id
+        self._fixed = state.fixed
+        self._formats = formats or {}
+        self._idle = IdleWatch(switchboard.config.flow.idle_timeout_s)
+        items = [item.restore() for item in state.items]
+        self._conversation = Conversation(state.conversation_id, items, self._limits, service.admission.calls)
+        settings = checked_settings(state.settings, "session", self._info)
+        self._connection = Connection(line, request_id, service, self._limits, settings, self._conversation, backup)
+        self._turns = TurnTaking(self._connection, switchboard.turn_model, switchboard.voice_batch)
+        place.held_bytes = lambda: self._turns.buffer.size + self._conversation.size
+        #: The settings with which the call begins.
+        self._first_settings = settings
         self._handlers = {
             "session.update": self._update,
             "input_audio_buffer.append": self._append,
@@ -105,32 +94,79 @@ class _Session:
             "output_audio_buffer.clear": self._clear_output,
         }
 
+    def start_with(self, changes: dict[str, Any]) -> None:
+        """Change the settings before `run`."""
+        self._first_settings = self._changed(changes, "session")
+
     async def run(self) -> None:
-        await self._send_settings("session.created")
+        connection = self._connection
+        in_call.set(True)
         try:
-            async with self._connection.tasks as tasks:
+            async with connection.tasks as tasks:
+                self._turns.use(self._first_settings)
+                await self._greet()
                 tasks.create_task(self._end_with_server())
-                while (message := await self._connection.socket.receive())["type"] == "websocket.receive":
-                    await self._handle(message.get("bytes") or (message.get("text") or "").encode())
+                tasks.create_task(self._end_when_idle())
+                while (message := await connection.line.receive()) is not None:
+                    self._idle.touch()
+                    await self._handle(message)
                 raise _Closed
         except* _Closed:
             pass
+        finally:
+            await self._let_go()
+
+    async def _greet(self) -> None:
+        extras = {}
+        if backup := self._connection.backup:
+            backup.snapshot = self._snapshot
+            await backup.save(patience_s=None)
+            self._connection.tasks.create_task(self._end_when_superseded(backup))
+            extras["resume"] = backup.wire([item.id for item in self._conversation.items])
+        await self._send_settings("session.created", **extras)
+
+    def _snapshot(self) -> CallState:
+        settings = self._connection.settings.model_dump()
+        items = saved_items(self._conversation.items)
+        return CallState(settings, self._fixed, items, self._id, self._conversation.id)
+
+    async def _let_go(self) -> None:
+        """Free the call's sound now. The session's objects refer to each other, so they may linger for long."""
+        connection = self._connection
+        self._turns.buffer.clear()
+        if connection.backup and connection.backup.snapshot:
+            await connection.backup.end(connection.line.has_hung_up)
+        for item in self._conversation.items:
+            item.parts = []
 
     async def _end_with_server(self) -> None:
-        connection = self._connection
-        await connection.service.admission.closed.wait()
+        await self._connection.service.admission.closed.wait()
         if self._turns.response:
             await self._turns.response.ended()
-        await connection.send("error", error=describe(shutting_down(), connection.request_id))
-        await connection.socket.close(status.WS_1012_SERVICE_RESTART)
+        await self._end(shutting_down(), status.WS_1012_SERVICE_RESTART)
+
+    async def _end_when_idle(self) -> None:
+        await self._end(await self._idle.expired(), status.WS_1001_GOING_AWAY)
+
+    async def _end_when_superseded(self, backup: Backup) -> None:
+        await backup.renew_until_superseded()
+        await self._end(errors.Superseded("The call was resumed on another connection."), status.WS_1001_GOING_AWAY)
+
+    async def _end(self, reason: OmniError, code: int) -> None:
+        connection = self._connection
+        await connection.send("error", error=describe(reason, connection.request_id))
+        await connection.line.close(code)
         raise _Closed
 
-    async def _handle(self, data: bytes) -> None:
+    async def _handle(self, message: bytes | MicrophoneSound) -> None:
         event_id = None
         try:
-            if len(data) > self._limits.max_body_bytes:
+            if isinstance(message, MicrophoneSound):
+                await self._hear(message.data)
+                return
+            if len(message) > self._limits.max_body_bytes:
                 raise TooLarge(f"The event is over {self._limits.max_body_bytes:,} bytes (limits.max_body_bytes).")
-            event = load_json(data)
+            event = load_json(message)
             if not isinstance(event, dict):
                 raise BadRequest("An event must be a JSON object.")
             event_id = event["event_id"] if isinstance(event.get("event_id"), str) else None
@@ -145,11 +181,13 @@ class _Session:
             await self._connection.send("error", error=details | {"event_id": event_id})
 
     def _changed(self, changes: dict[str, Any], root: str) -> schema.SessionSettings:
-        return _checked(self._connection.settings.changed_by(changes), root, self._info)
+        """The settings with these changes, but for any to what the client secret or the line has fixed."""
+        values = self._connection.settings.changed_by(changes, self._fixed, self._formats)
+        return checked_settings(values, root, self._info)
 
-    async def _send_settings(self, type: str) -> None:
+    async def _send_settings(self, type: str, **extras: Any) -> None:
         session = self._connection.settings.wire() | {"id": self._id, "model": self._info.name}
-        await self._connection.send(type, session=session)
+        await self._connection.send(type, session=session, **extras)
 
     async def _update(self, event: ClientEvent) -> None:
         self._turns.use(self._changed(parse(schema.UpdateSession, event).session, "session"))
@@ -157,9 +195,16 @@ class _Session:
 
     async def _append(self, event: ClientEvent) -> None:
         encoded = parse(schema.Append, event).audio
-        self._loader().count("audio", "audio")
         with blaming("audio"):
-            await self._turns.append(encoded)
+            is_long = len(encoded) > _LONG_BASE64
+            sound = await asyncio.to_thread(read_inline, encoded) if is_long else read_inline(encoded)
+        await self._hear(sound)
+
+    async def _hear(self, sound: bytes) -> None:
+        if "audio" not in self._info.inputs:
+            self._loader().count("audio", "audio")  # This raises the usual refusal.
+        with blaming("audio"):
+            await self._turns.append(sound)
 
     async def _commit(self, event: ClientEvent) -> None:
         await self._turns.commit()
@@ -228,7 +273,7 @@ class _Session:
         if options.input is not None and asks_for_reading(settings, items):
             prompt: FittedPrompt = VerbatimPrompt(self._connection, settings, items)
         else:
-            _check_tools(settings, settings.tool_choice, "response")
+            check_tools(settings, settings.tool_choice, "response")
             prompt = FittedPrompt(self._connection, settings, items)
         await self._turns.respond(Response(self._connection, settings, options, prompt))
 

@@ -15,13 +15,16 @@ from ray_omni.api.realtime.prompt import FittedPrompt
 from ray_omni.api.realtime.response import Response
 from ray_omni.api.realtime.schema import ResponseOptions, SessionSettings, TurnDetection
 from ray_omni.api.realtime.turn_transcriber import LONGEST_PIECE_S, PieceQueue, TurnTranscriber
+from ray_omni.common.errors import Overloaded
 from ray_omni.media.encode import PCM_RATE
-from ray_omni.media.fetch import read_inline
 from ray_omni.media.items import Audio
 from ray_omni.media.smart_turn import TurnModel
 from ray_omni.media.turns import Boundary, InputBuffer, TurnRules
+from ray_omni.media.voice_batch import VoiceBatch
 
 _DEFAULT_OPTIONS = ResponseOptions.model_validate({})
+#: Up to this much sound is handled on the event loop. It is too little to hold both a pause's start and its judging.
+_SHORT_SOUND_S = 0.12
 
 
 class _DraftAnswer(NamedTuple):
@@ -33,11 +36,13 @@ class _DraftAnswer(NamedTuple):
 
 
 class TurnTaking:
-    def __init__(self, connection: Connection, turn_model: TurnModel) -> None:
+    def __init__(self, connection: Connection, turn_model: TurnModel, voice_batch: VoiceBatch) -> None:
         self._connection = connection
         self._conversation = connection.conversation
         self._turn_model = turn_model
-        self.buffer = InputBuffer("pcm", connection.limits.max_audio_seconds)
+        self._voice_batch = voice_batch
+        sound = connection.settings.audio.input.format
+        self.buffer = InputBuffer(sound.name, connection.limits.max_audio_seconds, rate=sound.rate)
         #: The last response that the client was told of.
         self.response: Response | None = None
         self._draft: _DraftAnswer | None = None
@@ -79,13 +84,16 @@ class TurnTaking:
             self._draft.response.drop()
             self._draft = None
 
-    async def append(self, encoded: str) -> None:
-        """Take more of the microphone's sound, as base64, and act on whatever the detector finds in it."""
+    async def append(self, sound: bytes) -> None:
+        """Take more of the microphone's sound, and act on whatever the detector finds in it."""
         buffer = self.buffer
+        if self._connection.service.admission.calls.is_over_budget(buffer.size, adding=len(sound)):
+            cause = "the calls' sound fills the server (flow.max_call_bytes)"
+            raise Overloaded(f"This audio was dropped, since {cause}. Commit or clear the buffer.")
         detection = self._connection.settings.audio.input.turn_detection
         rules = await self._rules(detection) if detection else None
         arrived_at = time.time()
-        boundaries = await asyncio.to_thread(lambda: buffer.append(read_inline(encoded), rules))
+        boundaries = await self._find_boundaries(sound, rules)
         for boundary in boundaries:
             assert detection
             if boundary.kind == "paused" and boundary is not boundaries[-1]:
@@ -99,6 +107,17 @@ class TurnTaking:
         if detection and detection.idle_timeout_ms:
             await self._check_idle(detection.idle_timeout_ms / 1000)
 
+    async def _find_boundaries(self, sound: bytes, rules: TurnRules | None) -> list[Boundary]:
+        """A microphone's frame costs less than a hop to a thread would. Only slow work goes to one."""
+        buffer = self.buffer
+        may_judge_pause = rules and rules.has_finished and buffer.paused_at is not None
+        if may_judge_pause or buffer.seconds_of(sound) > _SHORT_SOUND_S:
+            return await asyncio.to_thread(buffer.append, sound, rules)
+        detector = buffer.add(sound, detects=rules is not None)
+        if not (rules and detector and detector.has_frame):
+            return []
+        return buffer.follow(await self._voice_batch.score(detector), rules)
+
     async def commit(self) -> None:
         self._end_interjection()
         audio = self.buffer.take_for_commit()
@@ -108,13 +127,13 @@ class TurnTaking:
 
     def clear(self) -> None:
         self._end_interjection()
-        self.buffer.take()
+        self.buffer.clear()
         self._transcriber.cancel()
         self._next_turn()
 
     def transcribe(self, item: Item) -> None:
         """If a client has made an item of one clip, transcribe it as if it had been spoken."""
-        if self._transcribes_early and len(item.parts) == 1 and isinstance(item.parts[0], Audio):
+        if self._keeps_transcripts and len(item.parts) == 1 and isinstance(item.parts[0], Audio):
             self._new_transcriber(item.id).finish(item, item.parts[0])
 
     async def respond(self, response: Response) -> None:
@@ -140,6 +159,12 @@ class TurnTaking:
         A model that takes sound itself needs transcripts only to show them, and those must not hold up its answer.
         """
         return self._connection.service.info.reads_transcripts or not self._connection.settings.answers
+
+    @property
+    def _keeps_transcripts(self) -> bool:
+        """Whether each turn needs a transcript, even if the client is shown none. A call is saved as text."""
+        is_saved = self._connection.backup is not None and "transcription" in self._connection.service.info.abilities
+        return self._transcribes_early or is_saved
 
     async def _rules(self, detection: TurnDetection) -> TurnRules:
         smart_turn = await self._turn_model.get() if detection.type == "semantic_vad" else None
@@ -184,7 +209,7 @@ class TurnTaking:
             await self._on_start(start, detection)
         elif verdict == "backchannel":
             self._end_interjection()
-            self.buffer.take()
+            self.buffer.clear()
 
     def _end_interjection(self) -> None:
         if self._interjection:
@@ -261,7 +286,7 @@ class TurnTaking:
         )
         # The real sound is committed, since it may hold speech that was too soft for the detector.
         audio = buffer.read(buffer.end, since=self._idle_since) or Audio(np.zeros(PCM_RATE, np.float32), PCM_RATE)
-        buffer.take()
+        buffer.clear()
         await self._commit(self._turn_item(audio), audio)
         await self.respond(self._start_answer(self._conversation.items, speech_end=None))
 
@@ -273,7 +298,7 @@ class TurnTaking:
         previous_id = last.id if last else None
         await self._connection.send("input_audio_buffer.committed", item_id=turn.id, previous_item_id=previous_id)
         await self._connection.add(turn)
-        if self._transcribes_early or self._connection.settings.audio.input.transcription:
+        if self._keeps_transcripts or self._connection.settings.audio.input.transcription:
             transcriber.finish(turn, audio)
 
     async def _send_buffer_event(self, name: str, **fields: int) -> None:

@@ -24,3 +24,9 @@ def after_loading() -> None:
         # The upper bounds of glibc's own dynamic thresholds.
         _libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         _libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+def give_back() -> None:
+    """Return to the system the pages of whatever has been freed."""
+    if _libc:
+        _libc.malloc_trim(0)

@@ -1,13 +1,14 @@
 """One try at taking a request through its stages."""
 
 import asyncio
+import math
 import sys
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import aclosing
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from ray_omni.common.errors import StageLost, TimedOut, Unavailable, error_from_code
 from ray_omni.pipeline.control.feed import Feed
@@ -22,9 +23,12 @@ from ray_omni.pipeline.protocol.messages import (
     Credit,
     Failed,
     Finished,
+    Idle,
     Job,
     Lease,
+    MakeWay,
     Pause,
+    Priority,
     Progress,
     Replay,
     StageMessage,
@@ -41,7 +45,9 @@ _CHUNKS_TO_CLEAR = 3
 class ReplicaSet(Protocol):
     """The ingress's view of the stages' replicas."""
 
-    def lease(self, pool: str, key: str, ingress: str, alone: bool, affinity: Affinity) -> AsyncGenerator[Lease, None]:
+    def lease(
+        self, pool: str, key: str, ingress: str, alone: bool, is_bulk: bool, affinity: Affinity
+    ) -> AsyncGenerator[Lease, None]:
         """`Worker.lease` on one replica of the pool. May raise `StageLost`."""
 
     async def reports(self, pool: str) -> list[dict[str, Any]]:
@@ -57,6 +63,7 @@ class Attempt:
     def __init__(
         self,
         key: str,
+        priority: Priority,
         routing: Routing,
         journal: Journal,
         feeds: Mapping[str, Feed],
@@ -73,6 +80,7 @@ class Attempt:
         self.probation: dict[str, bool] = {}
         #: For each pool on probation, how many new chunks have shown its progress.
         self._new_chunks: Counter[str] = Counter()
+        self._priority = priority
         self._routing = routing
         self._journal = journal
         self._feeds = feeds
@@ -92,6 +100,8 @@ class Attempt:
         self._credit: Counter[str] = Counter()
         #: For each stream that the ingress feeds, how many items have been sent. The end counts as one more.
         self._input_sent: Counter[str] = Counter()
+        #: Each pool's latest report that the request cannot move there.
+        self._idle: dict[str, Idle] = {}
 
     async def take_leases(self, replicas: ReplicaSet, affinity: Affinity, timeout_s: float) -> None:
         """Take a lease on one replica of each pool, from the last stage to the first.
@@ -99,9 +109,10 @@ class Attempt:
         Any one order for all requests rules out deadlock. With this one, a request that waits for a late stage holds no
         place in the early ones.
         """
+        is_bulk = self._priority == "bulk"
         for pool in reversed(self._routing.pools):
             granted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-            lease = replicas.lease(pool, self.key, self._address, pool in self.probation, affinity)
+            lease = replicas.lease(pool, self.key, self._address, pool in self.probation, is_bulk, affinity)
             holder = asyncio.create_task(self._hold(pool, lease, granted))
             self._held[pool] = holder
             _holders.add(holder)
@@ -118,6 +129,7 @@ class Attempt:
         journaled = self._journal.streams
         inputs = self._routing.inputs(pool)
         job = Job(self.key, request_id, self._address, params, inputs=[stream.name for stream in inputs])
+        job.priority = self._priority
         job.report_every = {stream.name: _quantum(stream) for stream in inputs if stream.window}
         job.delivered = {name: stream.length for name, stream in journaled.items() if stream.length}
         for _, stream, target in self._routing.outputs(pool):
@@ -131,8 +143,8 @@ class Attempt:
                 job.replays[name] = Replay(journaled[name].read(), journaled[name].finish)
         return job
 
-    async def follow(self, stall_timeout_s: float) -> None:
-        """Record what the stages send, until all have finished."""
+    async def follow(self, stall_timeout_s: float) -> Literal["finished", "idle"]:
+        """Record what the stages send, until all have finished, or until only the caller can make them go on."""
         self._running = True
         for name, feed in self._feeds.items():
             feed.on_change = partial(self._input_came, name)
@@ -147,6 +159,9 @@ class Attempt:
             self._read(message)
             if self._finished:
                 self._wind_down()
+            if self._idle and self._waits_for_caller():
+                return "idle"
+        return "finished"
 
     def give_credit(self, name: str) -> None:
         """Let a stream's source go on, as far as its readers now allow."""
@@ -162,9 +177,10 @@ class Attempt:
                 self._send(self.leases[source].address, Credit(self.key, {name: limit}))
 
     def pause(self, seconds: float) -> None:
-        if self._running:
-            for pool in self._held:
-                self._send(self.leases[pool].address, Pause(self.key, seconds))
+        self._tell_stages(Pause(self.key, seconds))
+
+    def make_way(self, seconds: float) -> None:
+        self._tell_stages(MakeWay(self.key, seconds))
 
     def close(self) -> None:
         self._running = False
@@ -186,6 +202,41 @@ class Attempt:
                 outcome="lost" if pool == self.crashed else outcome,
                 totals={name: timings[name] for name in STAGE_TOTALS if name in timings},
             )
+
+    def _tell_stages(self, message: StageMessage) -> None:
+        if self._running:
+            for pool in self._held:
+                self._send(self.leases[pool].address, message)
+
+    def _waits_for_caller(self) -> bool:
+        """Whether every stage is idle with nothing on its way to it, while the caller has input to give or to take."""
+        working = self._held.keys() - self._finished.keys()
+        if not working or not working <= self._idle.keys():
+            return False
+        for pool in working:
+            if any(limit < self._credit[name] for name, limit in self._idle[pool].limits.items()):
+                return False
+        if any(self._received(edge) < self._sent(edge) for edge in self._routing.edges):
+            return False
+        streams = self._journal.streams
+        return self._journal.has_unread_events or not all(streams[name].complete for name in self._feeds)
+
+    def _sent(self, edge: Edge) -> float:
+        """How many items have left by an edge, as of its source's `Idle`. It is infinite if that has finished."""
+        if edge.source == INGRESS:
+            return self._input_sent[edge.stream.name]
+        if edge.source in self._finished:
+            return math.inf
+        return self._idle[edge.source].sent.get(edge.stream.name, 0)
+
+    def _received(self, edge: Edge) -> float:
+        """How many items have arrived by an edge, as of its target's `Idle`. It is infinite if all have."""
+        if edge.target == INGRESS:
+            stream = self._journal.streams[edge.stream.name]
+            return math.inf if stream.complete else stream.length
+        if edge.target in self._finished:
+            return math.inf
+        return self._idle[edge.target].received.get(edge.stream.name, math.inf)
 
     def _wind_down(self) -> None:
         """Release the leases that are no longer needed, and end any input that no longer matters."""
@@ -217,6 +268,8 @@ class Attempt:
             for name, count in message.consumed.items():
                 self._consumed[message.pool, name] = max(self._consumed[message.pool, name], count)
                 self.give_credit(name)
+        elif isinstance(message, Idle):
+            self._idle[message.pool] = message
         elif isinstance(message, Finished):
             self._finished[message.pool] = message.timings
             self._has_all_input.add(message.pool)

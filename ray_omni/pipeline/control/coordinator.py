@@ -1,14 +1,13 @@
 """Admits requests, runs their plans, routes what comes back, and tries again after a crash."""
 
 import asyncio
-import itertools
 import logging
+import os
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing, closing, contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar, get_args
 
@@ -16,11 +15,14 @@ from ray_omni.common.errors import BadRequest, OmniError, StageLost, TimedOut
 from ray_omni.media.items import Audio
 from ray_omni.pipeline.channel import Channel
 from ray_omni.pipeline.control.admission import Admission, Ticket, confirmation, shutting_down
+from ray_omni.pipeline.control.admitted import Admitted
 from ray_omni.pipeline.control.attempt import Attempt, ReplicaSet
 from ray_omni.pipeline.control.brake import brake
 from ray_omni.pipeline.control.feed import Feed
 from ray_omni.pipeline.control.frontend import Frontend
 from ray_omni.pipeline.control.journal import Journal
+from ray_omni.pipeline.control.priority import priority_of
+from ray_omni.pipeline.control.right_of_way import RightOfWay
 from ray_omni.pipeline.control.routing import Routing
 from ray_omni.pipeline.control.suspicion import Suspicion
 from ray_omni.pipeline.control.timings import summary
@@ -28,7 +30,7 @@ from ray_omni.pipeline.control.tracing import RequestTrace
 from ray_omni.pipeline.faults import isolate, public_error
 from ray_omni.pipeline.protocol.events import Done, Event, FinishReason, Started, TextDelta
 from ray_omni.pipeline.protocol.graph import INGRESS, Plan, PoolId, Usage
-from ray_omni.pipeline.protocol.messages import Failed, Outbox, StageMessage
+from ray_omni.pipeline.protocol.messages import Failed, Outbox, Priority, StageMessage
 from ray_omni.pipeline.protocol.request import Part, Request, decoded_bytes
 from ray_omni.pipeline.protocol.transcription import Transcription
 from ray_omni.pipeline.settings import Flow
@@ -45,26 +47,6 @@ _LITTLE_MEDIA_BYTES = 4 * 2**20
 _DRAIN_ERRORS_S = 1
 #: Planning has threads of its own, since the loop's default executor encodes live audio.
 _PLANNERS = ThreadPoolExecutor(8, thread_name_prefix="ray_omni-plan")
-
-
-@dataclass
-class _Admitted:
-    """A request in the ingress."""
-
-    #: Messages are routed by this id.
-    id: str
-    #: The caller's own id. It is only for logs, since it need not be unique.
-    label: str
-    ticket: Ticket
-    trace: RequestTrace
-    journal: Journal = field(default_factory=Journal)
-    attempt: Attempt | None = None
-    attempt_numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
-    has_started: bool = False
-
-    def pause(self, seconds: float) -> None:
-        if self.attempt:
-            self.attempt.pause(seconds)
 
 
 def _ending(outcome: str) -> str:
@@ -91,7 +73,10 @@ class Coordinator:
         self._pool_ids = pools
         self._flow = flow
         self._replicas = replicas
-        self._requests: dict[str, _Admitted] = {}
+        self._requests: dict[str, Admitted] = {}
+        self._right_of_way = RightOfWay(self._requests.values())
+        #: How many transcriptions of normal priority are in flight.
+        self._short_files = 0
         self._outbox: Outbox = defaultdict(list)
         self._loop = asyncio.get_running_loop()
         channel.deliver = self._deliver
@@ -105,15 +90,22 @@ class Coordinator:
             raise BadRequest(f"Expected a ray_omni.Request, not a {type(request).__name__}.", "request")
         make_plan = partial(self._frontend.plan, request, more)
         parts = [part for message in request.messages for part in message.parts]
-        async with aclosing(self._events(make_plan, parts, request.request_id, request.timeout_s)) as events:
+        priority = priority_of(parts, request.say or "")
+        async with aclosing(self._events(make_plan, parts, priority, request.request_id, request.timeout_s)) as events:
             async for event in events:
                 yield event
 
     async def listen(self, request: Transcription) -> AsyncGenerator[Event, None]:
         make_plan = partial(self._frontend.plan_transcription, request)
-        async with aclosing(self._events(make_plan, [request.audio], request.request_id)) as events:
-            async for event in events:
-                yield event
+        priority = priority_of([request.audio], other_files=self._short_files)
+        counted = int(priority == "normal")
+        self._short_files += counted
+        try:
+            async with aclosing(self._events(make_plan, [request.audio], priority, request.request_id)) as events:
+                async for event in events:
+                    yield event
+        finally:
+            self._short_files -= counted
 
     async def transcribe(self, audio: Audio, language: str | None = None) -> str:
         async with aclosing(self.listen(Transcription(audio, language))) as events:
@@ -124,8 +116,8 @@ class Coordinator:
         return {
             "model": self.info.name,
             "ingress": {
-                "in_flight": self.in_flight,
-                "media_bytes": self.admission.media_bytes,
+                "pid": os.getpid(),
+                **self.admission.status(),
                 "failovers": dict(self.failovers),
                 "link": dict(self.channel.counters),
             },
@@ -146,10 +138,11 @@ class Coordinator:
         self,
         make_plan: Callable[[], Plan],
         parts: Sequence[Part],
+        priority: Priority,
         label: str | None = None,
         timeout_s: float | None = None,
     ) -> AsyncGenerator[Event, None]:
-        with self._admit(label) as request:
+        with self._admit(label, priority) as request:
             # The driver is a task of its own, so that timeouts and failover go on while the caller is not reading.
             driver = asyncio.create_task(self._drive(request, make_plan, parts, timeout_s))
             try:
@@ -157,6 +150,7 @@ class Coordinator:
                     event, stream = await request.journal.take()
                     if isinstance(event, Done):
                         break
+                    request.caller_acted.set()
                     if request.attempt:
                         request.attempt.give_credit(stream)
                     yield event
@@ -166,14 +160,16 @@ class Coordinator:
         yield event
 
     @contextmanager
-    def _admit(self, label: str | None) -> Iterator[_Admitted]:
+    def _admit(self, label: str | None, priority: Priority) -> Iterator[Admitted]:
         """Count a request in and out."""
         with self.admission.admit() as ticket:
             outcome = "cancelled"
             own_id = uuid.uuid4().hex
             label = label or own_id
-            request = _Admitted(own_id, label, ticket, self.trace(label))
+            request = Admitted(own_id, label, priority, ticket, self.trace(label))
             self._requests[own_id] = request
+            if priority == "call":
+                self._right_of_way.claim()
             journal = request.journal
             confirmed = confirmation.get()
             if own_brake := brake.get():
@@ -195,7 +191,7 @@ class Coordinator:
                     self.on_outcome(outcome, journal.timings)
 
     async def _drive(
-        self, request: _Admitted, make_plan: Callable[[], Plan], parts: Sequence[Part], timeout_s: float | None
+        self, request: Admitted, make_plan: Callable[[], Plan], parts: Sequence[Part], timeout_s: float | None
     ) -> None:
         """Whatever happens, the caller's stream ends with `Done` or an error."""
         journal = request.journal
@@ -239,8 +235,8 @@ class Coordinator:
         self.admission.end_preparing(ticket)
         return plan
 
-    async def _run(self, request: _Admitted, plan: Plan) -> None:
-        """Make attempts at a plan until one ends without losing a stage."""
+    async def _run(self, request: Admitted, plan: Plan) -> None:
+        """Make attempts at a plan until one finishes. An attempt may also lose a stage, or be left idle."""
         if plan.check:
             await plan.check()
         routing = Routing(plan, self._pool_ids)
@@ -253,14 +249,16 @@ class Coordinator:
             feeds = {name: stack.enter_context(closing(Feed(name, plan.inputs[name], journal))) for name in plan.inputs}
             while True:
                 key = f"{request.id}.{next(request.attempt_numbers)}"
-                attempt = Attempt(key, routing, journal, feeds, self.channel.address, self._send_soon)
+                attempt = Attempt(key, request.priority, routing, journal, feeds, self.channel.address, self._send_soon)
                 request.attempt = attempt
                 attempt.probation = suspicion.probation()
+                is_idle = False
                 try:
                     await attempt.take_leases(self._replicas, plan.affinity, self._flow.stall_timeout_s)
                     await self._start(request, attempt, plan, routing)
-                    await attempt.follow(self._flow.stall_timeout_s)
-                    return
+                    if await attempt.follow(self._flow.stall_timeout_s) == "finished":
+                        return
+                    is_idle = True
                 except StageLost as lost:
                     logger.warning("request %s: %s", request.label, lost)
                     if crashed := attempt.crashed:
@@ -274,13 +272,33 @@ class Coordinator:
                     attempt.close()
                     for visit in attempt.visits(journal.timings["attempts"]):
                         request.trace.visited(visit)
-                pause_s = _RETRY_PAUSE_S * journal.timings["attempts"]
-                if suspicion.has_strikes:
-                    pause_s /= 2  # The likeliest cause retries first, so that it runs with no other suspect there.
-                await asyncio.sleep(pause_s)
+                if is_idle:
+                    await self._park(request, feeds.values())
+                else:
+                    await self._back_off(journal, suspicion)
                 journal.begin_again()
 
-    async def _start(self, request: _Admitted, attempt: Attempt, plan: Plan, routing: Routing) -> None:
+    async def _park(self, request: Admitted, feeds: Iterable[Feed]) -> None:
+        """Wait for the caller to read or to send more. The request then resumes as it would after a crash."""
+        request.caller_acted.clear()
+        for feed in feeds:
+            feed.on_change = request.caller_acted.set
+        timeout_s = self._flow.stall_timeout_s
+        with self.admission.parked(request.ticket):
+            try:
+                async with asyncio.timeout(timeout_s):
+                    await request.caller_acted.wait()
+            except TimeoutError:
+                raise TimedOut(f"The request waited {timeout_s:g} s for more text, or to be read.") from None
+
+    async def _back_off(self, journal: Journal, suspicion: Suspicion) -> None:
+        pause_s = _RETRY_PAUSE_S * journal.timings["attempts"]
+        if suspicion.has_strikes:
+            pause_s /= 2  # The likeliest cause retries first, so that it runs with no other suspect there.
+        await asyncio.sleep(pause_s)
+        journal.timings["attempts"] += 1
+
+    async def _start(self, request: Admitted, attempt: Attempt, plan: Plan, routing: Routing) -> None:
         """Send each pool its job, if the request fits the replicas that it was given."""
         pools = routing.pools.items()
         rooms = [plan.work[pool.stage].check_fit(pool, attempt.leases[name].context) for name, pool in pools]
@@ -319,7 +337,7 @@ class Coordinator:
         shown = public_error(error, "connector", request.label if request else message.key)
         self._route([Failed(message.key, INGRESS, shown.code, shown.message)])
 
-    def _request_of(self, message: StageMessage) -> _Admitted | None:
+    def _request_of(self, message: StageMessage) -> Admitted | None:
         request_id, _, _ = message.key.partition(".")
         return self._requests.get(request_id)
 

@@ -47,6 +47,14 @@ class Journal:
             return "length"
         return "tool_calls" if "tool_calls" in finishes else "stop"
 
+    @property
+    def has_unread_events(self) -> bool:
+        return not self._entries.empty()
+
+    @property
+    def seconds_left_to_play(self) -> float:
+        return max((self._plays_until or 0) - self.age(), 0)
+
     def age(self, moment: float | None = None) -> float:
         """The seconds from the request's arrival until `moment`, or until now."""
         return (time.time() if moment is None else moment) - self._arrived
@@ -70,7 +78,6 @@ class Journal:
 
     def begin_again(self) -> None:
         """Prepare for another attempt, by forgetting whatever is not settled."""
-        self.timings["attempts"] += 1
         self._held.clear()
         for stream in self.streams.values():
             stream.forget_early()

@@ -5,11 +5,16 @@ and a message for a key that its receiver does not hold is dropped.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
 
 P = TypeVar("P")
+
+#: "call" is a live call's work. "bulk" is a file or a long reading, which yields to that.
+Priority = Literal["call", "normal", "bulk"]
+#: Bulk requests may take this share of a replica's places. The rest are kept for the others.
+BULK_SHARE = 0.75
 
 
 @dataclass(eq=False)
@@ -39,6 +44,7 @@ class Job(Generic[P]):
     replays: dict[str, Replay] = field(default_factory=dict)
     #: How many items of each stream the ingress has already. A stage may leave out work that leads only to those.
     delivered: dict[str, int] = field(default_factory=dict)
+    priority: Priority = "normal"
 
     def replay(self, stream: str) -> Replay:
         return self.replays.get(stream) or Replay()
@@ -83,6 +89,14 @@ class Pause:
 
 
 @dataclass
+class MakeWay:
+    """A call is waiting for some stage. For this long, a stage that shares its cores holds back its bulk work."""
+
+    key: str
+    seconds: float
+
+
+@dataclass
 class Abort:
     key: str
 
@@ -105,6 +119,20 @@ class Progress:
 
 
 @dataclass
+class Idle:
+    """The request has long been unable to move in this stage. The counts show whether anything is on its way to it."""
+
+    key: str
+    pool: str
+    #: How many items it has of each input that has not ended.
+    received: dict[str, int]
+    #: How many items it has sent of each output. An end counts as one more.
+    sent: dict[str, int]
+    #: The credit that it has.
+    limits: dict[str, int]
+
+
+@dataclass
 class Finished:
     key: str
     pool: str
@@ -121,7 +149,7 @@ class Failed:
     param: str | None = None
 
 
-StageMessage = Job | Chunk | Credit | Pause | Abort | Cleared | Progress | Finished | Failed
+StageMessage = Job | Chunk | Credit | Pause | MakeWay | Abort | Cleared | Progress | Idle | Finished | Failed
 #: Messages by the address that they go to.
 Outbox = dict[str, list[StageMessage]]
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import sys
 import threading
@@ -20,6 +21,7 @@ import torch
 from ray_omni.pipeline.channel import Channel
 from ray_omni.pipeline.faults import isolate, public_error
 from ray_omni.pipeline.protocol.messages import (
+    BULK_SHARE,
     Abort,
     Chunk,
     Cleared,
@@ -28,6 +30,7 @@ from ray_omni.pipeline.protocol.messages import (
     Finished,
     Job,
     Lease,
+    MakeWay,
     Outbox,
     Pause,
     StageMessage,
@@ -75,22 +78,26 @@ class Worker:
         #: The one request that is on probation here holds this lock.
         self._probation = asyncio.Lock()
         self._places = asyncio.Semaphore(stage.capacity or sys.maxsize)
+        self._bulk_places = asyncio.Semaphore(math.ceil(BULK_SHARE * (stage.capacity or sys.maxsize)))
         #: How many leases wait for a place.
         self.waiting = 0
         channel.deliver = self._deliver
         stage.send_now = channel.send
         stage.wake = self._wake.set
 
-    async def lease(self, key: str, ingress: str, alone: bool = False) -> AsyncGenerator[Lease, None]:
+    async def lease(
+        self, key: str, ingress: str, alone: bool = False, is_bulk: bool = False
+    ) -> AsyncGenerator[Lease, None]:
         """Hold a lease until an `Abort` comes or the call is cancelled.
 
         An `alone` lease waits until the one before it has ended or is `Cleared`.
         """
         on_this_loop = asyncio.get_running_loop().call_soon_threadsafe
         released = asyncio.Event()
-        await self._wait_for_place()
-        with ExitStack() as place, ExitStack() as probation:
-            place.callback(self._places.release)
+        with ExitStack() as places, ExitStack() as probation:
+            if is_bulk:
+                await self._take_place(self._bulk_places, places)
+            await self._take_place(self._places, places)
             if alone:
                 await self._probation.acquire()
                 probation.callback(self._probation.release)
@@ -109,10 +116,11 @@ class Worker:
             finally:
                 self._deliver([Abort(key)])
 
-    async def _wait_for_place(self) -> None:
+    async def _take_place(self, places: asyncio.Semaphore, held: ExitStack) -> None:
         self.waiting += 1
         try:
-            await self._places.acquire()
+            await places.acquire()
+            held.callback(places.release)
         finally:
             self.waiting -= 1
 
@@ -158,7 +166,7 @@ class Worker:
         began = time.monotonic()
         self._send_buffer.add(self.stage.step())
         now = time.monotonic()
-        moved = self.stage.runnable > 0
+        moved = self.stage.has_moved
         # The next step is taken to last as long as this one did.
         wait_if_held = (now - self._sent_at) + (now - began)
         if not moved or wait_if_held >= hold_s * self._send_buffer.patience:
@@ -212,6 +220,8 @@ class Worker:
             self.stage.add_credit(message)
         elif isinstance(message, Pause):
             self.stage.pause(message)
+        elif isinstance(message, MakeWay):
+            self.stage.make_way(message)
 
     def _send(self, outbox: Outbox) -> None:
         # Each request is charged for the time of its sends. A finished one's timings are in its `Finished` message.

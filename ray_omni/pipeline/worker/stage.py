@@ -15,13 +15,16 @@ from ray_omni.pipeline.protocol.messages import (
     Credit,
     Failed,
     Finished,
+    Idle,
     Job,
+    MakeWay,
     Outbox,
     Pause,
     Progress,
     StageMessage,
 )
 from ray_omni.pipeline.protocol.stream import Stream
+from ray_omni.pipeline.worker.bulk_gate import BulkGate
 
 P = TypeVar("P")
 S = TypeVar("S")
@@ -32,6 +35,8 @@ URGENT_S = 0.5
 COMFORTABLE_S = 4.0
 #: Long work with no output yet, such as a prefill or a transcription, tells the ingress this often that it is moving.
 HEARTBEAT_S = 1.0
+#: A request is idle once it has been unable to move for this long, with none of its speech left to play.
+IDLE_S = 2.0
 
 
 class Task(Generic[P, S]):
@@ -59,6 +64,12 @@ class Task(Generic[P, S]):
         self.due = time.monotonic()
         #: When a `Pause` ends, on the same clock.
         self.paused_until = 0.0
+        #: When it last had the input and the credit to move, on the same clock.
+        self.last_ready = time.monotonic()
+        #: How many items of each output its readers have been sent. An end counts as one more.
+        self.emitted: dict[str, int] = {}
+        #: The last `Idle` that was sent to the ingress.
+        self.reported_idle: Idle | None = None
 
     @property
     def params(self) -> P:
@@ -74,6 +85,10 @@ class Task(Generic[P, S]):
         if time.monotonic() < self.paused_until:
             return False
         return all(self.sent[name] < max(limit, self.origins[name] + 1) for name, limit in self.limits.items())
+
+    @property
+    def is_bulk(self) -> bool:
+        return self.job.priority == "bulk"
 
     def add_playback(self, seconds: float) -> None:
         self.due = max(self.due, time.monotonic()) + seconds
@@ -102,6 +117,8 @@ class Stage(ABC, Generic[P, S]):
     context: int | None = None
     #: The most requests that it can keep up with, if it knows. Others wait for their lease.
     capacity: int | None = None
+    #: Whether it computes on the CPU, where its work slows the other stages. The family sets this.
+    shares_cores = True
 
     def __init__(self, pool: PoolId) -> None:
         self.pool_id = pool
@@ -109,6 +126,8 @@ class Stage(ABC, Generic[P, S]):
         self.tasks: dict[str, Task[P, S]] = {}
         #: How many requests could move at the last step.
         self.runnable = 0
+        #: Whether any of them was allowed to.
+        self.has_moved = False
         #: Its type is `Any` because it also counts seconds, and a `Counter` is typed for whole numbers.
         self.counters: Any = Counter()
         #: The worker sets this. It sends at once, from any thread, for output that cannot wait for the step's end.
@@ -116,6 +135,7 @@ class Stage(ABC, Generic[P, S]):
         #: The worker sets this. It asks for a step soon, from any thread, when work that a request waited for is done.
         self.wake: Callable[[], None] = lambda: None
         self._outbox: Outbox = defaultdict(list)
+        self._bulk_gate = BulkGate()
 
     def add(self, job: Job, convert: Callable[[Any], P] = lambda params: params) -> None:
         """`convert` gives the job's params their type back, if they have come through a connector."""
@@ -142,6 +162,10 @@ class Stage(ABC, Generic[P, S]):
         if task := self.tasks.get(pause.key):
             task.paused_until = time.monotonic() + pause.seconds
 
+    def make_way(self, message: MakeWay) -> None:
+        if self.shares_cores:
+            self._bulk_gate.make_way(message.seconds)
+
     def abort(self, key: str) -> None:
         """Drop a request and free what it holds. Every request leaves this way, finished or not."""
         if task := self.tasks.pop(key, None):
@@ -151,18 +175,29 @@ class Stage(ABC, Generic[P, S]):
         """Advance the requests that have input and credit, and return the messages that are to be sent."""
         ready = [task for task in list(self.tasks.values()) if task.has_credit and self.guard(task, self._ready)]
         self.runnable = len(ready)
+        allowed = self._allowed(ready)
+        self.has_moved = bool(allowed)
         batch: Sequence[Task[P, S]] = ()
-        if ready:
+        if allowed:
             started = time.perf_counter()
-            batch = self._advance(ready)
+            batch = self._advance(allowed)
             seconds = time.perf_counter() - started
             self.counters.update(steps=int(bool(batch)), stepped_requests=len(batch), busy_s=seconds)
             for task in batch:
                 task.timings["busy_s"] += seconds
+
+        now = time.monotonic()
+        for task in ready:
+            task.last_ready = now
         starved = {key for key, task in self.tasks.items() if task.has_credit} - {task.key for task in ready}
         moved = {task.key for task in batch}
+        if batch:
+            # A bulk request that waits behind others has not stalled.
+            moved |= {task.key for task in ready if task.is_bulk}
         for task in self.tasks.values():
             self._report(task, task.key in starved, task.key in moved)
+            if now - max(task.last_ready, task.due, task.paused_until) >= IDLE_S:
+                self._report_idle(task)
         outbox = self._outbox
         self._outbox = defaultdict(list)
         return outbox
@@ -184,8 +219,9 @@ class Stage(ABC, Generic[P, S]):
         offset = task.sent[stream]
         end = offset + len(items)
         task.sent[stream] = end
+        task.emitted[stream] = end + 1 if finish else end
         if task.job.ingress in addresses:
-            task.depends_on[stream] = end + 1 if finish else end
+            task.depends_on[stream] = task.emitted[stream]
         total = end if finish else None
         chunk = Chunk(task.key, stream, offset, items, finish, total, dict(task.depends_on), task.origins[stream])
         for address in addresses:
@@ -213,6 +249,21 @@ class Stage(ABC, Generic[P, S]):
         except Exception as error:
             self.fail(task, error)
             return None
+
+    def _allowed(self, ready: list[Task[P, S]]) -> list[Task[P, S]]:
+        """The ready requests, without the bulk ones if a call is short of sound."""
+        soon = time.monotonic() + URGENT_S
+        has_urgent_call = any(task.job.priority == "call" and task.due < soon for task in ready)
+        if self._bulk_gate.is_open(has_urgent_call):
+            return ready
+        return [task for task in ready if not task.is_bulk]
+
+    def _report_idle(self, task: Task[P, S]) -> None:
+        received = {name: stream.length for name, stream in task.inputs.items() if not stream.complete}
+        idle = Idle(task.key, self.pool, received, dict(task.emitted), dict(task.limits))
+        if idle != task.reported_idle:
+            task.reported_idle = idle
+            self._outbox[task.job.ingress].append(idle)
 
     def _report(self, task: Task[P, S], starved: bool, moved: bool) -> None:
         """Tell the ingress how far the inputs are consumed, so that their sources get credit."""

@@ -1,0 +1,60 @@
+"""The live calls of one ingress: how many it takes, and how much memory they may hold together."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from ray_omni.common.errors import Overloaded
+from ray_omni.pipeline.settings import Flow
+
+
+@dataclass(eq=False)
+class CallPlace:
+    #: What the call costs the ingress, in calls over a WebSocket.
+    weight: int
+    #: Gives the bytes of sound and of conversation that the call holds. The session sets this.
+    held_bytes: Callable[[], int] = lambda: 0
+
+
+class OpenCalls:
+    def __init__(self, flow: Flow) -> None:
+        #: If the config sets no limit, the realtime route measures one. It stays 0 for a model that takes no calls.
+        self.limit = flow.max_calls or 0
+        self._max_bytes = flow.max_call_bytes
+        self._places: set[CallPlace] = set()
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    @property
+    def load(self) -> float:
+        """The share of the limit that is taken."""
+        return self._weight / self.limit if self.limit else 0
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(place.held_bytes() for place in self._places)
+
+    @property
+    def fair_bytes(self) -> float:
+        """Each call's share of the budget, if the ingress had all the calls that it can take."""
+        return self._max_bytes / max(self.limit, 1)
+
+    def is_over_budget(self, own_bytes: int, adding: int = 0) -> bool:
+        """Whether a call that holds `own_bytes` must take no more. A call within its fair share always may."""
+        return own_bytes + adding > self.fair_bytes and self.held_bytes + adding > self._max_bytes
+
+    @contextmanager
+    def admit(self, weight: int = 1) -> Iterator[CallPlace]:
+        if self._places and self._weight + weight > self.limit:
+            raise Overloaded("This server has as many calls as it can carry (flow.max_calls). Try again shortly.")
+        place = CallPlace(weight)
+        self._places.add(place)
+        try:
+            yield place
+        finally:
+            self._places.remove(place)
+
+    @property
+    def _weight(self) -> int:
+        return sum(place.weight for place in self._places)
