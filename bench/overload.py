@@ -118,7 +118,7 @@ async def hiss(server: Server) -> None:
 
 
 async def files(server: Server) -> None:
-    reading = speech.one_after_another(speech.read_aloud() * 3, 0.3).samples[: 60 * 16_000]
+    reading = speech.one_after_another(speech.read_aloud() * 3, 0.3).audio.samples[: 60 * 16_000]
     usual = statistics.median(await first_audio_s(server.url, 5))
     check("usual seconds to a turn's first audio", usual)
     for count in 30, 80:

@@ -64,6 +64,7 @@ class Ingress:
     ) -> None:
         torch.set_num_threads(1)
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
+        heap.keep_no_large_buffer()
         configure_logging()
         logging.getLogger("ray.serve").addFilter(_is_unexpected)
         channel = open_channel(config.connector)

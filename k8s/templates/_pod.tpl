@@ -55,10 +55,8 @@ containers:
         {{ $values.gpuResource }}: {{ . }}
         {{- end }}
     ports:
-      - {name: serve, containerPort: 8000}
-      {{- if $group.hasIngress }}
-      - {name: api, containerPort: 8001}
-      {{- end }}
+      # On an ingress pod this is the replica's own server. Elsewhere it is Serve's proxy, which KubeRay asks.
+      - {name: serve, containerPort: {{ ternary 8001 8000 (eq (toString $group.hasIngress) "true") }}}
       - {name: metrics, containerPort: 8080}
       {{- if .isHead }}
       - {name: gcs-server, containerPort: 6379}

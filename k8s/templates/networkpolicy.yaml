@@ -35,7 +35,7 @@ spec:
     matchLabels: {{- include "omni.ingressLabels" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    - ports: [{port: 8001}]
+    - ports: [{port: serve}]
     {{- if dig "webrtc" "" .Values.args }}
     # Each WebRTC call takes a UDP port from the system's ephemeral range.
     - ports: [{protocol: UDP, port: 32768, endPort: 60999}]

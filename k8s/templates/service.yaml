@@ -8,4 +8,4 @@ metadata:
 spec:
   type: {{ .Values.service.type }}
   selector: {{- include "omni.ingressLabels" . | nindent 4 }}
-  ports: [{name: serve, port: 8000, targetPort: 8001}] # The ingress's own server, with no proxy of Serve's before it.
+  ports: [{name: serve, port: 8000, targetPort: serve}]

@@ -12,6 +12,7 @@ import openai
 import psutil
 import pytest
 
+from tests.api.raw_call import raw_call
 from tests.support.cluster import wait_until
 from tests.support.hearing import CPU_DEFAULT, hear, word_error_rate
 
@@ -94,11 +95,42 @@ def test_a_killed_talker_changes_nothing(server):
     np.testing.assert_allclose(samples_again, samples, rtol=0, atol=1e-4)
 
 
+async def test_a_call_and_its_secret_outlive_the_ingress_on_the_same_port(server):
+    session = {"instructions": "Be brief.", "output_modalities": ["text"], "max_output_tokens": 12, "temperature": 0}
+    async with httpx.AsyncClient(base_url=server.url, timeout=240) as http:
+        secret = (await http.post("/v1/realtime/client_secrets", json={"session": session})).json()["value"]
+        ingress = psutil.Process((await http.get("/v1/status")).json()["ingress"]["pid"])
+
+    async def converse_about_ada(call):
+        await call.type("My name is Ada.")
+        await call.answer()
+
+    async def answer_to_a_question(call):
+        await call.type("What is my name?")
+        return (await call.answer())["output"][0]["content"]
+
+    async with raw_call(server.url, "resumable=true", key=secret) as call:
+        await converse_about_ada(call)
+        ingress.kill()
+        await call.socket.wait_closed()
+    # The launcher holds the port, so this waits for the new replica.
+    async with raw_call(server.url, f"resume={call.created['resume']['token']}", key=secret) as resumed:
+        answer = await answer_to_a_question(resumed)
+    async with raw_call(server.url, key=secret) as undisturbed:
+        await converse_about_ada(undisturbed)
+        assert answer == await answer_to_a_question(undisturbed) and "Ada" in answer[0]["text"]
+
+
 def test_it_talks_only_to_this_machine_and_stops_cleanly(server):
     processes = psutil.Process(server.pid).children(recursive=True)
     living = [psutil.Process(server.pid), *(p for p in processes if p.is_running() and p.status() != "zombie")]
     peers = {connection.raddr.ip for p in living for connection in p.net_connections() if connection.raddr}
     assert peers and peers <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    port = int(server.url.rpartition(":")[2])
+    assert {c.laddr.ip for p in living for c in p.net_connections() if c.laddr and c.laddr.port == port} == {
+        "127.0.0.1"
+    }
+    assert not any("ProxyActor" in "".join(process.cmdline()) for process in living)
     # This is the process that would ask cloud metadata addresses, and too briefly to be seen above.
     scripts = {Path(word).name for process in living for word in process.cmdline()}
     assert "log_monitor.py" in scripts and "dashboard.py" not in scripts

@@ -3,17 +3,22 @@
 import asyncio
 import json
 import os
+import re
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import psutil
 import pytest
 
 from ray_omni import BadRequest, Message, Request, TextDelta
 from ray_omni.cluster import transport
 from ray_omni.cluster.ray_internals import replica_names
-from tests.support.cluster import wait_until
+from tests.api.harness import refusal
+from tests.api.raw_call import handshake_refusal, raw_call
+from tests.support.cluster import free_port, wait_until
 from tests.support.collector import TRACEPARENT, Collector
 from tests.support.connectors import failed_starts
 from tests.support.toy import assert_woven
@@ -21,6 +26,7 @@ from tests.support.toy import assert_woven
 pytestmark = pytest.mark.slow
 
 WINDOW = 16
+PORT = free_port()
 SCALING = {"min": 1, "max": 2, "target": 4, "upscale_delay_s": 3, "downscale_delay_s": 3}
 TEXT = "abcdefghij" * 30
 
@@ -35,7 +41,9 @@ def collector():
 def service(deploy, toy, collector):
     stages = {"shouter": {"replicas": SCALING}, "weaver": {"replicas": SCALING, "step_s": 0.01}}
     own = {"connector": "tests.support.connectors:Zipped", "otlp_traces_endpoint": collector.url}
-    return deploy(toy, stages=stages, flow={"tokens_ahead": WINDOW}, **own)
+    ingress = {"port": PORT, "replicas": SCALING | {"target": 100, "downscale_delay_s": 1}}
+    flow = {"tokens_ahead": WINDOW, "max_calls": 2, "read_timeout_s": 2}
+    return deploy(toy, stages=stages, ingress=ingress, flow=flow, **own)
 
 
 def chat(service, text=TEXT, headers=None):
@@ -100,6 +108,24 @@ async def test_a_fault_in_the_pieces_reaches_the_client_and_ends_the_request(ser
     wait_until(service.is_idle)
 
 
+def test_no_header_makes_serves_proxy_fail(service):
+    for given in b"caf\xe9", "a\u2028b".encode(), b"x" * 129:
+        response = service.http.get("/v1/models", headers={b"X-Request-Id": given})
+        assert refusal(response)["param"] == "X-Request-Id"
+        assert re.fullmatch(r"[0-9a-f-]{32,}", response.headers["x-request-id"])
+    for name in b"X-Request-Timeout-Seconds", b"serve_multiplexed_model_id", b"User-Agent":
+        assert service.http.get("/v1/models", headers={name: b"\xe9"}).status_code == 200
+    assert service.http.get("/v1/models", headers={"X-Request-Id": "mine 1"}).headers["x-request-id"] == "mine 1"
+
+
+async def test_the_limits_hold_through_serves_proxy_too(service):
+    with socket.create_connection(("127.0.0.1", httpx.URL(service.url).port), 60) as stalled:
+        stalled.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n{")
+        assert b" 408 " in stalled.recv(100)
+    async with raw_call(service.url), raw_call(f"http://127.0.0.1:{PORT}"):
+        assert (await handshake_refusal(service.url))[0] == 429
+
+
 @pytest.mark.extended
 def test_a_stage_that_fails_to_start_four_times_still_comes_back(service):
     pid = service.replicas("shouter")[0]["pid"]
@@ -134,3 +160,19 @@ def test_the_slow_stage_scales_up_and_back_alone(service):
     # One request at a time is little work, so the second replica goes while requests still run.
     wait_until(lambda: chat(service, TEXT[:100]) or len(replica_names("omni", "weaver")) == 1, 180)
     assert len(shouters) == 1
+
+
+@pytest.mark.extended
+async def test_the_ingress_scales_on_calls_that_come_by_its_own_port_and_shares_that_port(service):
+    url = f"http://127.0.0.1:{PORT}"
+    pids = set()
+
+    def both_answer():
+        pids.add(httpx.get(f"{url}/v1/status", timeout=60).json()["ingress"]["pid"])
+        return len(pids) == 2
+
+    async with raw_call(url), raw_call(url):
+        await asyncio.to_thread(wait_until, both_answer)
+    wait_until(lambda: len(replica_names("omni", "ingress")) == 1)
+    async with raw_call(url):
+        pass

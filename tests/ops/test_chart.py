@@ -172,7 +172,7 @@ def test_the_options_reach_the_objects_that_need_them():
     assert (service["spec"]["type"], service["metadata"]["annotations"]) == ("LoadBalancer", {"a": "b"})
     assert release.spec["serveService"]["spec"]["type"] == "ClusterIP"
     rules = [rule for policy in release.all("NetworkPolicy") for rule in policy["ingress"]]
-    assert [rule["ports"] for rule in rules if "from" not in rule] == 2 * [[{"port": 8000}]]
+    assert [rule["ports"] for rule in rules if "from" not in rule] == [[{"port": 8000}], [{"port": "serve"}]]
     assert json.loads(objects["ConfigMap"]["data"]["ray-omni.json"])["panels"]
     monitor = objects["PodMonitor"]["spec"]
     for name, pod in release.pods.items():
@@ -223,6 +223,10 @@ def test_clients_reach_only_the_pods_that_hold_the_ingress(groups, entry):
     assert set(release.pods) in [pods for pods, _ in policies]
     paths = {name: release.container(name)["startupProbe"]["httpGet"]["path"] for name in release.pods}
     assert [name for name, path in paths.items() if path == "/health"] == [entry]
+    container, ingress = release.container(entry), parse_config(release.args).ingress
+    (target,) = (port for port in container["ports"] if port["name"] == service["spec"]["ports"][0]["targetPort"])
+    probes = {container[probe]["httpGet"]["port"] for probe in ("startupProbe", "readinessProbe")}
+    assert probes == {target["containerPort"]} == {ingress.port} and ingress.host == "0.0.0.0"
 
 
 @pytest.mark.parametrize(
@@ -244,7 +248,8 @@ def test_each_group_has_a_disruption_budget_of_its_own(budgets, kept):
 @pytest.mark.parametrize("flow", [{}, {"drain_timeout_s": 0}, {"drain_timeout_s": 900.5}])
 def test_a_pod_outlasts_rays_drain_which_outlasts_the_configs(flow):
     release = Release("cpu", args={"flow": flow})
-    drain = parse_config(release.args).flow.drain_timeout_s
+    config = parse_config(release.args)
+    drain = config.ingress.lame_duck_s + config.flow.drain_timeout_s
     for name, pod in release.pods.items():
         variables = {variable["name"]: variable.get("value") for variable in release.container(name)["env"]}
         rays = int(variables["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])

@@ -16,6 +16,8 @@ from tests.support.wire import ask
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
+INGRESS_PORT = free_port()
+
 
 def is_running():
     application = serve.status().applications[APP_NAME]
@@ -31,10 +33,17 @@ def running_replicas():
     }
 
 
+def on_loopback(release):
+    """The release's Serve config, with an ingress that listens only on this machine and stops at once."""
+    config = ServeDeploySchema.model_validate(release.serve_config)
+    config.applications[0].args["ingress"] |= {"host": "127.0.0.1", "port": INGRESS_PORT, "lame_duck_s": 0}
+    return config
+
+
 def roll_the_vocoder(release):
     """As `helm upgrade` does, with a change to its args alone."""
     before = running_replicas()
-    _get_global_client().deploy_apps(ServeDeploySchema.model_validate(release.serve_config))
+    _get_global_client().deploy_apps(on_loopback(release))
 
     def has_rolled():
         now = running_replicas()
@@ -73,14 +82,14 @@ def test_the_split_lands_on_its_groups_answers_rolls_and_outlives_a_node(cluster
             nodes[name] = add_pod(name, **ports[name])
         # What Serve's REST API does with KubeRay's request. The proxy is already listening, and stays on loopback.
         controller = _get_global_client()
-        controller.deploy_apps(ServeDeploySchema.model_validate(release.serve_config))
+        controller.deploy_apps(on_loopback(release))
         wait_until(is_running, 400)
 
         deployments = controller.get_serve_details()["applications"][APP_NAME]["deployments"]
         assert {name: [replica["node_id"] for replica in own["replicas"]] for name, own in deployments.items()} == {
             name.replace("-", "_"): [node.node_id] for name, node in nodes.items()
         }
-        service, request = Service(f"http://127.0.0.1:{cluster.port}"), greedy("image")
+        service, request = Service(f"http://127.0.0.1:{INGRESS_PORT}"), greedy("image")
         assert_matches_reference(qwen3, request, ask(service.url, request))
         assert all(service.total(pool, "steps") for pool in deployments if pool != "ingress")
 
@@ -91,7 +100,8 @@ def test_the_split_lands_on_its_groups_answers_rolls_and_outlives_a_node(cluster
         )
         for probe, port in [("liveness", agent_port), ("readiness", cluster.port)]:
             httpx.get(f"http://127.0.0.1:{port}{container[probe + 'Probe']['httpGet']['path']}").raise_for_status()
-        service.http.get(release.container("ingress")["startupProbe"]["httpGet"]["path"]).raise_for_status()
+        for probe in "startupProbe", "readinessProbe":
+            service.http.get(release.container("ingress")[probe]["httpGet"]["path"]).raise_for_status()
 
         nodes["spare"] = add_pod("vocoder")
         args["stages"]["vocoder"] = {"max_requests": 7}

@@ -84,7 +84,7 @@ async def test_a_file_waits_for_a_call_in_another_stage_only_on_a_cpu(toy_models
     listener = rig.stage("listener")
     listener.shares_cores = shares_cores
     rig.held.add("talker")
-    file = asyncio.create_task(rig.transcribe(speech.one_after_another(speech.read_aloud(), 1)))
+    file = asyncio.create_task(rig.transcribe(speech.one_after_another(speech.read_aloud(), 1).audio))
     await rig.until(lambda: listener.counters["steps"])
     call = begin_in_call(rig, rig.stream(Request(say="Hello.", speak=True)))
     await rig.idle(10)

@@ -110,6 +110,7 @@ class Session:
                 while (message := await connection.line.receive()) is not None:
                     self._idle.touch()
                     await self._handle(message)
+                    del message  # It may be megabytes, and the next may be long in coming.
                 raise _Closed
         except* _Closed:
             pass

@@ -30,3 +30,9 @@ def give_back() -> None:
     """Return to the system the pages of whatever has been freed."""
     if _libc:
         _libc.malloc_trim(0)
+
+
+def keep_no_large_buffer() -> None:
+    """Map each large buffer by itself, so that it can grow without a copy, and goes back to the system once freed."""
+    if _libc:
+        _libc.mallopt(_M_MMAP_THRESHOLD, _WORTH_BYTES)

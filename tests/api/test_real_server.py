@@ -1,4 +1,4 @@
-"""Access, request ids and the log of a real `ray-omni serve`, where Serve's proxy sees each request first."""
+"""Access, request ids and the log of a real `ray-omni serve`."""
 
 import json
 import re
@@ -63,11 +63,6 @@ def test_an_invalid_request_id_gets_a_400_and_is_not_sent_back(server, given):
 def test_a_valid_request_id_is_sent_back_and_an_empty_one_is_replaced(server):
     assert get(server, {"X-Request-Id": "mine 1"}).headers["x-request-id"] == "mine 1"
     assert get(server, {"X-Request-Id": ""}).headers["x-request-id"]
-
-
-@pytest.mark.parametrize("name", [b"X-Request-Timeout-Seconds", b"serve_multiplexed_model_id", b"User-Agent"])
-def test_no_other_header_makes_the_proxy_fail(server, name):
-    assert get(server, {name: b"\xe9"}).status_code == 200
 
 
 def test_a_caller_cannot_forge_a_line_of_the_log(server):
