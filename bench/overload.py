@@ -28,8 +28,8 @@ from tests.media.files import audio_file
 from tests.support import speech
 
 MIB = 2**20
-#: What a case may leave behind in all the server's processes, in MB. Decoders that it starts take 160 of these.
-KEPT_MB = 300
+#: What a case may leave behind in all the server's processes, in MB.
+KEPT_MB = 150
 
 
 def check(name: str, value: float, at_most: float | None = None) -> None:
@@ -121,13 +121,19 @@ async def files(server: Server) -> None:
     reading = speech.one_after_another(speech.read_aloud() * 3, 0.3).audio.samples[: 60 * 16_000]
     usual = statistics.median(await first_audio_s(server.url, 5))
     check("usual seconds to a turn's first audio", usual)
-    for count in 30, 80:
-        # Each file starts elsewhere, so that no cache knows it. At 48 kHz, a minute is 6 MB.
-        recordings = [audio_file(np.roll(reading, 997 * (count + n)).repeat(3), 48_000) for n in range(count)]
+    url = f"{server.url}/v1/audio/transcriptions"
+
+    def recordings(count: int) -> list[bytes]:
+        """Each starts elsewhere, so that no cache knows it. At 48 kHz, a minute is 6 MB."""
+        return [audio_file(np.roll(reading, 997 * (count + n)).repeat(3), 48_000) for n in range(count)]
+
+    # The first files start the decoders and fill the listener's batch. That memory is meant to stay.
+    await asyncio.gather(*(seconds_to_answer(url, data={"file": data}) for data in recordings(4)))
+    for uploads in map(recordings, (30, 80)):
+        count = len(uploads)
         async with load.open_session() as session, memory_capped(server, cap_mb=2200):
             started = time.perf_counter()
-            url = f"{server.url}/v1/audio/transcriptions"
-            batch = asyncio.gather(*(timed(session, url, data={"file": data}) for data in recordings))
+            batch = asyncio.gather(*(timed(session, url, data={"file": data}) for data in uploads))
             await asyncio.sleep(2)
             beside = statistics.median(await first_audio_s(server.url, 5))
             assert not batch.done(), "the files were done before the turns"
@@ -135,7 +141,7 @@ async def files(server: Server) -> None:
             assert {code for code, _ in await batch} == {200}
             check(f"seconds for {count} files", time.perf_counter() - started)
             check("MB that the budgets counted", (ingress["media_bytes"] + ingress["upload_bytes"]) / 1e6)
-        check("seconds to first audio beside them", beside, 2 * usual)
+            check("seconds to first audio beside them", beside, 2 * usual)
 
 
 async def quiet_sockets(server: Server) -> None:

@@ -25,6 +25,8 @@ _UNFINISHED_PER_PLACE = 16
 
 @dataclass
 class _IncomingBody:
+    #: Whether its sender's credentials have yet to be checked.
+    is_unverified: bool
     pieces: deque[bytes] = field(default_factory=deque)
     size: int = 0
     #: Its share of the budget.
@@ -40,11 +42,13 @@ class Bodies:
         self._reads: dict[asyncio.Timeout, None] = {}
 
     @asynccontextmanager
-    async def read(self, declared_bytes: int, receive: Receive) -> AsyncIterator[deque[bytes] | None]:
+    async def read(
+        self, declared_bytes: int, receive: Receive, is_unverified: bool
+    ) -> AsyncIterator[deque[bytes] | None]:
         """Give the body's pieces, or None if the client has left. The body is counted until the block ends."""
-        body = _IncomingBody()
+        body = _IncomingBody(is_unverified)
         try:
-            self._check_size(declared_bytes)
+            self._check_size(body, declared_bytes)
             if declared_bytes > _TINY_BYTES:
                 await self._take_share(body, declared_bytes)
             is_whole = await self._receive_all(body, receive)
@@ -67,7 +71,7 @@ class Bodies:
             piece = message.get("body", b"")
             body.pieces.append(piece)
             body.size += len(piece)
-            self._check_size(body.size)
+            self._check_size(body, body.size)
             if not message.get("more_body"):
                 return True
             deadline = min(deadline + len(piece) / _BYTES_PER_SECOND, now() + patience_s)
@@ -105,6 +109,9 @@ class Bodies:
             raise is_full from None
         body.share = share
 
-    def _check_size(self, size: int) -> None:
+    def _check_size(self, body: _IncomingBody, size: int) -> None:
+        # Otherwise anyone could take up the budget, by making up a client secret.
+        if body.is_unverified and size > _TINY_BYTES:
+            raise TooLarge(f"A body that is sent with a client secret may have at most {_TINY_BYTES:,} bytes.")
         if size > self._max_body_bytes:
             raise TooLarge(f"The body is over {self._max_body_bytes:,} bytes (limits.max_body_bytes).")

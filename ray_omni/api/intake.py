@@ -32,7 +32,8 @@ class Intake:
         if needs_place:
             self._admission.check()
         declared_bytes = int(Headers(scope=scope).get("content-length", 0))
-        async with self._bodies.read(declared_bytes, receive) as body:
+        has_secret = bool(scope["state"].get("client_secret"))
+        async with self._bodies.read(declared_bytes, receive, is_unverified=has_secret) as body:
             if body is None:
                 return
             with self._admission.admit() if needs_place else nullcontext() as ticket:

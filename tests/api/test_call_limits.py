@@ -48,7 +48,7 @@ def test_the_ingress_scales_before_its_calls_reach_the_limit():
 
 
 async def test_all_calls_share_one_budget_which_spares_those_within_their_share(service):
-    flow = {"max_calls": 10, "max_call_bytes": 1_000_000}
+    flow = {"max_calls": 10, "max_call_bytes": 2_000_000}
     async with serving(service, flow=flow) as api:
         calls = service.admission.calls
         async with api.realtime(audio=MANUAL) as first, api.realtime(audio=MANUAL) as second:
@@ -65,7 +65,7 @@ async def test_all_calls_share_one_budget_which_spares_those_within_their_share(
 
 
 async def test_a_conversation_that_passes_the_budget_loses_its_oldest_items(service):
-    async with serving(service, flow={"max_calls": 10, "max_call_bytes": 500_000}) as api, raw_call(api.url) as call:
+    async with serving(service, flow={"max_calls": 10, "max_call_bytes": 1_000_000}) as api, raw_call(api.url) as call:
         sound = [{"type": "input_audio", "audio": b64(bytes(100_000))}]
         items = [await call.add(role="user", content=sound) for _ in range(4)]
         deleted = [event["item_id"] for event in call.events if event["type"] == "conversation.item.deleted"]

@@ -108,3 +108,8 @@ async def test_a_call_resumes_only_with_its_own_secret_even_once_that_has_expire
 )
 async def test_bad_terms_are_refused_when_it_is_made(api, body, param):
     assert refusal(await api.http.post(ROUTE, json=body, headers={"Authorization": "Bearer sesame"}))["param"] == param
+
+
+async def test_a_made_up_one_takes_none_of_the_budget_for_uploads(api):
+    reply = await api.http.post("/v1/realtime/calls", content=bytes(100_000), headers={"Authorization": "Bearer ek_1"})
+    assert "client secret" in refusal(reply, 413)["message"]

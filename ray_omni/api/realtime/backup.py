@@ -27,8 +27,10 @@ class Backup:
         self._key = key
         self._owner = owner
         self._timeout_s = timeout_s
-        #: The text that was last sent to the store, and the task that sends it.
+        #: The newest text that was given to `_write`.
         self._text: str | None = None
+        #: That text and its lifetime in seconds, until they are sent to the store.
+        self._unsent: tuple[str, float] | None = None
         self._writing: asyncio.Task[None] | None = None
         self._is_superseded = asyncio.Event()
 
@@ -63,17 +65,21 @@ class Backup:
 
     def _write(self, text: str | None, seconds: float) -> asyncio.Task[None]:
         self._text = text
-        self._writing = asyncio.create_task(self._put(text, seconds, after=self._writing))
+        # A call that is too large to save loses its old copy, which would resume it wrongly.
+        self._unsent = (text, seconds) if text else ("", 0)
+        self._writing = asyncio.create_task(self._send_newest(after=self._writing))
         return self._writing
 
-    async def _put(self, text: str | None, seconds: float, after: asyncio.Task[None] | None) -> None:
+    async def _send_newest(self, after: asyncio.Task[None] | None) -> None:
+        """Only the newest text is sent, so a store that is slow builds up no backlog."""
         if after and not after.done():
             await asyncio.wait([after])
-        if self._is_superseded.is_set():
+        if self._unsent is None or self._is_superseded.is_set():
             return
+        text, seconds = self._unsent
+        self._unsent = None
         try:
-            # A call that is too large to save loses its old copy, which would resume it wrongly.
-            if not await self._store.put(self._key, text or "", seconds if text else 0, self._owner):
+            if not await self._store.put(self._key, text, seconds, self._owner):
                 self._is_superseded.set()
         except Unavailable as error:
             logger.warning("A call could not be saved: %s", error)

@@ -35,14 +35,13 @@ class OpenCalls:
     def held_bytes(self) -> int:
         return sum(place.held_bytes() for place in self._places)
 
-    @property
-    def fair_bytes(self) -> float:
-        """Each call's share of the budget, if the ingress had all the calls that it can take."""
-        return self._max_bytes / max(self.limit, 1)
-
     def is_over_budget(self, own_bytes: int, adding: int = 0) -> bool:
-        """Whether a call that holds `own_bytes` must take no more. A call within its fair share always may."""
-        return own_bytes + adding > self.fair_bytes and self.held_bytes + adding > self._max_bytes
+        """Whether a call that holds `own_bytes` must take no more.
+
+        Half of the budget is kept for calls within their equal shares of that half, so no call can crowd those out.
+        """
+        half = self._max_bytes / 2
+        return own_bytes + adding > half / max(self.limit, 1) and self.held_bytes + adding > half
 
     @contextmanager
     def admit(self, weight: int = 1) -> Iterator[CallPlace]:
