@@ -262,7 +262,8 @@ def url_part(kind, source):
 
 
 def events(response):
-    lines = [line.removeprefix("data: ") for line in response.text.splitlines() if line and not line.startswith("event: ")]
+    lines = [line for line in response.text.splitlines() if line and not line.startswith("event: ")]
+    lines = [line.removeprefix("data: ") for line in lines]
     return [json.loads(line) for line in lines if line != "[DONE]"]
 
 
