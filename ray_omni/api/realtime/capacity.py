@@ -15,7 +15,7 @@ from ray_omni.schemas.body import load_json, parse
 
 _FRAMES_PER_SECOND = 50
 #: What a call costs in all, over what `measured_call_limit` times. `python -m bench calls` gives the whole cost.
-_WHOLE_COST = 2
+_WHOLE_COST = 1.4
 #: The rest of the thread is for the calls' answers, and for other requests.
 _BUSY_SHARE = 0.7
 

@@ -24,7 +24,7 @@ from ray_omni.pipeline.control.service import Service
 from ray_omni.schemas.body import load_json, parse
 
 #: A WebRTC call takes the place of this many, since it also costs Opus and encryption both ways.
-_WEBRTC_WEIGHT = 6
+_WEBRTC_WEIGHT = 12
 #: The server encodes a WebRTC call's sound itself, whatever formats the client asks for.
 _PCM = {"format": {"type": "audio/pcm", "rate": 24_000}}
 _WEBRTC_FORMATS = {"audio": {"input": _PCM, "output": _PCM}}
