@@ -16,8 +16,8 @@ _FRAME = 512
 _CONTEXT = 64
 FRAME_S = _FRAME / RATE
 _RATE_INPUT = np.array(RATE)
-#: After this many inaudible frames the model's state has settled, so more of them are not given to it.
-_SETTLING_FRAMES = 32
+#: The model is given only this many inaudible frames in a row. So it takes any long silence for one of a second.
+_SCORED_SILENT_FRAMES = 32
 
 
 class VoiceDetector:
@@ -55,7 +55,7 @@ def score_together(detectors: Sequence[VoiceDetector]) -> list[list[float]]:
         rows = []
         for row, (detector, swing) in enumerate(zip(batch, np.ptp(frames, axis=1).tolist(), strict=True)):
             detector.inaudible_frames = detector.inaudible_frames + 1 if swing < INAUDIBLE_SWING else 0
-            if detector.inaudible_frames > _SETTLING_FRAMES:
+            if detector.inaudible_frames > _SCORED_SILENT_FRAMES:
                 scores[detector].append(0)
             else:
                 rows.append(row)

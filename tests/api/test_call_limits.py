@@ -96,12 +96,13 @@ async def test_calls_are_scored_in_one_batch_and_each_gets_its_own_scores(monkey
 
 
 @pytest.mark.skipif(not speech.INSTALLED, reason=speech.WHY_SKIPPED)
-def test_a_long_faint_hiss_is_not_scored_and_the_speech_after_it_is_found_as_before():
-    hiss = np.random.default_rng(0).normal(0, 1e-4, 512 * 200).astype(np.float32)
+def test_a_long_faint_hiss_is_not_scored_and_the_speech_after_it_scores_as_after_a_second_of_it():
+    hiss = np.tile(np.random.default_rng(0).normal(0, 1e-4, 512).astype(np.float32), 200)
     for clip in speech.cards():
         sound = np.concatenate([hiss, at_rate(clip.audio, silero.RATE).numpy()])
         detector = silero.VoiceDetector()
         detector.add(sound)
         (scores,) = map(np.array, silero.score_together([detector]))
-        assert not scores[40:200].any()
-        assert np.argmax(scores > 0.5) == np.argmax(silero.score_clip(sound) > 0.5) > 0
+        assert not scores[32:200].any() and scores[200:].max() > 0.9
+        after_a_second = silero.score_clip(sound[512 * (200 - 32) :])[32:]
+        np.testing.assert_allclose(scores[200:], after_a_second[: len(scores) - 200], atol=1e-4)

@@ -202,7 +202,8 @@ def test_a_replica_sizes_its_cache_as_planned(published, monkeypatch, gpus):
     card, footprint = 22 * GIB, family.footprint("thinker")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=card))
     pool, spec, own = family.pools["thinker"]
-    family.pools["thinker"] = type(family.pools["thinker"])(pool, StageSpec("", own, lambda r: r, spec.footprint), own)
+    recording = StageSpec("", own, lambda replica: SimpleNamespace(settings=replica.settings), spec.footprint)
+    family.pools["thinker"] = type(family.pools["thinker"])(pool, recording, own)
     settings, tokens = family.build_stage("thinker", GPU).settings, footprint.cache_tokens(gpus * card)
     room = settings.memory_fraction * gpus * card - footprint.weights
     assert room == pytest.approx(tokens * footprint.token_bytes) and tokens > footprint.least_tokens
