@@ -30,7 +30,7 @@ class SplitEngineSettings(EngineSettings, Splittable):
 class ThinkerSettings(SplitEngineSettings):
     #: None picks vllm where the stage has a GPU and vLLM is installed.
     engine: Literal["torch", "vllm"] | None = None
-    quantization: Literal["int8"] | None = None
+    quantization: Literal["int8", "int4"] | None = None
     #: Replaces keys of the checkpoint's generation_config.json.
     generation_config: Annotated[dict[str, Any], ReadBy(INGRESS)] = Field(default_factory=dict)
     #: Whether the choice step drops arguments that do not come from the conversation.

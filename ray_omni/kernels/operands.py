@@ -17,6 +17,8 @@ class Linear:
     bias: torch.Tensor | None
     inputs: int
     outputs: int
+    #: "int8" or "int4" if the weights are rounded. The inputs are then rounded too, as `rounding.py` says.
+    quantization: str | None
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Norm:
     #: Float32. For queries and keys, one row for each.
     gain: torch.Tensor
     eps: float
-    #: Float32, and only for `layer_norm`.
+    #: Float32, and only for `layer_norm` and `instance_norm`.
     bias: torch.Tensor | None = None
 
 

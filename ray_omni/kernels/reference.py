@@ -12,26 +12,13 @@ import torch.nn.functional as F
 
 from ray_omni.kernels import sampling
 from ray_omni.kernels.operands import BLOCK_SIZE, Batch, Convolution, Draws, Experts, Linear, Mlp, Norm, Snake
+from ray_omni.kernels.rounding import format_of, restore_weights, round_inputs, round_weights
 
 logger = logging.getLogger("ray_omni")
 
 Step = Callable[..., tuple[torch.Tensor, ...]]
 #: Records a step on these inputs, and returns a function that replays it on whatever they then hold.
 Capture = Callable[[Step, tuple], Callable[[], tuple[torch.Tensor, ...]]]
-
-
-def round_to_int8(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Whole numbers, and a float32 scale for each output."""
-    rows = weight.detach().flatten(0, -2)
-    whole = rows.new_empty(rows.shape, dtype=torch.int8)
-    scales = rows.new_empty(len(rows), 1, dtype=torch.float32)
-    # This goes in pieces that stay in the processor's cache, so that a large matrix is never held in float32.
-    count = max(1, 2**17 // rows.shape[1])
-    for piece, into, scale in zip(rows.split(count), whole.split(count), scales.split(count), strict=True):
-        piece = piece.to(torch.float32, copy=True)
-        scale.copy_(torch.maximum(piece.amax(1, True), -piece.amin(1, True)).clamp_min(1e-30) / 127)
-        into.copy_(piece.div_(scale).round_())
-    return whole.view(weight.shape), scales.view(weight.shape[:-1])
 
 
 class Kernels:
@@ -56,19 +43,26 @@ class Kernels:
     ) -> Linear:
         """`weight` is (outputs, inputs), or a stack of those for experts. `gain` scales each output, bias included.
 
-        `gated` says that it is an `Mlp.gate_up`.
+        `gated` says that it is an `Mlp.gate_up`. A `weight` that `round_weights` has made keeps its own quantization.
         """
+        weight = round_weights(weight, quantization)
+        quantization = format_of(weight)
         if quantization:
-            whole, scales = round_to_int8(weight)
-            weight = whole * scales[..., None]
+            weight = restore_weights(weight)
         if gain is not None:
             weight = weight * gain.float()[:, None]
             bias = None if bias is None else bias * gain.float()
         bias = None if bias is None else bias.to(self.dtype)
-        return Linear(weight.to(self.dtype).contiguous(), bias, weight.shape[-1], weight.shape[-2])
+        return Linear(weight.to(self.dtype).contiguous(), bias, weight.shape[-1], weight.shape[-2], quantization)
 
-    def pack_convolution(self, weight: torch.Tensor, bias: torch.Tensor | None, dilation: int = 1) -> Convolution:
-        """`weight` is (outputs, taps, channels)."""
+    def pack_convolution(
+        self, weight: torch.Tensor, bias: torch.Tensor | None, dilation: int = 1, *, takes_long_signals: bool = False
+    ) -> Convolution:
+        """`weight` is (outputs, taps, channels).
+
+        One that `takes_long_signals` gets hundreds of steps at once, and may give other last bits if they were cut
+        differently. That allows a faster method.
+        """
         return Convolution(self.pack(weight.flatten(1), bias), weight.shape[1], dilation)
 
     def keys_and_values(self, cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -103,6 +97,7 @@ class Kernels:
     def linear(
         self, x: torch.Tensor, layer: Linear, add_to: torch.Tensor | None = None, *, silu: bool = False
     ) -> torch.Tensor:
+        x = round_inputs(x, layer.quantization)
         if add_to is not None and layer.bias is None and not silu:
             add_to.view(-1, layer.outputs).addmm_(x.view(-1, layer.inputs), layer.weight.T)
             return add_to
@@ -125,6 +120,13 @@ class Kernels:
 
     def layer_norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
         return F.layer_norm(x.float(), x.shape[-1:], norm.gain, norm.bias, norm.eps).to(x.dtype)
+
+    def instance_norm(self, x: torch.Tensor, norm: Norm, padding: int = 0) -> torch.Tensor:
+        """Normalise each channel of (time, channels) over all its time, and put `padding` zeros on each side."""
+        assert norm.bias is not None
+        variance, mean = torch.var_mean(x.float(), 0, correction=0)
+        y = (x - mean) * (norm.gain * (variance + norm.eps).rsqrt()) + norm.bias
+        return F.pad(y.to(x.dtype), (0, 0, padding, padding))
 
     def gelu(self, x: torch.Tensor) -> torch.Tensor:
         return F.gelu(x)
@@ -205,8 +207,8 @@ class Kernels:
         mixed = add_to.to(torch.float32, copy=True)
         for expert in weights.any(0).nonzero().flatten().tolist():
             (tokens,) = weights[:, expert].nonzero(as_tuple=True)
-            gate, up = F.linear(x[tokens], layer.mlp.gate_up.weight[expert]).chunk(2, -1)
-            mixed[tokens] += weights[tokens, expert, None] * F.linear(F.silu(gate) * up, layer.mlp.down.weight[expert])
+            gate, up = _apply_expert(x[tokens], layer.mlp.gate_up, expert).chunk(2, -1)
+            mixed[tokens] += weights[tokens, expert, None] * _apply_expert(F.silu(gate) * up, layer.mlp.down, expert)
         return add_to.copy_(mixed)
 
     def sample(
@@ -234,6 +236,10 @@ class Kernels:
         moments = torch.arange(x.shape[1], device=x.device)
         doubled = torch.stack([filtered(x, up[0::2], moments - 3), filtered(x, up[1::2], moments - 2)], 2)
         return filtered(Kernels.snake(self, doubled.flatten(1, 2), layer), down, 2 * moments - 5).to(x.dtype)
+
+
+def _apply_expert(x: torch.Tensor, stack: Linear, expert: int) -> torch.Tensor:
+    return F.linear(round_inputs(x, stack.quantization), stack.weight[expert])
 
 
 def _rotate(x: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor:

@@ -100,6 +100,12 @@ class Checkpoint:
             for shard in sorted(set(self._shards.values())):
                 self._open(shard)
 
+    def weight_files(self) -> list[Path]:
+        """The safetensors files, which are fetched if need be. There are none for weights in another format."""
+        with suppress(MissingFile):
+            return [self.path(shard) for shard in sorted(set(self._shards.values()))]
+        return []
+
     def stores_bfloat16(self, prefix: str) -> bool:
         """Whether every tensor under `prefix` is stored so. It reads only their headers."""
         with suppress(MissingFile, SafetensorError):  # Loading says which tensor is missing.

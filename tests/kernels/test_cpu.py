@@ -104,6 +104,15 @@ def _convolve(kernels, shape=(1, 5, 2)):
     return kernels.convolution(torch.ones(shape), kernels.pack_convolution(torch.ones(3, 3, 2), None, 2))
 
 
+def _convolve_long(kernels, shape=(1, 5, 16), add_to=None):
+    conv = kernels.pack_convolution(torch.ones(16, 3, 16), None, 2, takes_long_signals=True)
+    return kernels.convolution(torch.ones(shape), conv, add_to)
+
+
+def _norm_over_time(kernels, shape=(2, 4), bias=4):
+    return kernels.instance_norm(torch.ones(shape), Norm(torch.ones(4), 0.1, torch.ones(bias)))
+
+
 def _embed(kernels, ids=(2,)):
     return kernels.embed(torch.ones(3, 4), torch.tensor(ids))
 
@@ -123,6 +132,8 @@ FAULTS = {
         *({"x": torch.ones(2, 4, device="meta")}, {"add_to": torch.ones(1, 3)}),
     ],
     _convolve: [{"shape": (1, 3, 2)}, {"shape": (1, 5, 3)}],
+    _convolve_long: [{"shape": (1, 3, 16)}, {"shape": (1, 5, 32)}, {"add_to": torch.ones(1, 2, 16)}],
+    _norm_over_time: [{"shape": (0, 4)}, {"shape": (2, 5)}, {"bias": 3}],
     _norm: [{"width": 3}],
     _store: [{"slots": (32,)}, {"slots": (-1,)}, {"slots": ()}, {"rotation": (1, 2, 3)}, {"heads": 2}],
     _attend: [

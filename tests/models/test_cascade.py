@@ -130,7 +130,7 @@ def test_int8_computes_exactly_what_its_rounded_weights_do(tmp_path, model_type)
         if weight.ndim > 1 and not name.endswith(("embed_tokens.weight", "gate.weight")):
             step = weight.abs().amax(-1, keepdim=True) / 127
             weight.copy_((weight / step).round() * step)
-    assert engine.model.head.weight.dtype == torch.int8
+    assert engine.model.head.quantization == "int8"
     for prompt, answer in zip(PROMPTS, write(engine, PROMPTS), strict=True):
         expected = model.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False, eos_token_id=None)
         assert answer == expected[0, len(prompt) :].tolist()

@@ -19,8 +19,9 @@ CASES = {}
 class Maker(random.Random):
     """Values that bfloat16 holds exactly, so that every precision starts from the same ones."""
 
-    def __init__(self, kernels, seed):
+    def __init__(self, kernels, seed, rounds=True):
         super().__init__(seed)
+        self.rounds = rounds
         self.kernels, self.generator = kernels, torch.Generator().manual_seed(seed)
 
     def size(self, most):
@@ -42,9 +43,11 @@ class Maker(random.Random):
         return torch.tensor(items, dtype=dtype, device=self.kernels.device)
 
     def linear(self, *shape, plain=False, **options):
+        """Only a CPU has quantization, so a GPU's kernels are given none."""
         weight = self.floats(*shape, scale=shape[-1] ** -0.5).to(self.choice([torch.float32, torch.bfloat16]))
         bias, gain = (self.floats(shape[-2]) if self.random() < 0.3 and not plain else None for _ in range(2))
-        return self.kernels.pack(weight, bias, gain=gain, quantization=self.choice([None, None, "int8"]), **options)
+        quantization = self.choice([None, None, "int8"])
+        return self.kernels.pack(weight, bias, gain=gain, quantization=quantization if self.rounds else None, **options)
 
     def norm(self, *shape):
         return Norm(1 + self.floats(*shape, scale=0.3), self.choice([1e-6, 0.1]))
@@ -59,9 +62,10 @@ def case(function):
 
 
 def check(name, kernels, seed):
-    actual = CASES[name](kernels, Maker(kernels, seed))
+    rounds = kernels.name == "numba"
+    actual = CASES[name](kernels, Maker(kernels, seed, rounds))
     reference = Kernels(torch.device("cpu"), torch.float32)
-    for ours, theirs in zip(actual, CASES[name](reference, Maker(reference, seed)), strict=True):
+    for ours, theirs in zip(actual, CASES[name](reference, Maker(reference, seed, rounds)), strict=True):
         bound = TOLERANCES[kernels.dtype] * float(theirs.nan_to_num().abs().max()) if theirs.is_floating_point() else 0
         message = f"{name}, seed {seed}, {kernels.dtype}: {{}}".format
         torch.testing.assert_close(ours.to(theirs), theirs, rtol=0, atol=bound, equal_nan=True, msg=message)
@@ -91,6 +95,23 @@ def convolution(kernels, make):
     conv = kernels.pack_convolution(weight, make.choice([None, make.floats(outputs)]), make.choice([1, 3, 9]))
     add_to = make.values(rows, length, outputs) if make.random() < 0.5 else None
     return [kernels.convolution(make.values(rows, length + conv.reach, channels), conv, add_to)]
+
+
+@case
+def long_convolution(kernels, make):
+    rows, length, channels, outputs = make.size(2), make.size(500), 16 * make.size(3), 16 * make.size(6)
+    weight = make.floats(outputs, make.choice([3, 4, 7, 11]), channels)
+    bias = make.choice([None, make.floats(outputs)])
+    conv = kernels.pack_convolution(weight, bias, make.choice([1, 3, 5]), takes_long_signals=True)
+    add_to = make.values(rows, length, outputs) if make.random() < 0.5 else None
+    return [kernels.convolution(make.values(rows, length + conv.reach, channels), conv, add_to)]
+
+
+@case
+def instance_norm(kernels, make):
+    x = make.values(make.choice([make.size(130), 700]), make.size(70)) + make.choice([0, 8])
+    norm = Norm(make.floats(x.shape[1]), make.choice([1e-5, 0.1]), make.floats(x.shape[1]))
+    return [kernels.instance_norm(x, norm, make.choice([0, 5]))]
 
 
 @case

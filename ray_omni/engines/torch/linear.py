@@ -19,6 +19,11 @@ def projection(kernels: Kernels, *linears: nn.Linear, **options: Any) -> Linear:
     return kernels.pack(weight, bias, **options)
 
 
+def text_head(kernels: Kernels, head: nn.Linear, quantization: str | None) -> Linear:
+    """A language model's output layer. Its error goes straight into the logits, so it has no fewer than 8 bits."""
+    return projection(kernels, head, quantization=quantization and "int8")
+
+
 def masked_head(kernels: Kernels, head: nn.Linear, allowed: torch.Tensor) -> Linear:
     """An output layer whose logits are minus infinity except where `allowed`."""
     bias = torch.where(allowed, 0.0, -torch.inf).to(kernels.device)

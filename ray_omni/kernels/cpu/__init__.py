@@ -5,7 +5,19 @@ A row's result has the same bits in any batch, in any chunk of a prompt, and on 
 
 import torch
 
-from ray_omni.kernels.cpu import attention, convolution, experts, linear, program, rows, sampling, snake
+from ray_omni.kernels.cpu import (
+    attention,
+    convolution,
+    experts,
+    instance_norm,
+    linear,
+    panels,
+    program,
+    rows,
+    sampling,
+    snake,
+    winograd,
+)
 from ray_omni.kernels.operands import Batch, Convolution, Draws, Experts, Linear, Mlp, Norm, Snake
 from ray_omni.kernels.reference import Capture, Kernels
 
@@ -25,9 +37,13 @@ class CpuKernels(Kernels):
         gated: bool = False,
         quantization: str | None = None,
     ) -> Linear:
-        return linear.pack(weight, bias, gain, gated, quantization)
+        return panels.pack(weight, bias, gain, gated, quantization)
 
-    def pack_convolution(self, weight: torch.Tensor, bias: torch.Tensor | None, dilation: int = 1) -> Convolution:
+    def pack_convolution(
+        self, weight: torch.Tensor, bias: torch.Tensor | None, dilation: int = 1, *, takes_long_signals: bool = False
+    ) -> Convolution:
+        if takes_long_signals and winograd.suits(weight):
+            return winograd.pack(weight, bias, dilation)
         return convolution.pack(weight, bias, dilation)
 
     def keys_and_values(self, cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -52,6 +68,8 @@ class CpuKernels(Kernels):
         return linear.linear(x, layer, add_to, silu)
 
     def convolution(self, x: torch.Tensor, conv: Convolution, add_to: torch.Tensor | None = None) -> torch.Tensor:
+        if isinstance(conv, winograd.Transformed):
+            return winograd.convolve(x, conv, add_to)
         return convolution.convolve(x, conv, add_to)
 
     def rms_norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
@@ -59,6 +77,9 @@ class CpuKernels(Kernels):
 
     def layer_norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
         return rows.layer_norm(x, norm)
+
+    def instance_norm(self, x: torch.Tensor, norm: Norm, padding: int = 0) -> torch.Tensor:
+        return instance_norm.instance_norm(x, norm, padding)
 
     def gelu(self, x: torch.Tensor) -> torch.Tensor:
         return rows.gelu(x)

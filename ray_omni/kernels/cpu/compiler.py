@@ -103,7 +103,8 @@ def cache_folder() -> Path | None:
     It is named after all the kernels' source, since Numba notices a change only in the file of the function it caches.
     """
     package = Path(__file__).parent
-    source = b"".join(path.read_bytes() for path in [*sorted(package.glob("*.py")), package.parent / "operands.py"])
+    files = [*sorted(package.glob("*.py")), package.parent / "operands.py", package.parent / "rounding.py"]
+    source = b"".join(path.read_bytes() for path in files)
     version = hashlib.blake2b(source, digest_size=8).hexdigest()
     folder = cache_path("kernels", version, root=os.environ.get("NUMBA_CACHE_DIR"))
     with suppress(OSError):

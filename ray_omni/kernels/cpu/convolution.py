@@ -9,8 +9,9 @@ from itertools import groupby
 
 import torch
 
-from ray_omni.kernels.cpu import linear
-from ray_omni.kernels.cpu.linear import ADD, Panels, launch_rows
+from ray_omni.kernels.cpu import panels
+from ray_omni.kernels.cpu.linear import ADD, launch_rows
+from ray_omni.kernels.cpu.panels import Panels
 from ray_omni.kernels.cpu.program import empty, require
 from ray_omni.kernels.cpu.vectors import LANES
 from ray_omni.kernels.operands import Convolution
@@ -44,7 +45,7 @@ def _as_linear(weight: torch.Tensor, bias: torch.Tensor | None, dilation: int, s
             spread[step, :, columns] = weight
         weight = spread.flatten(0, 1)
         bias = None if bias is None else bias.repeat(steps)
-    layer = linear.pack(weight.flatten(1), bias, None, False, None)
+    layer = panels.pack(weight.flatten(1), bias, None, False, None)
 
     # Each run of consecutive times has an offset in the signal, an offset in the weights' bytes, and a length.
     runs = []

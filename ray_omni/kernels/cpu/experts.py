@@ -8,7 +8,9 @@ import math
 import torch
 
 from ray_omni.kernels.cpu.compiler import kernel
-from ray_omni.kernels.cpu.linear import BLOCK_ROWS, GATED, Panels, linear, project
+from ray_omni.kernels.cpu.inputs import as_multiplied
+from ray_omni.kernels.cpu.linear import BLOCK_ROWS, GATED, linear, project
+from ray_omni.kernels.cpu.panels import Panels
 from ray_omni.kernels.cpu.program import empty, launch, require
 from ray_omni.kernels.cpu.vectors import Floats, Int64s, address, at, ints_at, stack
 from ray_omni.kernels.operands import Experts
@@ -82,7 +84,8 @@ def _group(task: int, chosen: Int64s, choices: int, experts: int, ends: Int64s, 
 def _project_groups(
     task: int,
     layer: Int64s,
-    run: Int64s,
+    runs: Int64s,
+    run_count: int,
     x: Floats,
     out: Floats,
     order: Int64s,
@@ -104,7 +107,7 @@ def _project_groups(
             choice = order[start + n]
             sources[n] = address(at(x, choice // choices_per_row * inputs))
             targets[n] = address(at(out, choice * outputs))
-        project(layer, group[0], task % strips, count, sources, targets, run, 1, mode)
+        project(layer, group[0], task % strips, count, sources, targets, runs, run_count, mode)
         start += count
     return True
 
@@ -157,8 +160,9 @@ def _project(
     choices = len(order)
     most_groups = min(len(layer.weight), choices)
     out = empty(choices, layer.width)
-    sizes = (layer.strips, layer.inputs, layer.width, choices_per_row, mode)
+    x = as_multiplied(x, layer.quantization)
+    sizes = (layer.strips, x.shape[1], layer.width, choices_per_row, mode)
     cost = layer.cost(max(choices, 4 * most_groups))
     tasks = most_groups * layer.strips
-    launch(_project_groups, tasks, cost, layer.description, layer.runs, x, out, order, groups, *sizes)
+    launch(_project_groups, tasks, cost, layer.description, layer.runs, len(layer.runs), x, out, order, groups, *sizes)
     return out

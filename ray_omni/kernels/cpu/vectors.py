@@ -8,7 +8,7 @@ A kernel calls it without that argument, as in `load(x, 3)`.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Annotated, Any
 
@@ -131,7 +131,7 @@ def float_from_bits(b: Any, bits: Any) -> Any:
 # Loads and stores.
 
 
-def _spread(b: Any, value: Any) -> Any:
+def spread(b: Any, value: Any) -> Any:
     """A vector with the value in every lane."""
     blank = ir.VectorType(value.type, LANES)(ir.Undefined)
     return b.shuffle_vector(b.insert_element(blank, value, I32(0)), blank, WORDS(None))
@@ -140,17 +140,17 @@ def _spread(b: Any, value: Any) -> Any:
 def _lanes_below(b: Any, count: Any) -> Any:
     """A mask of the first `count` lanes."""
     count = call(b, "llvm.smin.i64", I64, call(b, "llvm.smax.i64", I64, count, I64(0)), I64(LANES))
-    return b.icmp_signed("<", WORDS(list(range(LANES))), _spread(b, b.trunc(count, I32)))
+    return b.icmp_signed("<", WORDS(list(range(LANES))), spread(b, b.trunc(count, I32)))
 
 
-def lanes(b: Any, vector: Any, indices: range, other: Any = None) -> Any:
+def lanes(b: Any, vector: Any, indices: Sequence[int], other: Any = None) -> Any:
     """Pick lanes by number. The numbers go on from `vector` into `other`."""
     return b.shuffle_vector(vector, other or vector, ir.VectorType(I32, len(indices))(list(indices)))
 
 
 @instruction(_vector, _float)
 def splat(b: Any, value: Any) -> Any:
-    return _spread(b, value)
+    return spread(b, value)
 
 
 @instruction(_vector, FLOATS, _int)
@@ -192,7 +192,7 @@ def store_first(b: Any, pointer: Any, index: Any, vector: Any, count: Any) -> No
 
 
 def _arithmetic(name: str) -> Callable[..., Any]:
-    return lambda b, *sides: getattr(b, name)(*(x if x.type == VECTOR else _spread(b, x) for x in sides))
+    return lambda b, *sides: getattr(b, name)(*(x if x.type == VECTOR else spread(b, x) for x in sides))
 
 
 _OPERATORS = {operator.add: "fadd", operator.sub: "fsub", operator.mul: "fmul", operator.truediv: "fdiv"}
@@ -219,7 +219,7 @@ def minimum(b: Any, x: Any, y: Any) -> Any:
 @instruction(_vector, _vector, _int, _int, _float)
 def between(b: Any, vector: Any, first: Any, end: Any, elsewhere: Any) -> Any:
     """The lanes from `first` up to `end`, and `elsewhere` in the others."""
-    return b.select(b.and_(_lanes_below(b, end), b.not_(_lanes_below(b, first))), vector, _spread(b, elsewhere))
+    return b.select(b.and_(_lanes_below(b, end), b.not_(_lanes_below(b, first))), vector, spread(b, elsewhere))
 
 
 def _fold(b: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
@@ -241,20 +241,20 @@ def largest(b: Any, vector: Any) -> Any:
 
 @instruction(_vector, _vector)
 def _power_of_two(b: Any, rounded: Any) -> Any:
-    """2^n, for a whole n that has `_ROUNDER` added. That addition leaves n in the float's lowest bits."""
+    """2^n, for a whole n that has `ROUNDER` added."""
     return b.bitcast(b.shl(b.add(b.bitcast(rounded, WORDS), WORDS([127] * LANES)), WORDS([23] * LANES)), VECTOR)
 
 
-#: Adding this to a float32 rounds it to a whole number.
-_ROUNDER = 1.5 * 2**23
+#: Adding this to a float32 rounds it to a whole number, and leaves that number in the sum's lowest bits.
+ROUNDER = 1.5 * 2**23
 
 
 @helper
 def exp(x: Vector) -> Vector:
     """e^x, within two units in the last place. It stops at e^-60, since products with anything smaller run slowly."""
     x = minimum(splat(88), maximum(splat(-60), x))
-    rounded = fma(x, splat(1.4426950408889634), splat(_ROUNDER))
-    whole = rounded - _ROUNDER
+    rounded = fma(x, splat(1.4426950408889634), splat(ROUNDER))
+    whole = rounded - ROUNDER
     # ln 2 in two parts, the first of which multiplies exactly.
     x = fma(whole, splat(-1.4286068203094173e-06), fma(whole, splat(-0.693145751953125), x))
     series = splat(1 / 5040)
@@ -270,7 +270,7 @@ def silu(x: Vector) -> Vector:
 
 @helper
 def sin_squared(x: Vector) -> Vector:
-    whole = fma(x, splat(0.3183098861837907), splat(_ROUNDER)) - _ROUNDER
+    whole = fma(x, splat(0.3183098861837907), splat(ROUNDER)) - ROUNDER
     # Its period, pi, in two parts. What is left is within a quarter turn, and the series is of (1 - cos 2x) / 2.
     x = fma(whole, splat(-9.676535897932795e-4), fma(whole, splat(-3.140625), x))
     square = x * x

@@ -1,5 +1,6 @@
 """Loads a Hugging Face chat model for the torch engine."""
 
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,13 +15,14 @@ from ray_omni.engines.torch.any_head import AnyHead
 from ray_omni.engines.torch.batch import counted, paged_batch
 from ray_omni.engines.torch.blocks import blocks_for
 from ray_omni.engines.torch.decoder import FusedDecoder, cache_shape
-from ray_omni.engines.torch.linear import projection
+from ray_omni.engines.torch.linear import text_head
 from ray_omni.engines.torch.long_rope import long_rope_threshold
 from ray_omni.engines.torch.text_engine import TextModel
 from ray_omni.engines.torch.transfer import upload
 from ray_omni.kernels import Kernels
 from ray_omni.loading.checkpoint import Checkpoint
 from ray_omni.loading.quantised import Scheme
+from ray_omni.models.causal_lm.rounded import load_rounded
 from ray_omni.parts.replica import Replica
 from ray_omni.parts.sizing import decoder_footprint
 
@@ -48,9 +50,10 @@ def load_chat_model(checkpoint: Checkpoint, context: int, replica: Replica, quan
     if quantization and not fuses:
         raise ConfigError(f"stages.thinker.quantization: not available for {config.model_type} models")
     dtype = replica.weight_dtype(checkpoint, "") if fuses else replica.dtype
-    model, report = checkpoint.pretrained_model(AutoModelForCausalLM, dtype=dtype, output_loading_info=True)
-    if report["missing_keys"]:
-        raise ConfigError(f"model: {checkpoint.name} has no tensor {min(report['missing_keys'])}")
+    if quantization:
+        model = load_rounded(checkpoint, config, quantization, partial(_load_floats, checkpoint, dtype))
+    else:
+        model = _load_floats(checkpoint, dtype)
     model = model.to(replica.device).eval()
     if fuses:
         return _with_fused_layers(model, context, replica.kernels, quantization)
@@ -58,6 +61,13 @@ def load_chat_model(checkpoint: Checkpoint, context: int, replica: Replica, quan
         return _with_own_modules(model, context, replica.kernels)
     except Exception as error:
         raise _refusal(config, str(error).partition("\n")[0]) from error
+
+
+def _load_floats(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    model, report = checkpoint.pretrained_model(AutoModelForCausalLM, dtype=dtype, output_loading_info=True)
+    if report["missing_keys"]:
+        raise ConfigError(f"model: {checkpoint.name} has no tensor {min(report['missing_keys'])}")
+    return model
 
 
 def _refusal(config: Any, reason: str) -> ConfigError:
@@ -75,7 +85,7 @@ def _can_fuse(config: Any) -> bool:
 
 
 def _with_fused_layers(model: Any, context: int, kernels: Kernels, quantization: str | None) -> TextModel:
-    head = projection(kernels, model.get_output_embeddings(), quantization=quantization)
+    head = text_head(kernels, model.get_output_embeddings(), quantization)
     decoder = FusedDecoder(kernels, model.model, quantization=quantization)
     # A copy, or this one tensor would keep the whole checkpoint's file mapped.
     return TextModel(decoder, context, model.get_input_embeddings().weight.detach().clone(), head)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from ray_omni.kernels import Kernels
-from ray_omni.kernels.operands import Convolution
+from ray_omni.kernels.operands import Convolution, Norm
 from ray_omni.models.kokoro.weights import OnnxWeights
 
 NORM_EPS = 1e-5
@@ -28,14 +28,8 @@ class AdaptiveInstanceNorm:
 
     def __call__(self, x: torch.Tensor, style: torch.Tensor, padding: int = 0) -> torch.Tensor:
         """The result has `padding` zeros on each side. A long signal is slow to copy, so it is written between them."""
-        gain, shift = self._kernels.linear(style, self._from_style)[0].chunk(2)
-        padded = x.new_empty(len(x) + 2 * padding, x.shape[1])
-        padded[:padding] = 0
-        padded[padding + len(x) :] = 0
-        centred = torch.sub(x, x.mean(0), out=padded[padding : padding + len(x)])
-        variance = centred.square().mean(0)
-        torch.addcmul(shift, centred, (1 + gain) * (variance + NORM_EPS).rsqrt(), out=centred)
-        return padded
+        gain, shift = self._kernels.linear(style, self._from_style)[0].float().chunk(2)
+        return self._kernels.instance_norm(x.contiguous(), Norm(1 + gain, NORM_EPS, shift), padding)
 
 
 class StyledBlock:

@@ -38,7 +38,7 @@ class _SnakeBlock:
             for half in (1, 2):
                 alpha = weights.tensor(f"{name}.alpha{half}.{pair}").flatten()
                 norm = AdaptiveInstanceNorm(weights, f"{name}.adain{half}.{pair}")
-                conv = weights.convolution(f"{_PATH}/generator/{block}/convs{half}.{pair}")
+                conv = weights.convolution(f"{_PATH}/generator/{block}/convs{half}.{pair}", takes_long_signals=True)
                 self._steps.append((norm, Snake(alpha, 1 / alpha), conv))
 
     def __call__(self, x: torch.Tensor, style: torch.Tensor) -> torch.Tensor:

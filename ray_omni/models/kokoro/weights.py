@@ -73,10 +73,13 @@ class OnnxWeights:
             options.get("dilations", 1),
         )
 
-    def convolution(self, path: str) -> Convolution:
+    def convolution(self, path: str, *, takes_long_signals: bool = False) -> Convolution:
         """A convolution with a stride of one, without its padding."""
         stored = self.stored_convolution(f"{path}/Conv")
-        return self.kernels.pack_convolution(stored.weight.transpose(1, 2), stored.bias, stored.dilation)
+        weight = stored.weight.transpose(1, 2)
+        return self.kernels.pack_convolution(
+            weight, stored.bias, stored.dilation, takes_long_signals=takes_long_signals
+        )
 
     def upsample(self, path: str) -> Upsample:
         stored = self.stored_convolution(f"{path}/ConvTranspose")
