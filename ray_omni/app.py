@@ -13,7 +13,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from ray_omni.api import create_app
-from ray_omni.api.server import HttpServer
+from ray_omni.api.server import SWITCH_INTERVAL_S, HttpServer
 from ray_omni.cluster import transport
 from ray_omni.cluster.call_store import ClusterCallStore
 from ray_omni.cluster.deployments import bind_pool, deployment, deployment_options
@@ -44,8 +44,6 @@ __all__ = ["build"]
 _SERVE_CALLS_PER_REQUEST = 32
 #: Serve kills an ingress this long after its drain, which is time enough to end its streams with an error.
 _AFTER_DRAIN_S = 4
-#: A request passes through several threads here. At Python's 5 ms, each would wait that long for a busy event loop.
-_SWITCH_INTERVAL_S = 0.0005
 #: How often the ingress gives freed memory back to the system.
 _TRIM_PERIOD_S = 5
 
@@ -63,7 +61,7 @@ class Ingress:
         self, recipe: Recipe, config: Config, handles: Mapping[str, DeploymentHandle]
     ) -> None:
         torch.set_num_threads(1)
-        sys.setswitchinterval(_SWITCH_INTERVAL_S)
+        sys.setswitchinterval(SWITCH_INTERVAL_S)
         heap.keep_no_large_buffer()
         configure_logging()
         logging.getLogger("ray.serve").addFilter(_is_unexpected)

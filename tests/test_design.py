@@ -41,7 +41,17 @@ def test_the_pipeline_the_cluster_and_the_planner_name_no_stage():
 
 
 def test_the_general_layers_name_no_model():
-    folders = ("pipeline/", "parts/", "cluster/", "placement/", "verify/", "cli/launch.py", "api/speech_request.py")
+    folders = (
+        "pipeline/",
+        "parts/",
+        "cluster/",
+        "placement/",
+        "verify/",
+        "cli/launch.py",
+        "cli/in_process.py",
+        "cli/announce.py",
+        "api/speech_request.py",
+    )
     assert not lines_that_match("qwen|whisper(?!-1)|piper|smollm", *folders)
 
 

@@ -19,6 +19,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from ray_omni.api.connections import HttpConnection, ReadingRounds, ServerConfig, SocketConnection
 from ray_omni.pipeline.settings import Flow
 
+#: A request passes through several threads. At Python's 5 ms, each would wait that long for a busy event loop.
+SWITCH_INTERVAL_S = 0.0005
 #: This is Serve's default. It is longer than that of most load balancers, so they are the ones to close.
 _KEEP_ALIVE_S = 90
 #: The kernel holds no more unsent bytes than this for a client. By default it would hold minutes of speech.

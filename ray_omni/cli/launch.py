@@ -2,9 +2,7 @@
 
 import contextlib
 import os
-import shutil
 import signal
-import sys
 import threading
 import time
 from collections.abc import Mapping
@@ -16,10 +14,9 @@ from ray import serve
 from rich.console import Console
 
 from ray_omni import Audio
-from ray_omni.api.access import HOW_TO_SERVE_OTHERS, configured_key, is_loopback
 from ray_omni.app import build
+from ray_omni.cli.announce import FETCHING, STOPPING, say_ready, warn_of_refusals
 from ray_omni.cli.options import say
-from ray_omni.cli.remote import DEFAULT_URL
 from ray_omni.cluster.attach import advertised
 from ray_omni.cluster.launcher import APP_NAME, start_cluster
 from ray_omni.cluster.survey import this_machine
@@ -43,17 +40,13 @@ def serve_until_stopped(
     handle: Any = None
     try:
         _start_ray(family, metrics_port)
-        say("Fetching the weights, unless they are here already...")
+        say(FETCHING)
         family.download()
         say(f"Loading the stages: {', '.join(family.pools)}...")
         handle = serve.run(build({**args, "revisions": config.revisions}), name=APP_NAME)
         _warm_up(handle, family)
-        url = own_url(host, port)
         with advertised(port):
-            say(
-                f"\nReady at {url}. Open it in a browser, point an OpenAI client at {url}/v1, or try:\n\n"
-                f"  {_example(family, url)}\n\nCtrl-C stops it."
-            )
+            say_ready(family, host, port)
             threading.Event().wait()
     except KeyboardInterrupt:
         if handle:
@@ -61,18 +54,6 @@ def serve_until_stopped(
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         ray.shutdown()
-
-
-def warn_of_refusals(host: str, config: Config) -> None:
-    """Whoever listens beyond loopback expects other machines to be served, and should learn at once if they are not."""
-    if not (is_loopback(host) or configured_key() or config.allow_anonymous):
-        say(f"This server has no API key, so it answers only on localhost, despite --host. {HOW_TO_SERVE_OTHERS}")
-
-
-def own_url(host: str, port: int) -> str:
-    """Where this machine reaches a server that listens on `host`. A server with no key refuses the name 0.0.0.0."""
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _plan_for_this_machine(config: Config) -> Family:
@@ -109,18 +90,9 @@ def _warm_up(handle: Any, family: Family) -> None:
         method.remote(request).result()
 
 
-def _example(family: Family, url: str) -> str:
-    """The family's example, as this user must type it."""
-    command = family.example(url).removesuffix(f" --url {DEFAULT_URL}")
-    is_on_path = shutil.which("ray-omni") == sys.argv[0]
-    if command.startswith("ray-omni ") and not is_on_path:
-        return sys.argv[0] + command.removeprefix("ray-omni")
-    return command
-
-
 def _drain(handle: Any) -> None:
     """The application is not deleted, since new requests would then wait for an ingress, and get no 503."""
     with contextlib.suppress(KeyboardInterrupt):
-        say("\nStopping once the running requests have ended. Ctrl-C again stops at once.")
+        say(STOPPING)
         handle.broadcast("_drain").results(return_exceptions=True)
         time.sleep(_FLUSH_S)

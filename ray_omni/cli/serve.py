@@ -30,7 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--host", default="127.0.0.1", help="other machines also need RAY_OMNI_API_KEY or allow_anonymous=true"
     )
     parser.add_argument("--port", type=int, default=8000)
-    parser.add_argument("--metrics-port", type=int, help="where Prometheus can scrape")
+    ways = parser.add_mutually_exclusive_group()
+    ways.add_argument("--metrics-port", type=int, help="where Prometheus can scrape")
+    ways.add_argument(
+        "--in-process", action="store_true", help="use no Ray: it starts sooner in less memory, but survives no crash"
+    )
 
 
 def run(options: argparse.Namespace) -> None:
@@ -48,7 +52,12 @@ def run(options: argparse.Namespace) -> None:
 
     config = parse_config(args)
     say(f"Reading {config.model}...")
-    open_family(config)
+    family = open_family(config)
+    if options.in_process:
+        from ray_omni.cli.in_process import serve_in_process
+
+        serve_in_process(family, config, bound)
+        return
     from ray_omni.cli.launch import serve_until_stopped
 
     with handing_out(bound):

@@ -15,8 +15,13 @@ class Sweeper:
         gc.set_threshold(_THRESHOLD)
         self._swept_at: object = None
 
-    def sweep_if_idle(self, in_flight: int, activity: object) -> None:
-        """A cancelled call leaves cycles that pin its objects in the store, and an idle process never collects."""
-        if not in_flight and activity != self._swept_at:
-            self._swept_at = activity
-            gc.collect()
+    def sweep_if_idle(self, in_flight: int, activity: object) -> bool:
+        """Collect once after each spell of work, and return whether it did.
+
+        A cancelled call leaves cycles that pin its objects in the store, and an idle process never collects.
+        """
+        if in_flight or activity == self._swept_at:
+            return False
+        self._swept_at = activity
+        gc.collect()
+        return True

@@ -29,12 +29,6 @@ logger = logging.getLogger("ray_omni")
 
 _WATCH_PERIOD_S = 0.5
 _REMEMBERED_TURNS = 4096
-_MOST_THREADS = 8
-
-
-def default_threads(core_share: float) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(max(1, int(cores * core_share)), _MOST_THREADS)
 
 
 class StageReplica:
@@ -44,10 +38,10 @@ class StageReplica:
         configure_logging()
         channel = open_channel(settings.connector)
         family = recipe(settings)
-        pool_id, stage, own = family.pools[pool]
-        threads = own.threads or default_threads(stage.core_share)
+        spec = family.pools[pool]
+        threads = spec.threads_here()
         torch.set_num_threads(threads)
-        device = torch.device(devices.choose_device(own, pool_id.config_key))
+        device = torch.device(devices.choose_device(spec.settings, spec.id.config_key))
         logger.debug("Loading the %s on %s...", pool, device)
         self._worker = Worker(family.build_stage(pool, device, threads), channel)
         heap.after_loading()

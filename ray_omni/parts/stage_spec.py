@@ -1,5 +1,6 @@
 """How a model declares a stage, and the pools of replicas that follow from it."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from ray_omni.parts.replica import Replica
 from ray_omni.pipeline.protocol.graph import PoolId
 from ray_omni.pipeline.settings import Pool, Splittable
 from ray_omni.pipeline.worker.stage import Stage
+
+_MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -36,3 +39,8 @@ class PoolSpec(NamedTuple):
     id: PoolId
     stage: StageSpec
     settings: Pool
+
+    def threads_here(self) -> int:
+        """How many threads a replica on this machine computes with."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return self.settings.threads or min(max(1, int(cores * self.stage.core_share)), _MOST_THREADS)

@@ -11,7 +11,7 @@ from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from ray_omni.api import create_app
 from ray_omni.api.access import is_loopback
-from ray_omni.cli.launch import own_url, warn_of_refusals
+from ray_omni.cli.announce import own_url, warn_of_refusals
 from ray_omni.common.errors import ConfigError
 from ray_omni.config import parse_config
 from tests.api.harness import Scripted, refusal

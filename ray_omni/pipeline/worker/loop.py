@@ -177,6 +177,8 @@ class Worker:
     def _run(self, threads: int | None) -> None:
         try:
             if threads:
+                # A thread's first use of torch takes the number that any thread set last, so that use comes first.
+                torch.get_num_threads()
                 torch.set_num_threads(threads)
             while not self._stopping:
                 self._wake.clear()
