@@ -42,13 +42,17 @@ $(BIN)/uv:
 
 INSTALL = $(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt --editable
 
+# On Linux, torch's usual build brings 4 GiB of CUDA libraries. Its CPU build is on an index that some networks block.
+WANTS_CPU_TORCH = [ "$$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/null && [ ! -e .venv/.dev ]
+
 .venv/.voice: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) ".[voice,webrtc]"
+	{ $(WANTS_CPU_TORCH) && $(INSTALL) ".[voice,webrtc]" --torch-backend cpu; } || $(INSTALL) ".[voice,webrtc]"
 	@touch $@
 
-# vLLM's wheel is for Linux alone.
+# vLLM's wheel is for Linux alone. It needs torch's usual build, in place of the one that `make serve` may have taken.
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) ".[voice,webrtc,dev$(if $(filter Linux,$(shell uname)),$(shell echo ,vllm))]"
+	$(INSTALL) ".[voice,webrtc,dev$(if $(filter Linux,$(shell uname)),$(shell echo ,vllm))]" \
+		--reinstall-package torch --reinstall-package torchvision
 	@# Only for what they ship: the Smart Turn model with its makers' feature code, and many models' chat templates.
 	$(BIN)/uv pip install --python $(BIN)/python --no-deps pipecat-ai==1.19.0 trl==1.20.0
 	@touch $@ .venv/.voice

@@ -15,18 +15,20 @@ from bench.bursts import bursts, growth
 from bench.calls import calls
 from bench.comparison import Comparison, Setup, Side
 from bench.grammar import grammar
-from bench.hearing import hearing
+from bench.hearing import hearing, parakeet
 from bench.launch import launch
+from bench.llama import int4, int8
+from bench.long_file import long_file
 from bench.overheads import overhead, scale, transfer
 from bench.realtime import conversation
-from bench.scenarios import cpu, failover, first_audio, int8, qwen3, qwen25, split
+from bench.scenarios import cpu, failover, first_audio, qwen3, qwen25, split
 from bench.speech import qwen3_tts
 from ray_omni.load import spread
 
 SCENARIOS = {
     scenario.__name__: scenario
     for scenario in (
-        *(conversation, calls, hearing, qwen3, qwen25, qwen3_tts, cpu, int8, grammar),
+        *(conversation, calls, hearing, parakeet, long_file, qwen3, qwen25, qwen3_tts, cpu, int8, int4, grammar),
         *(overhead, transfer, scale, first_audio, split, failover, bursts, growth, launch),
     )
 }

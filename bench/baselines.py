@@ -1,13 +1,11 @@
 """What a user would run without a server: transformers, and then Piper, on one request after another."""
 
-import json
 import multiprocessing
 import os
 import resource
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -96,51 +94,3 @@ def as_run(timings: Sequence[tuple[float, float]], tokens: int) -> Run:
         now += seconds
         traces.append(Trace([now], [(now, sound)], now, tokens))
     return Run(traces, now)
-
-
-def write_gguf(model: str, path: Path) -> Path:
-    """A Llama-shaped SmolLM as Q8_0, for llama.cpp."""
-    import gguf
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    source = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    config = source.config
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    ids = range(config.vocab_size)
-    writer.add_token_list(tokenizer.convert_ids_to_tokens(list(ids)))
-    writer.add_token_types(
-        [gguf.TokenType.CONTROL if n in tokenizer.added_tokens_decoder else gguf.TokenType.NORMAL for n in ids]
-    )
-    writer.add_token_merges(
-        [" ".join(pair) for pair in json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]]
-    )
-    writer.add_bos_token_id(tokenizer.bos_token_id)
-    writer.add_eos_token_id(tokenizer.eos_token_id)
-    writer.add_add_bos_token(False)
-    writer.add_chat_template(tokenizer.chat_template)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    q8 = gguf.GGMLQuantizationType.Q8_0
-    for name, parameter in source.named_parameters():
-        tensor = parameter.detach()
-        stored = names.get_name(name, try_suffixes=(".weight",))
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbouring pairs.
-            tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        if tensor.ndim == 2:
-            writer.add_tensor(stored, gguf.quantize(tensor.numpy(), q8), raw_dtype=q8)
-        else:
-            writer.add_tensor(stored, tensor.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path

@@ -9,16 +9,19 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import httpx
 import jiwer
 import numpy as np
 import torch
 import transformers
 from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
+from bench import servers
 from bench.comparison import Comparison, Setup, Side
 from ray_omni import Audio
 from ray_omni.local import open_pipeline
 from ray_omni.media.resample import at_rate
+from tests.media.files import audio_file
 from tests.support import speech
 from tests.support.parakeet import PARAKEET
 from tests.support.parakeet import reference as parakeet_reference
@@ -28,6 +31,7 @@ RATE = 16_000
 #: How many prompts of each of the four kinds are drawn. With 40, one word would move a column by 2.5 points.
 _CLIPS = 100
 _SEED = 0
+_http = httpx.Client(timeout=600)
 
 Recognise = Callable[[np.ndarray], str]
 #: Its kind, its samples and its text.
@@ -48,13 +52,23 @@ def plain_whisper() -> Recognise:
     return recognise
 
 
-def _faster_whisper(setup: Setup) -> Recognise:
-    from ctranslate2.converters import TransformersConverter
-    from faster_whisper import WhisperModel
+def load_faster_whisper(setup: Setup) -> Any:
+    import ctranslate2
+    import faster_whisper
 
-    converter = TransformersConverter(MODEL, copy_files=["tokenizer.json", "preprocessor_config.json"])
+    threads = os.cpu_count() or 1
+    print(
+        f"faster-whisper {faster_whisper.__version__}, CTranslate2 {ctranslate2.__version__}, int8, {threads} threads"
+    )
+    converter = ctranslate2.converters.TransformersConverter(
+        MODEL, copy_files=["tokenizer.json", "preprocessor_config.json"]
+    )
     folder = converter.convert(str(setup.folder / "faster-whisper"), quantization="int8", force=True)
-    model = WhisperModel(folder, device="cpu", compute_type="int8", cpu_threads=os.cpu_count() or 1)
+    return faster_whisper.WhisperModel(folder, device="cpu", compute_type="int8", cpu_threads=threads)
+
+
+def _faster_whisper(setup: Setup) -> Recognise:
+    model = load_faster_whisper(setup)
     # Its quickest way. Left to detect the language, it would encode the clip twice.
     options = {"beam_size": 1, "temperature": 0, "without_timestamps": True, "language": "en"}
     return lambda samples: "".join(segment.text for segment in model.transcribe(samples, **options)[0])
@@ -80,14 +94,34 @@ def _timed(recognise: Recognise, samples: np.ndarray) -> float:
 def hearing(setup: Setup) -> Iterator[Comparison]:
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(os.cpu_count() or 1)
-    kinds = speech.corpus(_CLIPS, _SEED)
-    clips = [(kind, at_rate(clip.audio, RATE).numpy(), clip.text) for kind in kinds for clip in kinds[kind]]
+    clips = _clips()
     with listening(MODEL) as whisper:
         yield _word_errors(clips, {"Whisper": whisper, "transformers, 30 s": plain_whisper()})
         yield _speed(setup, clips, {"Whisper": whisper, "faster-whisper, int8": _faster_whisper(setup)})
-    with listening(PARAKEET) as parakeet:
-        yield _word_errors(clips, {"Parakeet": parakeet})
-        yield _speed(setup, clips, {"Parakeet": parakeet, "transformers": parakeet_reference(PARAKEET)})
+
+
+def parakeet(setup: Setup) -> Iterator[Comparison]:
+    """The int8 listener is timed through Ray and HTTP."""
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(os.cpu_count() or 1)
+    clips = _clips()
+    with servers.ray_omni(PARAKEET, "stages.listener.quantization=int8") as server:
+        rounded = partial(transcribe_by_http, server.url)
+        yield _speed(setup, clips, {"Parakeet, int8": rounded, "transformers": parakeet_reference(PARAKEET)})
+        # Its float32 tokens are those of transformers, which is several times slower.
+        with listening(PARAKEET) as exact:
+            yield _word_errors(clips, {"Parakeet, int8": rounded, "float32": exact})
+
+
+def _clips() -> list[_Clip]:
+    kinds = speech.corpus(_CLIPS, _SEED)
+    return [(kind, at_rate(clip.audio, RATE).numpy(), clip.text) for kind in kinds for clip in kinds[kind]]
+
+
+def transcribe_by_http(url: str, samples: np.ndarray, **fields: str) -> str:
+    file = audio_file(samples, RATE, "float")
+    reply = _http.post(f"{url}/v1/audio/transcriptions", files={"file": file}, data=fields)
+    return reply.raise_for_status().json()["text"]
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 import signal
 import statistics
 import time
@@ -53,29 +52,6 @@ def qwen25(setup: Setup) -> Iterator[Comparison]:
 
 def cpu(setup: Setup) -> Iterator[Comparison]:
     return _against_transformers(setup, "CPU default", DEFAULT_MODEL, baselines.cascade, 64, None, (1, 4, 8))
-
-
-def int8(setup: Setup) -> Iterator[Comparison]:
-    if not shutil.which("llama-server"):
-        raise SystemExit("The int8 scenario needs llama-server on PATH, built with -DGGML_NATIVE=ON.")
-    loads = {"1 at once": (1, _short), "8 at once": (8, _short), "a 1,000-token prompt": (1, _long)}
-    weights = baselines.write_gguf(DEFAULT_MODEL, setup.folder / "q8.gguf")
-    with servers.llama_server(weights, 8, os.cpu_count() or 1) as server:
-        theirs = {name: under_load("llama-server", server, setup, *load_, ours=False) for name, load_ in loads.items()}
-    for precision, settings in [("int8", ["stages.thinker.quantization=int8"]), ("exact", [])]:
-        with servers.ray_omni(DEFAULT_MODEL, *settings) as server:
-            for name, load_ in loads.items():
-                ours = under_load("ray_omni", server, setup, *load_)
-                yield Comparison(f"CPU default, text, {precision}, {name}", ours, theirs[name])
-
-
-def _short(question: str) -> dict:
-    return load.chat_body(question, 64, speak=False)
-
-
-def _long(question: str) -> dict:
-    """With the chat template, about 1,000 tokens."""
-    return load.chat_body(question + " The tide comes in, and the tide goes out." * 87, 2, speak=False)
 
 
 def first_audio(setup: Setup) -> Iterator[Comparison]:

@@ -92,12 +92,3 @@ def cpu_default(*settings: str, checkout: Path | None = None) -> Any:
     command = [sys.executable, "-c", "from ray_omni.cli import main; main()", "serve", "deployments/cpu.yaml"]
     environment = os.environ | {"PYTHONPATH": str(folder)}
     return running([*command, *settings], lambda url, log: "Ready at" in log, cwd=folder, env=environment)
-
-
-def llama_server(weights: Path, slots: int, threads: int) -> Any:
-    def is_ready(url: str, log: str) -> bool:
-        with suppress(httpx.TransportError):
-            return httpx.get(f"{url}/health").status_code == 200
-        return False
-
-    return running(["llama-server", "-m", weights, "-np", slots, "-t", threads, "-c", 1280 * slots], is_ready)
