@@ -41,8 +41,7 @@ def int4(setup: Setup) -> Iterator[Comparison]:
 
 
 def _compare(setup: Setup, model: str, quantization: str, theirs: str, prompt_tokens: int) -> Iterator[Comparison]:
-    if not (shutil.which("llama-server") and shutil.which("llama-quantize")):
-        raise SystemExit("This scenario needs llama-server and llama-quantize on PATH, built with -DGGML_NATIVE=ON.")
+    _check_build()
     loads: dict[str, _Load] = {
         f"a prompt of {prompt_tokens} tokens": (1, partial(_long, prompt_tokens)),
         "1 at once": (1, _short),
@@ -74,8 +73,6 @@ def _fastest_settings(weights: Path, loads: dict[str, _Load], setup: Setup) -> d
     seconds: dict[str, dict[str, float]] = {name: {} for name in loads}
     for settings in _SETTINGS:
         with _llama_server(weights, settings) as server:
-            if settings == _SETTINGS[0]:
-                _check_build(server.log.read_text())
             load.run(server.url, [load.chat_body("Hello", 2, speak=False)], 1)
             for group, (name, (count, body)) in enumerate(loads.items()):
                 run = load.run(server.url, list(map(body, setup.questions(0, count, group))), count)
@@ -85,7 +82,12 @@ def _fastest_settings(weights: Path, loads: dict[str, _Load], setup: Setup) -> d
     return {name: min(times, key=times.__getitem__) for name, times in seconds.items()}
 
 
-def _check_build(log: str) -> None:
+def _check_build() -> None:
+    if not (shutil.which("llama-server") and shutil.which("llama-quantize")):
+        raise SystemExit("This scenario needs llama-server and llama-quantize on PATH, built with -DGGML_NATIVE=ON.")
+    # The server lists its instruction sets before it finds that this is no model.
+    command = ["llama-server", "-m", os.devnull, "--verbosity", "4", "--host", "127.0.0.1", "--port", "0"]
+    log = subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
     print(subprocess.check_output(["llama-server", "--version"], stderr=subprocess.STDOUT, text=True).strip())
     built_with = re.findall(r"(\w+) = 1 \|", log)
     print(f"llama.cpp has {', '.join(built_with)}, and runs on {os.cpu_count()} threads.")

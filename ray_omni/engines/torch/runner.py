@@ -83,6 +83,7 @@ class Runner:
         #: The step that was launched early, and whose results are not yet read.
         self._ahead: _LaunchedStep | None = None
         self._capture_layer = capture_layer
+        self._record = self._kernels.recorder() if decoder.kernels_only else None
         for length in _WARM_UP_LENGTHS:
             self._kernels.warm_up(partial(self._forward_example, length))
         shapes = [(rows,) for rows in graphs.row_buckets]
@@ -167,6 +168,9 @@ class Runner:
         batch = paged_batch(extents + [_PADDING] * padding, device, blocks_for(self.context) if decodes else None)
         if decodes:
             hidden, *captured = self._decode(pad_rows(x, tokens + padding), positions, *batch)
+        elif self._record and not deepstack:
+            # A prompt's step is recorded to run just once, so that the threads wake once and share all of it.
+            hidden, *captured = self._record(self._forward, (x, positions, *batch))()
         else:
             hidden, *captured = self._forward(x, positions, *batch, deepstack=deepstack)
         if captured:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ray_omni.kernels.cpu.pages import copy_to_large_pages
 from ray_omni.kernels.cpu.program import require
 from ray_omni.kernels.cpu.tile import BFLOAT16, FLOAT32, INT4, INT8
 from ray_omni.kernels.cpu.vectors import LANES
@@ -69,7 +69,7 @@ def pack(
 
     lay_out = {None: _lay_out_floats, "int8": _lay_out_int8, "int4": _lay_out_int4}[quantization]
     kind, inputs, weight, runs = lay_out(_in_panels(weight, halves))
-    weight = _copy_to_large_pages(weight).flatten(1, 2)
+    weight = copy_to_large_pages(weight).flatten(1, 2)
     sizes = (weight.shape[1], weight[0, 0].nbytes, weight[0, 0, 0].nbytes, outputs // halves)
     description = torch.tensor([weight.data_ptr(), kind, *sizes, scales.data_ptr(), bias.data_ptr()])
     return Panels(weight, bias, inputs, outputs, quantization, scales, gated, description, torch.tensor(runs))
@@ -111,10 +111,3 @@ def _lay_out_int4(panels: torch.Tensor) -> _LaidOut:
     scale_words = _interleaved(scales[..., 0]).contiguous().view(torch.int32).flatten(-2)
     groups = steps.shape[-2]
     return _LaidOut(INT4, groups * INT4_GROUP, torch.cat([scale_words, steps], -1), [[0, 0, 4]] * groups)
-
-
-def _copy_to_large_pages(x: torch.Tensor) -> torch.Tensor:
-    """NumPy asks Linux for large pages, from which a step reads its weights faster. torch does not."""
-    memory = np.empty(x.nbytes + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return torch.from_numpy(memory[start : start + x.nbytes]).view(x.dtype).view(x.shape).copy_(x)
