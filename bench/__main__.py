@@ -23,12 +23,27 @@ from bench.overheads import overhead, scale, transfer
 from bench.realtime import conversation
 from bench.scenarios import cpu, failover, first_audio, qwen3, qwen25, split
 from bench.speech import qwen3_tts
+from bench.voice_speed import voices
 from ray_omni.load import spread
 
 SCENARIOS = {
     scenario.__name__: scenario
     for scenario in (
-        *(conversation, calls, hearing, parakeet, long_file, qwen3, qwen25, qwen3_tts, cpu, int8, int4, grammar),
+        *(
+            conversation,
+            calls,
+            hearing,
+            parakeet,
+            long_file,
+            voices,
+            qwen3,
+            qwen25,
+            qwen3_tts,
+            cpu,
+            int8,
+            int4,
+            grammar,
+        ),
         *(overhead, transfer, scale, first_audio, split, failover, bursts, growth, launch),
     )
 }

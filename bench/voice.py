@@ -8,7 +8,6 @@ import argparse
 import asyncio
 import os
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -74,22 +73,15 @@ def _speak_english(sentences: list[str]) -> tuple[list[np.ndarray], list[np.ndar
     tables = styles.load(reference.style_width)
 
     ours, theirs, levels = [], [], []
-    seconds = {"ray_omni": 0.0, "onnxruntime": 0.0, "sound": 0.0}
     for number, sentence in enumerate(sentences):
         voice = _ENGLISH_VOICES[number % len(_ENGLISH_VOICES)]
         phonemes = talker.phonemes(voice, talker.spoken_form(voice).of(sentence))
         ids = talker.phonemiser.ids(phonemes)
         style = styles.style(tables, voice, len(phonemes))
-        began = time.perf_counter()
         expected, durations = reference(ids, style)
-        seconds["onnxruntime"] += time.perf_counter() - began
-        time.sleep(0.05)  # Its threads spin for a moment after a run.
-        began = time.perf_counter()
         timbre, prosody_style = style.chunk(2, 1)
         prosody = talker.predictor(ids, prosody_style)
         sound = decoder(prosody.phonemes, prosody.pitch, prosody.energy, timbre)
-        seconds["ray_omni"] += time.perf_counter() - began
-        seconds["sound"] += len(sound) / SAMPLE_RATE
 
         # Ours is heard as it is served, with its silences cut, and the reference is heard whole. A listener's errors
         # depend on how much silence a clip has, so ours is padded to the same length.
@@ -102,8 +94,6 @@ def _speak_english(sentences: list[str]) -> tuple[list[np.ndarray], list[np.ndar
 
     print(f"Equal durations: {len(levels)} of {len(sentences)}")
     print(f"Spectrogram over its error: median {np.median(levels):.1f} dB, least {min(levels):.1f} dB")
-    for name in "ray_omni", "onnxruntime":
-        print(f"{name}: {seconds[name] / seconds['sound']:.3f} s for a second of sound")
     return ours, theirs, len(levels) == len(sentences) and min(levels) >= SPECTRAL_DECIBELS
 
 

@@ -57,9 +57,9 @@ class Kokoro(Voice):
         return Styles(self.checkpoint.folder("voices"), self.config.key)
 
     def stages(self) -> list[StageSpec]:
-        # The vocoder does nine tenths of the work, and speech has gaps unless it gets every core that it can use.
+        # The first sound waits for both stages, and speech has gaps unless the vocoder gets every core that it can use.
         return [
-            StageSpec("talker", self._talker_settings, self._build_talker, lambda replica: _TALKER_FOOTPRINT),
+            StageSpec("talker", self._talker_settings, self._build_talker, lambda replica: _TALKER_FOOTPRINT, 1),
             StageSpec("vocoder", self._vocoder_settings, self._build_vocoder, lambda replica: _VOCODER_FOOTPRINT, 1),
         ]
 
