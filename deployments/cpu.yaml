@@ -9,4 +9,4 @@ applications:
       model: HuggingFaceTB/SmolLM2-135M-Instruct # Any Hugging Face chat model, or a folder.
       stages:
         thinker:
-          quantization: int8 # A third less time for each token. Without it, the tokens are those of transformers.
+          quantization: int8 # Less time for each token. Without it, the tokens are those of transformers.
