@@ -30,7 +30,7 @@ async def open_pipeline(
     if isinstance(settings, Config):
         frontend.info = settings.named(frontend.info)
     stages = [await asyncio.to_thread(family.build_stage, pool, torch.device(device), threads) for pool in family.pools]
-    pipeline = LocalPipeline(frontend, settings.flow, stages)
+    pipeline = LocalPipeline(frontend, settings.flow, stages, str(device))
     pipeline.start()
     try:
         yield pipeline

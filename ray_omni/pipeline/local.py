@@ -20,7 +20,8 @@ from ray_omni.pipeline.worker.stage import Stage
 class LocalPipeline(Coordinator):
     """One replica of each pool. Nothing moves until `start`, or until the caller turns the workers itself."""
 
-    def __init__(self, frontend: Frontend, flow: Flow, stages: Sequence[Stage]) -> None:
+    def __init__(self, frontend: Frontend, flow: Flow, stages: Sequence[Stage], device: str = "cpu") -> None:
+        self._location = {"node": "local", "device": device}
         self.workers = {stage.pool: Worker(stage, self.connect(stage.pool)) for stage in stages}
         super().__init__(frontend, [stage.pool_id for stage in stages], flow, self, self.connect(INGRESS))
 
@@ -50,4 +51,4 @@ class LocalPipeline(Coordinator):
 
     async def reports(self, pool: str) -> list[dict[str, Any]]:
         worker = self.workers[pool]
-        return [] if worker.fault else [{"node": "local", **worker.report()}]
+        return [] if worker.fault else [worker.report() | self._location]

@@ -78,7 +78,9 @@ def server(launcher, tmp_path):
 
 
 @pytest.mark.slow
-async def test_it_hears_answers_speaks_and_drains_with_no_ray(server):
+async def test_it_hears_answers_speaks_and_drains_with_no_ray(server, capsys):
+    main(["status", "--url", server.url])
+    assert capsys.readouterr().out.count(" cpu ") == 4
     assert "its requests are lost" in server.log.read_text()
     assert not [part.path for part in psutil.Process(server.pid).memory_maps() if "_raylet" in part.path]
     async with httpx.AsyncClient(base_url=server.url, timeout=120) as http:
