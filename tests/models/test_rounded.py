@@ -87,6 +87,16 @@ def test_a_file_that_was_cut_short_is_made_again(tmp_path, cache, kept):
     assert [start(tmp_path / "model", "int8") for _ in range(2)] == [(answers, True), (answers, False)]
 
 
+def test_the_file_is_on_the_disk_before_it_takes_its_name(tmp_path, cache, monkeypatch):
+    """Otherwise a power cut could leave zeros in it, which would be read as weights."""
+    write_model(tmp_path / "model")
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor)))
+    start(tmp_path / "model", "int8")
+    (file,) = cache.iterdir()
+    assert (file.stat().st_ino, file.stat().st_size) in [(status.st_ino, status.st_size) for status in synced]
+
+
 def test_it_starts_with_nowhere_to_write(tmp_path, cache):
     write_model(tmp_path / "model")
     cache.touch()
