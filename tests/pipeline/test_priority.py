@@ -208,7 +208,8 @@ async def test_a_costly_schema_is_compiled_only_while_someone_waits_for_it():
     waiters.pop().cancel()
     await asyncio.sleep(0)
     assert not trials[0]._is_abandoned
-    for waiter in waiters:
+    # The queued ones go first, or a thread that a kill has freed could start one before it is given up.
+    for waiter in reversed(waiters):
         waiter.cancel()
     await asyncio.wait([asyncio.wrap_future(trial.verdict) for trial in trials])
     assert trials[0]._child.returncode == -9 and trials[-1]._child is None
