@@ -2,22 +2,31 @@
 
 It traces the talker, the code predictor and the vocoder for one request, with the vocoder on a single frame, which is
 its worst case. A launch is a Triton kernel, a torch operator or a copy, inside a graph or not. A library may split a
-product in two, which no trace shows. Then it builds every kernel that any stage of the four published models uses.
+product in two, which no trace shows.
+
+It then looks for steps that run a network outside a graph, while a second request joins the first, and in the
+listeners' decoding. Last, it builds every kernel that any stage of the four published models uses.
 """
 
 import argparse
 import json
 import tempfile
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from ray_omni.models.parakeet.transducer import TransducerInput
+from ray_omni.models.whisper.recogniser import Added
+from ray_omni.pipeline.worker.stage import Stage
 from tests.support import bare
 from tests.support.checkpoints import write_qwen3, write_qwen25
 from tests.support.full_size import full_size_folder
 from tests.support.gpu_tracing import DEVICE, SHARED_MEMORY_KB, Tally, Tracer, build, counting, tracing
+from tests.support.parakeet import write_parakeet
 from tests.support.qwen3_tts import write_configs
 from tests.support.rig import family_of
 
@@ -25,8 +34,13 @@ QWEN3 = "Qwen3-Omni-30B-A3B-Instruct"
 H100_BYTES_PER_S = 3.35e12
 
 
-def one_frame(tracer: Tracer, folder: Path) -> dict[str, Tally]:
-    talker, vocoder = (bare.speech_stage(folder, name, DEVICE, torch.bfloat16) for name in ("talker", "vocoder"))
+def speech_stages(folder: Path) -> list[Stage]:
+    """They have graphs only for two requests and short prompts, since each graph is slow to trace."""
+    sizes = {"requests": 2, "positions": 24}
+    return [bare.speech_stage(folder, name, DEVICE, torch.bfloat16, **sizes) for name in ("talker", "vocoder")]
+
+
+def one_frame(tracer: Tracer, folder: Path, talker: Stage, vocoder: Stage) -> dict[str, Tally]:
     bare.ask_talker(talker, folder, 0, frames=8)
     bare.ask_vocoder(vocoder, 0, [[0] * 16] * 2)
     tallies = {}
@@ -40,6 +54,36 @@ def one_frame(tracer: Tracer, folder: Path) -> dict[str, Tally]:
         assert not stage.stats()["fallbacks"], stage.stats()["fallbacks"]
         tallies[name] = tracer.take()
     return tallies
+
+
+def traced_steps(tracer: Tracer, steps: Iterable[Callable[[], object]]) -> list[Tally]:
+    tallies = []
+    for step in steps:
+        tracer.take()
+        with counting(tracer):
+            step()
+        tallies.append(tracer.take())
+    return tallies
+
+
+def steps_as_another_joins(tracer: Tracer, folder: Path, talker: Stage, vocoder: Stage) -> list[Tally]:
+    """The first request is still running. The vocoder gets a first frame and segments of several sizes."""
+    bare.ask_talker(talker, folder, 1, frames=8)
+    bare.ask_vocoder(vocoder, 1, [[0] * 16] * 20)
+    return traced_steps(tracer, [partial(bare.step, talker)] * 3 + [partial(bare.step, vocoder)] * 4)
+
+
+def listening_steps(tracer: Tracer, parakeet: Path, **keys: Any) -> list[Tally]:
+    """Decoding with whisper-base and a tiny Parakeet. Their sizes make no difference to what is in a graph."""
+    whisper, transducer = (
+        family_of(model, stages={"listener": {"max_requests": 4, **keys}}).build_stage("listener", DEVICE).recogniser
+        for model in ("openai/whisper-base", parakeet)
+    )
+    steps = [partial(whisper.decode, [0, 1], [Added([7] * count), Added([7])]) for count in (1, 3, 9)]
+    search = transducer.decoder.start(torch.zeros(8193, dtype=torch.bool, device=DEVICE))
+    frame = torch.zeros(search.memory.shape[1], dtype=torch.bfloat16, device=DEVICE)
+    steps += [partial(transducer.decode, range(rows), [TransducerInput(search, frame)] * rows) for rows in (1, 3)]
+    return traced_steps(tracer, steps)
 
 
 def start_every_stage(folder: Path) -> None:
@@ -63,15 +107,23 @@ def budget(capabilities: list[int]) -> dict[str, Any]:
         models = {QWEN3: tiny3, "Qwen2.5-Omni-3B": tiny25, "Qwen2.5-Omni-7B": tiny25}
         folders = {name: full_size_folder(name, tiny, root / name) for name, tiny in models.items()}
         tts = write_configs(root / "tts", "custom_voice", tiny=False)
+        parakeet = write_parakeet(root / "parakeet")
         with tracing() as tracer:
-            # Building these two stages is all that starting Qwen3-TTS does with the kernels.
-            omni_frame = one_frame(tracer, folders[QWEN3])
-            tts_frame = one_frame(tracer, tts)
+            # Building its two stages is all that starting Qwen3-TTS does with the kernels.
+            frames = []
+            running = listening_steps(tracer, parakeet)
+            for folder in folders[QWEN3], tts:
+                stages = speech_stages(folder)
+                frames.append(one_frame(tracer, folder, *stages))
+                running += [*frames[-1].values(), *steps_as_another_joins(tracer, folder, *stages)]
+            omni_frame, tts_frame = frames
             for folder in folders.values() if capabilities else ():
                 start_every_stage(folder)
     shared = {f"sm{capability}": build(tracer, capability) for capability in capabilities}
     return summed(omni_frame) | {
         "qwen3_tts": summed(tts_frame),
+        "steps_traced": len(running),
+        "steps_outside_a_graph": sum(tally.runs_a_network_eagerly for tally in running),
         "built_for": list(shared),
         "most_shared_bytes": shared,
         "kernels": sorted({kernel.__name__ for kernel, _, _ in tracer.variants.values()}),
@@ -83,6 +135,7 @@ def summed(tallies: dict[str, Tally]) -> dict[str, Any]:
     moved = sum(tally.bytes_moved for tally in tallies.values())
     return {
         "launches_per_frame": sum(tally.launches.total() for tally in tallies.values()),
+        "launches_outside_a_graph": sum(tally.eager_launches.total() for tally in tallies.values()),
         "syncs_per_frame": sum(tally.syncs.total() for tally in tallies.values()),
         "bytes_per_frame": round(moved),
         "h100_floor_ms": round(1000 * moved / H100_BYTES_PER_S, 2),

@@ -7,5 +7,3 @@ applications:
     import_path: ray_omni.app:build
     args:
       model: Qwen/Qwen2.5-Omni-3B
-      stages:
-        thinker: {max_batch_tokens: 2048} # Long prompts take fewer steps, and more memory.

@@ -8,4 +8,4 @@ applications:
     args:
       model: Qwen/Qwen2.5-Omni-7B
       stages:
-        thinker: {max_video_tokens: 4096} # The weights leave little room on a card of this size.
+        thinker: {max_video_tokens: 4096, max_batch_tokens: 1024} # The weights leave little room on a card of this size.

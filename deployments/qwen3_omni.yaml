@@ -8,5 +8,3 @@ applications:
     import_path: ray_omni.app:build
     args:
       model: Qwen/Qwen3-Omni-30B-A3B-Instruct
-      stages:
-        thinker: {max_batch_tokens: 2048} # Long prompts take fewer steps, and more memory.

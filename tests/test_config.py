@@ -51,7 +51,7 @@ def test_a_bad_key_is_named(qwen3, args, message):
         ("qwen25", "stages.talker.first_audio", False),
         ("qwen25", "stages.vocoder.memory_fraction", 0.5),
         (CPU_DEFAULT, "stages.listener.max_batch_tokens", 64),
-        (CPU_DEFAULT, "stages.listener.cuda_graphs", False),
+        (CPU_DEFAULT, "stages.listener.prefix_caching", False),
         (CPU_DEFAULT, "stages.talker.prefix_caching", False),
         (CPU_DEFAULT, "stages.talker.prefill", {}),
         (CPU_DEFAULT, "stages.vocoder.cuda_graphs", True),

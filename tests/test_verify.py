@@ -4,9 +4,13 @@ bench/tests/test_gpu_check.py runs the command on Qwen3-Omni.
 """
 
 import pytest
+import torch
 
 from ray_omni import cli
+from ray_omni.kernels import Kernels
+from ray_omni.models.qwen2_5_omni.dit import Dit
 from ray_omni.models.shared.qwen3_codec.code2wav import Code2Wav
+from ray_omni.models.shared.qwen_omni.verification import QwenVerification
 from ray_omni.stages.streams import SPEECH_TEXT
 from ray_omni.stages.talker import TalkerStage
 from ray_omni.verify import verify
@@ -47,3 +51,21 @@ def test_a_dropped_word_and_a_wrong_vocoder_are_found(qwen3, monkeypatch, dtype)
 def test_a_device_that_is_not_here_is_named(qwen3):
     with pytest.raises(SystemExit, match="--device"):
         cli.main(["verify", str(qwen3), "--device", "cuda:99"])
+
+
+@pytest.mark.parametrize("error", [1e-3, 0.1])
+def test_tf32_is_kept_only_if_it_leaves_the_spectrogram_alone(qwen25, monkeypatch, error):
+    """A CPU has no TF32, so noise stands for its rounding."""
+    solve = Dit.solve
+
+    def rounded(*args):
+        (mel,) = solve(*args)
+        return (mel + error * mel.std() * torch.randn_like(mel) * torch.backends.cuda.matmul.allow_tf32,)
+
+    monkeypatch.setattr(Dit, "solve", rounded)
+    monkeypatch.setattr(Kernels, "has_tf32", True)
+    monkeypatch.setattr(QwenVerification, "requests", lambda self: {})
+    monkeypatch.setattr(QwenVerification, "follow", lambda *args: [])
+    findings = [(found.part, found.agrees, "TF32" in found.detail) for found in verify({"model": str(qwen25)})]
+    assert findings == ([] if error < 0.01 else [("vocoder", False, True)])
+    assert not torch.backends.cuda.matmul.allow_tf32

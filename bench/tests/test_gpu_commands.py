@@ -21,14 +21,15 @@ def run(*arguments):
 @pytest.mark.timeout(1500)
 def test_every_kernel_builds_at_the_published_sizes_and_a_frame_is_within_budget():
     found = json.loads(run("-m", "bench.gpu_budget", "--json"))
-    assert found["built_for"] == ["sm80", "sm86", "sm89", "sm90", "sm100"]
-    assert 500 < found["launches_per_frame"] <= 1100 and 2 <= found["syncs_per_frame"] <= 3
+    assert found["built_for"] == ["sm80", "sm86", "sm89", "sm90", "sm100", "sm120"]
+    assert 500 < found["launches_per_frame"] <= 750 and found["syncs_per_frame"] == 2
+    assert found["steps_traced"] > 20 and found["steps_outside_a_graph"] == 0
     sources = "".join(path.read_text() for path in (ROOT / "ray_omni/kernels/cuda").glob("*.py"))
     assert len(found["kernels"]) == sources.count(" launch(") - sources.count("def launch(")
     # Fifteen passes through the predictor's 157 MB alone are 2.4 GB.
     assert 2.8e9 < found["bytes_per_frame"] < 4e9
     tts = found["qwen3_tts"]
-    assert 500 < tts["launches_per_frame"] <= 1100 and 2 <= tts["syncs_per_frame"] <= 3
+    assert 500 < tts["launches_per_frame"] <= 750 and tts["syncs_per_frame"] == 2
     assert 2.8e9 < tts["bytes_per_frame"] < 4e9
 
 

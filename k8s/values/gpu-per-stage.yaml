@@ -7,7 +7,6 @@ args:
     thinker:
       gpus: 1
       replicas: {min: 1, max: 2}
-      max_batch_tokens: 2048
     talker: {gpus: 1, replicas: {min: 1, max: 4}}
     vocoder: {gpus: 1, replicas: {min: 1, max: 2}}
 

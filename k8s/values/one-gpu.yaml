@@ -3,7 +3,7 @@ args:
   model: Qwen/Qwen2.5-Omni-3B
   dtype: bfloat16
   stages:
-    thinker: {gpus: 0.68, max_batch_tokens: 2048}
+    thinker: {gpus: 0.68}
     talker: {gpus: 0.16}
     vocoder: {gpus: 0.16}
 

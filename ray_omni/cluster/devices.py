@@ -8,6 +8,7 @@ import os
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 from filelock import FileLock, Timeout
@@ -40,10 +41,28 @@ def local_cards() -> dict[str, int]:
     return {ids[n].strip(): torch.cuda.get_device_properties(n).total_memory for n in numbers}
 
 
-def cards_and_fault() -> tuple[dict[str, int], str | None]:
-    """This machine's cards, and if it has none that torch can use, the likely reason."""
+class CardReport(NamedTuple):
+    #: See `local_cards`.
+    cards: dict[str, int]
+    #: If there is no card that torch can use, the likely reason.
+    fault: str | None
+    has_bfloat16: bool
+
+
+def report_cards() -> CardReport:
     cards = local_cards()
-    return cards, None if cards else gpu_fault()
+    return CardReport(cards, None if cards else gpu_fault(), has_bfloat16())
+
+
+def has_bfloat16() -> bool:
+    """Whether all of this machine's cards compute in bfloat16. NVIDIA's do from sm80, so a T4 or a V100 does not."""
+    if os.environ.get(PRETEND_VARIABLE):
+        return True
+    import torch
+
+    if not torch.cuda.is_available() or torch.version.hip:
+        return True
+    return all(torch.cuda.get_device_capability(card) >= (8, 0) for card in range(torch.cuda.device_count()))
 
 
 def claim_cards(node: str, deployment: str) -> None:

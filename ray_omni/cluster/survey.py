@@ -12,7 +12,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_omni.cluster import ray_internals
-from ray_omni.cluster.devices import cards_and_fault, local_cards
+from ray_omni.cluster.devices import has_bfloat16, local_cards, report_cards
 from ray_omni.placement.nodes import EPSILON, Node
 
 #: Ray's count of what is free lags behind an actor's end by less than this.
@@ -25,7 +25,7 @@ def this_machine() -> Node:
     resources = {"CPU": float(os.cpu_count() or 1), "GPU": float(len(cards))}
     if cards and (kind := ray_internals.accelerator_type()):
         resources[f"accelerator_type:{kind}"] = 1
-    return Node("local", resources, cards)
+    return Node("local", resources, cards, has_bfloat16())
 
 
 @contextmanager
@@ -68,6 +68,7 @@ class Survey:
         self._replicas = list(ray_internals.living_replicas())
         self._totals = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
         self._cards: dict[str, dict[str, int]] = {}
+        self._without_bfloat16: set[str] = set()
         if reads_cards:
             self._read_cards()
         self._free = self._read_free()
@@ -95,20 +96,23 @@ class Survey:
         if len(cards) < count or free.get("GPU", 0) < count - EPSILON:
             # There is no telling which cards are left, so all are taken to be as small as the smallest.
             cards = dict.fromkeys(map(str, range(count)), min(cards.values(), default=0))
-        return Node(node, free, cards)
+        return Node(node, free, cards, node not in self._without_bfloat16)
 
     def _read_cards(self) -> None:
         # A worker that has started CUDA could not be shown other devices later, so it ends after one call.
-        read = ray.remote(num_cpus=0, max_calls=1)(cards_and_fault)
+        read = ray.remote(num_cpus=0, max_calls=1)(report_cards)
         calls = {
             node: read.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote()
             for node, totals in self._totals.items()
             if totals.get("GPU")
         }
         for node, call in calls.items():
-            self._cards[node], fault = ray.get(call)
-            if fault:
-                self.faults.append(f"Node {node[:8]} cannot use its GPUs. {fault}")
+            report = ray.get(call)
+            self._cards[node] = report.cards
+            if report.fault:
+                self.faults.append(f"Node {node[:8]} cannot use its GPUs. {report.fault}")
+            if not report.has_bfloat16:
+                self._without_bfloat16.add(node)
 
     def _read_free(self) -> dict[str, dict[str, float]]:
         free = ray_internals.free_resources()

@@ -11,8 +11,9 @@ from typing import Any, Protocol
 import torch
 
 from ray_omni.engines.footprint import Footprint
-from ray_omni.engines.prompt import Prompt
+from ray_omni.engines.prompt import MediaItem, Prompt
 from ray_omni.engines.settings import EngineSettings, ThinkerSettings
+from ray_omni.loading.quantised import Scheme
 from ray_omni.pipeline.protocol.request import Sampling
 
 #: The KV cache and hidden states of every prompt position but the last, on the host, in the engine's own layout.
@@ -34,6 +35,11 @@ class EngineSpec:
     revision: str | None = None
     #: The memory that was planned for a replica on a GPU. vLLM is sized by it.
     footprint: Footprint | None = None
+    #: A small item of each kind that the model takes. The engine encodes them as it starts.
+    #: With none, it takes only text.
+    media_samples: Sequence[MediaItem] = ()
+    #: How vLLM will hold the weights, if they are quantised.
+    scheme: Scheme | None = None
 
 
 @dataclass(eq=False)

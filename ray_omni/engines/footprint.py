@@ -5,7 +5,9 @@ from dataclasses import dataclass
 GIB = 2**30
 #: What a process takes outside torch's allocator: its CUDA context, its kernels and cuBLAS's workspace.
 PROCESS_BYTES = 3 * GIB // 4
-#: How much of any spare memory the KV cache gets. The rest is for fragmentation.
+#: The KV cache leaves this much of any spare memory to the allocator, which rounds each weight up to a segment.
+_ROUNDING_BYTES = GIB // 8
+#: How much of the other spare memory the KV cache gets. The rest is for fragmentation.
 _CACHE_FILL = 0.85
 
 
@@ -28,6 +30,8 @@ class Footprint:
     memory_fraction: float | None = None
     #: Whether it may go to a CPU when the GPUs have no room.
     suits_cpu: bool = False
+    #: Whether its engine sizes the KV cache from this footprint by itself, as vLLM does.
+    sizes_own_cache: bool = False
 
     @property
     def working(self) -> int:
@@ -44,5 +48,6 @@ class Footprint:
         """The size of its KV cache if it is given `share` bytes."""
         if not self.token_bytes:
             return 0
-        spare = (share - self.need) * (self.memory_fraction or _CACHE_FILL)
+        spare = share - self.need
+        spare = spare * self.memory_fraction if self.memory_fraction else max(spare - _ROUNDING_BYTES, 0) * _CACHE_FILL
         return min(self.least_tokens + int(spare // self.token_bytes), self.most_tokens)

@@ -1,6 +1,7 @@
 """The config keys of a stage that runs an engine. docs/configuration.md explains each."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -14,6 +15,9 @@ class GraphSettings(Pool):
 
 class EngineSettings(GraphSettings):
     """A pool with a KV cache."""
+
+    # Each step reads all the weights, so on a GPU a long prompt should take few of them.
+    gpu_defaults: ClassVar[Mapping[str, Any]] = {"max_batch_tokens": 2048}
 
     max_batch_tokens: PositiveInt = 512
     #: None sizes the cache to the replica's share of its device.

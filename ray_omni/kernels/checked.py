@@ -12,7 +12,14 @@ from ray_omni.kernels.operands import BLOCK_SIZE
 from ray_omni.kernels.reference import Kernels
 
 #: The arguments that an operation changes, by name.
-_WRITTEN = {"rotate_and_store": ("cache",), "gated_mlp": ("x",), "experts": ("add_to",), "sample": ("history", "out")}
+_WRITTEN = {
+    "rotate_and_store": ("cache",),
+    "project_qkv": ("cache",),
+    "attend_and_project": ("add_to",),
+    "gated_mlp": ("x",),
+    "experts": ("add_to",),
+    "sample": ("history", "out"),
+}
 #: The largest error that is allowed, relative to the largest value. Rounding gives less, and one wrong term far more.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
@@ -48,7 +55,7 @@ class CheckedKernels(Kernels):
         shapes = (name, _shapes(tuple(given.values())))
         if shapes in self._passed:
             return tuned(self, **given)
-        if name == "rotate_and_store":  # There is no room for a copy of a whole cache.
+        if "cache" in _WRITTEN.get(name, ()):  # There is no room for a copy of a whole cache.
             given["cache"] = given["cache"][: int(given["slot_mapping"].max()) // BLOCK_SIZE + 1]
         written = [key for key in _WRITTEN.get(name, ()) if given[key] is not None]
         trial = given | {key: given[key].clone() for key in written}

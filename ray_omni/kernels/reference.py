@@ -30,6 +30,11 @@ class Kernels:
         #: Each kernel or graph that is not in use, and why.
         self.fallbacks: dict[str, str] = {}
 
+    @property
+    def has_tf32(self) -> bool:
+        """Whether torch can be asked to multiply float32 on tensor cores."""
+        return self.device.type == "cuda"
+
     # Setting up.
 
     def pack(
@@ -52,8 +57,9 @@ class Kernels:
         if gain is not None:
             weight = weight * gain.float()[:, None]
             bias = None if bias is None else bias * gain.float()
-        bias = None if bias is None else bias.to(self.dtype)
-        return Linear(weight.to(self.dtype).contiguous(), bias, weight.shape[-1], weight.shape[-2], quantization)
+        bias = None if bias is None else bias.to(self.device, self.dtype)
+        weight = weight.to(self.dtype).contiguous().to(self.device)
+        return Linear(weight, bias, weight.shape[-1], weight.shape[-2], quantization)
 
     def pack_convolution(
         self, weight: torch.Tensor, bias: torch.Tensor | None, dilation: int = 1, *, takes_long_signals: bool = False
@@ -189,6 +195,37 @@ class Kernels:
                 mixed = _attend_by_scores(q * scale, k, v, visible, softcap, sinks)
             outputs.append(mixed.transpose(0, 1).flatten(1))
         return torch.cat(outputs).to(query.dtype)
+
+    def norm_and_project(self, x: torch.Tensor, norm: Norm, layer: Linear) -> torch.Tensor:
+        """`rms_norm`, and then `linear`. This and the next three join other operations, which a GPU can fuse."""
+        return self.linear(self.rms_norm(x, norm), layer)
+
+    def project_qkv(
+        self,
+        x: torch.Tensor,
+        norm: Norm,
+        layer: Linear,
+        rotation: torch.Tensor,
+        head_norm: Norm | None,
+        cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> torch.Tensor:
+        """`norm_and_project`, and then `rotate_and_store`."""
+        qkv = self.norm_and_project(x, norm, layer).view(x.shape[0], -1, cache.shape[-1])
+        return self.rotate_and_store(qkv, rotation, head_norm, cache, slot_mapping)
+
+    def attend_and_project(
+        self,
+        query: torch.Tensor,
+        cache: torch.Tensor,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        layer: Linear,
+        add_to: torch.Tensor,
+    ) -> torch.Tensor:
+        """`paged_attention`, and then `linear`."""
+        return self.linear(self.paged_attention(query, cache, batch, scale, window), layer, add_to)
 
     def gated_mlp(self, x: torch.Tensor, norm: Norm, mlp: Mlp) -> torch.Tensor:
         """Add to `x` (tokens, width) the MLP of its norm."""

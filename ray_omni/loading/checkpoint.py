@@ -2,9 +2,9 @@
 
 import json
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from ray_omni.common.errors import ConfigError
 from ray_omni.loading.hub import MissingFile, fetch_file, fetch_folder, is_cached
 from ray_omni.loading.quantised import PACKED_SUFFIXES, SCALE_SUFFIXES, dequantise
+from ray_omni.loading.unread import joined, unread
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -113,16 +114,27 @@ class Checkpoint:
             return all(self._open(shard).get_slice(name).get_dtype() == "BF16" for name, shard in shards)
         return False
 
-    def load(self, build: Callable[[], M], prefix: str, device: torch.device, dtype: torch.dtype) -> M:
-        """Build a module with no weights, then read each of its tensors straight to the device."""
+    def load(
+        self,
+        build: Callable[[], M],
+        prefix: str,
+        device: torch.device,
+        dtype: torch.dtype,
+        leave_unread: Callable[[M], Iterable[torch.Tensor]] = lambda module: (),
+    ) -> M:
+        """Build a module with no weights, then read each of its tensors straight to the device.
+
+        The parameters that `leave_unread` picks become an `UnreadWeight` each.
+        """
         module = without_weights(build)
+        left = set(leave_unread(module))
         for owner_name, owner in module.named_modules():
             for leaf, blank in list(owner.named_parameters(recurse=False)):
                 name = prefix + ".".join(filter(None, (owner_name, leaf)))
-                tensor = torch.empty(blank.shape, device=device, dtype=dtype)
-                for part_name, part in self._parts(name, tensor):
-                    self.read(part_name, part)
-                owner.register_parameter(leaf, nn.Parameter(tensor, requires_grad=False))
+                weight: nn.Parameter = unread(blank.shape, dtype, partial(self._read_parts, name))
+                if blank not in left:
+                    weight = nn.Parameter(joined([weight], device), requires_grad=False)
+                owner.register_parameter(leaf, weight)
             for leaf, buffer in list(owner.named_buffers(recurse=False)):
                 setattr(owner, leaf, buffer.to(device))
         return module.eval()
@@ -176,16 +188,16 @@ class Checkpoint:
     def _packed(self) -> list[str]:
         return sorted(name for name in self._shards if name.endswith(PACKED_SUFFIXES))
 
-    def _parts(self, name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
-        """Experts are stacked in memory and stored one by one."""
+    def _read_parts(self, name: str, into: torch.Tensor) -> None:
+        """Read one parameter. Experts are stacked in memory and stored one by one."""
         experts, _, leaf = name.rpartition(".")
         if not experts.endswith(".experts") or name in self._shards:
-            yield name, tensor
+            self.read(name, into)
             return
         stored = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
-        for number, expert in enumerate(tensor):
+        for number, expert in enumerate(into):
             for part_name, part in zip(stored, expert.chunk(len(stored)), strict=True):
-                yield f"{experts}.{number}.{part_name}.weight", part
+                self.read(f"{experts}.{number}.{part_name}.weight", part)
 
     @cached_property
     def _shards(self) -> dict[str, str]:

@@ -17,6 +17,8 @@ class Scheme(NamedTuple):
     method: str
     #: The bits for each weight, with its share of the scales.
     bits: float
+    #: What the layers round their inputs to, "fp8" or "int8", if they multiply in 8 bits.
+    input_type: str | None = None
 
     def weight_bytes(self, model: nn.Module, dtype: torch.dtype) -> int:
         """An estimate: the layers' matrices are taken to be quantised, and nothing else."""
@@ -40,7 +42,14 @@ def scheme_of(config: Mapping[str, Any]) -> Scheme | None:
     groups = [group.get("weights") or {} for group in described.get("config_groups", {}).values()] or [described]
     bits = max(group.get("num_bits") or group.get("bits") or usual_bits for group in groups)
     group_size = min(map(_group_size, groups))
-    return Scheme(method, bits + _BITS_PER_GROUP / group_size)
+    return Scheme(method, bits + _BITS_PER_GROUP / group_size, _input_type(described) if bits == 8 else None)
+
+
+def _input_type(described: Mapping[str, Any]) -> str | None:
+    for group in described.get("config_groups", {}).values():
+        if inputs := group.get("input_activations"):
+            return "fp8" if inputs.get("type") == "float" else "int8"
+    return "fp8" if "fp8" in f"{described.get('quant_method')}{described.get('quant_algo')}".lower() else None
 
 
 def _group_size(group: Mapping[str, Any]) -> int:

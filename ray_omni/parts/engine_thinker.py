@@ -2,21 +2,24 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
-from ray_omni.common.errors import ConfigError
+from ray_omni.common.errors import BadRequest, ConfigError
 from ray_omni.engines.base import Engine, EngineSpec
 from ray_omni.engines.footprint import Footprint
-from ray_omni.engines.prompt import Prompt
+from ray_omni.engines.prompt import MediaItem, Prompt
 from ray_omni.engines.settings import EngineSettings, ThinkerSettings
 from ray_omni.engines.torch.text_engine import TextModel, TorchEngine
 from ray_omni.engines.vllm.support import check_supported
 from ray_omni.loading.quantised import Scheme, scheme_of
+from ray_omni.media.items import Audio, Image, Video
 from ray_omni.parts.generation_config import GenerationConfig
 from ray_omni.parts.part import PartConfig
 from ray_omni.parts.plans.choosing import plan_choice
@@ -26,7 +29,7 @@ from ray_omni.parts.stage_spec import StageSpec
 from ray_omni.parts.thinker import Thinker
 from ray_omni.pipeline.control.model_info import ModelInfo
 from ray_omni.pipeline.protocol.graph import Plan, PoolId
-from ray_omni.pipeline.protocol.request import Message, Request
+from ray_omni.pipeline.protocol.request import Message, Part, Request
 from ray_omni.stages.thinker import ThinkerStage
 from ray_omni.text.chat.format import ChatFormat
 from ray_omni.text.choice.transcript import write_transcript
@@ -164,13 +167,15 @@ class EngineThinker(Thinker):
             return self.model_footprint(replica, None)
         return self._vllm_footprint(replica)
 
+    def _vllm_scheme(self) -> Scheme | None:
+        if not self.scheme and self.settings.vllm_args.get("quantization"):
+            # vLLM quantises such a model to FP8 as it loads it.
+            return scheme_of({"quantization_config": {"quant_method": "fp8"}})
+        return self.scheme
+
     def _vllm_footprint(self, replica: Replica[EngineSettings]) -> Footprint:
         arguments = self.settings.vllm_args
-        scheme = self.scheme
-        if not scheme and arguments.get("quantization"):
-            # vLLM quantises such a model to FP8 as it loads it.
-            scheme = scheme_of({"quantization_config": {"quant_method": "fp8"}})
-        footprint = self.model_footprint(replica, scheme)
+        footprint = self.model_footprint(replica, self._vllm_scheme())
 
         stepping = footprint.stepping + _VLLM_WORKSPACE_BYTES
         if replica.settings.cuda_graphs:
@@ -180,7 +185,8 @@ class EngineThinker(Thinker):
         context = arguments.get("max_model_len")
         if not isinstance(context, int) or context <= 0:
             context = footprint.least_tokens
-        return replace(footprint, stepping=stepping, least_tokens=replica.settings.kv_cache_tokens or context)
+        least_tokens = replica.settings.kv_cache_tokens or context
+        return replace(footprint, stepping=stepping, least_tokens=least_tokens, sizes_own_cache=True)
 
     def _build(self, replica: Replica[EngineSettings]) -> ThinkerStage:
         generation = self.generation
@@ -195,6 +201,18 @@ class EngineThinker(Thinker):
             suppressed_tokens=generation.suppressed_tokens,
         )
 
+    def media_samples(self) -> list[MediaItem]:
+        """A small item of each kind of media that the thinker takes, as a request would bring it."""
+        pixels = np.random.default_rng(0).integers(256, size=(2, 64, 64, 3), dtype=np.uint8)
+        sound = Audio(np.sin(np.arange(8000, dtype=np.float32) / 8), 16_000)
+        parts: dict[str, Part] = {"audio": sound, "image": Image(pixels[0]), "video": Video(pixels, 1)}
+        samples = []
+        for kind in sorted(self.describe(ModelInfo(self.config.model, frozenset())).inputs):
+            # A chat template may have no place for some kind. Requests that have it are refused in the same way.
+            with suppress(BadRequest):
+                samples.append(self.write_prompt(Request([Message("user", [parts[kind]])])).media[0])
+        return samples
+
     def _build_engine(self, replica: Replica[EngineSettings]) -> Engine:
         spec = EngineSpec(
             self.checkpoint.name,
@@ -205,6 +223,8 @@ class EngineThinker(Thinker):
             self.capture_layer,
             self.checkpoint.revision,
             replica.footprint,
+            self.media_samples(),
+            self._vllm_scheme(),
         )
         if self._engine_name(on_gpu=replica.device.type == "cuda") == "torch":
             return TorchEngine(self.text_model(replica), spec, replica.graphs())

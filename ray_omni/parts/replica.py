@@ -10,6 +10,7 @@ from torch import nn
 
 from ray_omni.engines.footprint import Footprint
 from ray_omni.engines.settings import GraphSettings
+from ray_omni.engines.torch.decoder import layer_matrices
 from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.kernels import Kernels, load_kernels
 from ray_omni.loading.checkpoint import Checkpoint
@@ -53,10 +54,12 @@ class Replica(Generic[S_co]):
         return self.dtype
 
     def load(self, checkpoint: Checkpoint, build: Callable[[], M], prefix: str) -> M:
-        """Build a module for the kernels, with the checkpoint's tensors whose names begin with `prefix`."""
-        return checkpoint.load(build, prefix, self.device, self.weight_dtype(checkpoint, prefix))
+        """Build a module for the kernels, with the checkpoint's tensors whose names begin with `prefix`.
+
+        The matrices of its decoders' layers are read later, by the `FusedDecoder` that takes those layers.
+        """
+        dtype = self.weight_dtype(checkpoint, prefix)
+        return checkpoint.load(build, prefix, self.device, dtype, leave_unread=layer_matrices)
 
     def graphs(self: "Replica[GraphSettings]") -> Graphs:
-        # A prefill pool takes no decode steps, so it has nothing to replay.
-        is_wanted = self.settings.cuda_graphs and self.pool.role != "prefill"
-        return Graphs.on(self.kernels, is_wanted, self.settings.max_requests)
+        return Graphs.on(self.kernels, self.settings.cuda_graphs, self.settings.max_requests)

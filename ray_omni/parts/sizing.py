@@ -38,10 +38,10 @@ def decoder_footprint(
     config: Any,
     replica: Replica[EngineSettings],
     weights: int,
-    media_tokens: int = 0,
+    other_tokens: int = 0,
     keeps_hidden_states: bool = False,
 ) -> Footprint:
-    """The footprint of a decoder with a KV cache. `media_tokens` is the most that one item adds to a prompt."""
+    """The footprint of a decoder with a KV cache. `other_tokens` is the most that a request has besides text."""
     pool = replica.settings
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
@@ -50,7 +50,7 @@ def decoder_footprint(
     if keeps_hidden_states:
         values_per_token += config.hidden_size
 
-    # Graphs keep the memory of a decode step apart, for a batch that is padded to a power of two.
+    # Graphs keep their inputs and outputs apart, for a batch that is padded to a power of two.
     step_tokens = pool.max_batch_tokens + 2 * pool.max_requests
     width = max(config.hidden_size, head_dim * config.num_attention_heads)
     activations = layer_bytes(step_tokens, width, _mlp_width(config), replica.dtype)
@@ -61,7 +61,7 @@ def decoder_footprint(
         weights,
         activations + logits,
         token_bytes=values_per_token * replica.dtype.itemsize,
-        least_tokens=pool.kv_cache_tokens or min(media_tokens + TEXT_TOKENS, context),
+        least_tokens=pool.kv_cache_tokens or min(other_tokens + TEXT_TOKENS, context),
         most_tokens=pool.kv_cache_tokens or pool.max_requests * context,
         memory_fraction=pool.memory_fraction,
     )

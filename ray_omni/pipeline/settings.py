@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     Field,
@@ -67,6 +67,9 @@ class Placement(Section):
 class Pool(Placement):
     """The replicas that run one stage, or the prefill half of one. A stage's own settings extend this."""
 
+    #: The keys that have another default where the replica is on a GPU.
+    gpu_defaults: ClassVar[Mapping[str, Any]] = {}
+
     #: None shares out the cluster's GPUs, if it has any.
     gpus: NonNegativeFloat | None = None
     threads: PositiveInt | None = None
@@ -78,6 +81,11 @@ class Pool(Placement):
         if gpus and gpus > 1 and gpus != int(gpus):
             raise ValueError("above 1, it must be a whole number")
         return gpus
+
+    def on_gpu(self) -> Self:
+        """These settings for a replica on a GPU."""
+        unset = {key: value for key, value in self.gpu_defaults.items() if key not in self.model_fields_set}
+        return self.model_copy(update=unset)
 
 
 P = TypeVar("P", bound=Pool)

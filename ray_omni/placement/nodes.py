@@ -20,6 +20,8 @@ class Node:
     resources: dict[str, float]
     #: Each GPU's memory in bytes, by its id in CUDA_VISIBLE_DEVICES.
     cards: dict[str, int] = field(default_factory=dict)
+    #: Whether all of its cards compute in bfloat16.
+    has_bfloat16: bool = True
 
     @property
     def is_mixed(self) -> bool:

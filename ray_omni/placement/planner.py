@@ -29,7 +29,11 @@ class GpuPlan:
 def plan_on(family: Family, ingress: Placement, nodes: Sequence[Node]) -> GpuPlan:
     """Raises a `ConfigError` that says what would help, if the deployment does not fit."""
     has_gpus = any(node.cards for node in nodes)
-    return _plan(family, demands_of(family, ingress, has_gpus), nodes)
+    plan = _plan(family, demands_of(family, ingress, has_gpus), nodes)
+    for assignment in plan.assignments:
+        if assignment.cards and not assignment.node.has_bfloat16:
+            family.check_needs_no_bfloat16(assignment.demand.name)
+    return plan
 
 
 def plan_on_cards(family: Family, gibibytes: Sequence[float]) -> GpuPlan:

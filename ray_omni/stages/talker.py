@@ -1,7 +1,6 @@
 """The talker stage of a model with a thinker, which reads the thinker's prompt and then speaks its tokens."""
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -135,10 +134,11 @@ class TalkerStage(FrameStage[TalkerParams, Speech, TalkerModel]):
         self.finish(task)
 
 
-def _identity(prompt: Prompt, kept: list[int], states: Sequence[torch.Tensor]) -> list[int]:
+def _identity(prompt: Prompt, kept: list[int], states: torch.Tensor) -> list[int]:
     """For the prefix cache: each position's token, or a digest of its hidden state if the talker reads that."""
     identity = {position: prompt.token_ids[position] for position in kept}
-    for position, state in zip(prompt.captured_positions, states, strict=True):
-        digest = hashlib.blake2b(state.view(torch.uint8).numpy().data, digest_size=7).digest()
+    rows = states.view(torch.uint8).numpy() if prompt.captured_positions else []
+    for position, row in zip(prompt.captured_positions, rows, strict=True):
+        digest = hashlib.sha256(row.data).digest()[:7]
         identity[position] = -1 - int.from_bytes(digest, "little")  # No token id is negative.
     return list(identity.values())

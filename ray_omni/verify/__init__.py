@@ -32,8 +32,11 @@ def verify(args: Mapping[str, Any], device_name: str | None = None) -> Iterator[
 
     for verification in verifications:
         requests = verification.requests()
-        recordings = asyncio.run(run_pipeline(family, device, list(requests.values())))
+        recordings, fallbacks = asyncio.run(run_pipeline(family, device, list(requests.values())))
         _free_memory(device)
+        for pool, failed in fallbacks.items():
+            for name, cause in failed.items():
+                yield Finding("start", pool, False, f"it runs without the {name}: {cause}")
         cases = [(recording.request, recording.reply) for recording in recordings]
         references = verification.follow(cases, device, dtype)
         for name, recording, reference in zip(requests, recordings, references, strict=True):

@@ -30,7 +30,13 @@ class Recording(NamedTuple):
     logits: dict[str, list[torch.Tensor]]
 
 
-async def run_pipeline(family: Family, device: torch.device, requests: Sequence[Request]) -> list[Recording]:
+class PipelineRun(NamedTuple):
+    recordings: list[Recording]
+    #: For each pool, what failed its check at start and why.
+    fallbacks: dict[str, dict[str, str]]
+
+
+async def run_pipeline(family: Family, device: torch.device, requests: Sequence[Request]) -> PipelineRun:
     """The requests run one at a time, so that every row of logits belongs to the one that is running."""
     async with open_pipeline(_with_small_caches(family), str(device)) as pipeline:
         logits: dict[str, list[torch.Tensor]] = {pool: [] for pool in pipeline.workers}
@@ -44,7 +50,8 @@ async def run_pipeline(family: Family, device: torch.device, requests: Sequence[
             recordings.append(Recording(request, reply, on_host))
             for rows in logits.values():
                 rows.clear()
-        return recordings
+        fallbacks = {pool: worker.report().get("fallbacks", {}) for pool, worker in pipeline.workers.items()}
+        return PipelineRun(recordings, fallbacks)
 
 
 def _with_small_caches(family: Family) -> Settings:

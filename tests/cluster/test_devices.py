@@ -61,3 +61,11 @@ def test_each_replica_on_a_mixed_node_takes_cards_of_its_own(monkeypatch, tmp_pa
         claim("mixed")
     devices._claims[0].release()
     assert claim("mixed") == "2,3"
+
+
+@pytest.mark.parametrize(("capabilities", "expected"), [([(7, 5)], False), ([(9, 0), (7, 0)], False), ([(8, 0)], True)])
+def test_bfloat16_starts_at_sm80(monkeypatch, capabilities, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", capabilities.__getitem__)
+    assert devices.has_bfloat16() == expected

@@ -3,33 +3,25 @@
 import json
 import math
 import random
-import re
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
 from ray_omni.cli import main
-from ray_omni.cli.options import serve_args
 from ray_omni.cluster.pinning import actor_options
 from ray_omni.common.errors import ConfigError
 from ray_omni.engines.footprint import GIB, Footprint
 from ray_omni.pipeline.settings import Placement
-from ray_omni.placement.nodes import WHOLE, Demand, Node
+from ray_omni.placement.nodes import WHOLE, Demand
 from ray_omni.placement.packing import NoRoom
 from ray_omni.placement.planner import plan_on, plan_on_cards
 from ray_omni.placement.search import place
-from tests.ops.helm import CHART, ROOT, Release
+from tests.support.shipped import DEPLOYMENT_FILES, PRESETS, args_and_nodes, node
 
 QWEN3, SMALL, LARGE = "Qwen/Qwen3-Omni-30B-A3B-Instruct", "Qwen/Qwen2.5-Omni-3B", "Qwen/Qwen2.5-Omni-7B"
-#: What torch reports, in GiB, for a group's type or for the size in a file's first comment.
-GPU_TYPES = {"NVIDIA-H100-80GB-HBM3": 79.1, "NVIDIA-L4": 22.0, "24 GB": 22.0, "16 GB": 14.7}
-
-
-def node(name, *sizes, free=None, **resources):
-    cards = {str(n): int(size * GIB) for n, size in enumerate(sizes)}
-    return Node(name, {"CPU": 4, "GPU": len(sizes) if free is None else free, **resources}, cards)
 
 
 def cards_of(plan):
@@ -45,31 +37,25 @@ def assert_spare(plan):
         assert assignment.demand.need <= 0.9 * assignment.memory, assignment.demand.name
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "deployments").glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", DEPLOYMENT_FILES, ids=lambda path: path.stem)
 @pytest.mark.slow
 def test_each_deployment_file_fits_the_cards_that_it_names(published, path):
     assert ServeDeploySchema.model_validate(yaml.safe_load(path.read_text())).http_options.host == "127.0.0.1"
-    family = published(serve_args([str(path)]))
-    named = re.search(f"ray-omni plan deployments/{path.name} --gpu-memory (.+)", path.read_text())
+    args, nodes = args_and_nodes(path)
+    family, named = published(args), nodes[0].cards
     assert bool(named) == (not path.stem.startswith("cpu"))
-    plan = plan_on(family, Placement(), [node("a", *(map(float, named[1].split(",")) if named else ()))])
+    plan = plan_on(family, Placement(), nodes)
     family.with_gpus(plan.gpus(family)).check()
     assert_spare(plan)
     assert not named or cards_of(plan).keys() == family.pools.keys()
 
 
-@pytest.mark.parametrize("path", sorted((CHART / "values").glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", PRESETS, ids=lambda path: path.stem)
 @pytest.mark.slow
 @pytest.mark.extended
 def test_each_preset_of_the_chart_fits_the_cards_that_it_names(published, path):
-    release, groups, nodes = Release(path.stem), yaml.safe_load(path.read_text()).get("groups", {}), []
-    for name, kind in release.node_types().items():
-        kind_named = groups.get(name.replace("-", "_"), {}).get("gpuType")
-        size = GPU_TYPES[kind_named or re.search(r"\d+ GB", path.read_text())[0]] if kind["resources"]["GPU"] else 0
-        nodes += [
-            node(name, *[size] * kind["resources"]["GPU"], **kind["resources"]) for _ in range(kind["min_workers"])
-        ]
-    family = published(release.args)
+    args, nodes = args_and_nodes(path)
+    family = published(args)
     assert_spare(plan := plan_on(family, family.settings.ingress, nodes))
     assert bool(cards_of(plan)) == (path.stem != "cpu")
 
@@ -243,3 +229,13 @@ def test_the_command_needs_only_the_config_file(published, capsys):
     for wrong in "", "0", "nan", "24GB":
         with pytest.raises(SystemExit, match="2"):
             main(["plan", folder, "--gpu-memory", wrong])
+
+
+def test_a_card_without_bfloat16_is_refused_unless_the_plan_is_for_float32(published):
+    t4 = [replace(node("t4", 15), has_bfloat16=False)]
+    model = {"model": "Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice"}
+    with pytest.raises(ConfigError, match=r"^dtype: the \w+'s GPU has no bfloat16.*`dtype: float32`"):
+        plan_on(published(model), Placement(), t4)
+    plans = plan_on(published(model | {"dtype": "float32"}), Placement(), t4), plan_on_cards(published(model), [15])
+    wide, narrow = (sum(own.demand.footprint.weights for own in plan.assignments if own.cards) for plan in plans)
+    assert wide == 2 * narrow

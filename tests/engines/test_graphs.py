@@ -7,8 +7,9 @@ from ray_omni.engines.torch import runner
 from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.kernels import load_kernels
 from ray_omni.parts.replica import Replica
+from tests.support import bare
 from tests.support.equality import assert_equal, assert_same
-from tests.support.recording import record_operators
+from tests.support.recording import record_operators, run_again
 from tests.support.rig import CPU, Rig
 from tests.support.samples import endless, seeded, varied
 
@@ -26,7 +27,7 @@ async def test_replayed_steps_with_padded_batches_give_the_eager_result(qwen, mo
 
     def graphs(replica):
         # A vocoder's step has torch operators too, which the CPU's recorder would miss.
-        again = replica.pool.stage == "vocoder" and (lambda step, inputs: lambda: step(*inputs))
+        again = replica.pool.stage == "vocoder" and run_again
         return Graphs(replica.kernels, again or replica.kernels.recorder(), max_rows=4)
 
     monkeypatch.setattr(Replica, "graphs", graphs)
@@ -36,6 +37,22 @@ async def test_replayed_steps_with_padded_batches_give_the_eager_result(qwen, mo
         assert_same(reply, eager)
     for pool, replays in before.items():
         assert rig.stage(pool).stats()["graph_replays"] > replays and not rig.stage(pool).stats()["fallbacks"]
+
+
+@pytest.mark.slow
+async def test_a_cloned_voices_lead_in_sounds_the_same_through_graphs(qwen3_tts, monkeypatch):
+    def sound():
+        vocoder = bare.speech_stage(qwen3_tts("base"), "vocoder", CPU, torch.float32)
+        bare.ask_vocoder(vocoder, 0, codes[23:], lead_in=codes[:23])
+        return bare.finish(vocoder), vocoder.stats()["graph_replays"]
+
+    codes = torch.randint(2048, (26, 16)).tolist()
+    with torch.inference_mode():
+        expected, _ = sound()
+        monkeypatch.setattr(Replica, "graphs", lambda replica: Graphs(replica.kernels, run_again, max_rows=1))
+        replayed, replays = sound()
+    torch.testing.assert_close(replayed, expected, rtol=0, atol=1e-4)
+    assert replays == len([16, 4, 2, 1]) + len([1, 2])
 
 
 async def test_by_default_a_cpu_replays_every_single_step(qwen3):

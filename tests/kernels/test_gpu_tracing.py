@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support import bare
 from tests.support.rig import family_of
 
 tracing = pytest.importorskip("tests.support.gpu_tracing", reason="Triton is for Linux alone")
@@ -34,3 +35,15 @@ def test_every_graph_stays_on_the_device(qwen):
     with tracing.tracing() as tracer:
         assert [family.build_stage(name, tracing.DEVICE).stats()["fallbacks"] for name in family.pools] == [{}] * 3
     assert tracer.captured >= 2 + 2 + 4
+
+
+@pytest.mark.parametrize("graphs", [True, False])
+@torch.inference_mode()
+def test_a_step_with_a_prompt_is_eager_only_without_graphs(qwen3, graphs):
+    with tracing.tracing() as tracer:
+        talker = bare.speech_stage(qwen3, "talker", tracing.DEVICE, torch.bfloat16, graphs=graphs, positions=32)
+        bare.ask_talker(talker, qwen3, 0, frames=4)
+        tracer.take()
+        with tracing.counting(tracer):
+            bare.step(talker)
+    assert tracer.tally.runs_a_network_eagerly != graphs

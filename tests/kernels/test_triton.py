@@ -3,6 +3,9 @@
 import pytest
 import torch
 
+from ray_omni import Sampling
+from ray_omni.engines.torch.sampler import plan_draws
+from ray_omni.kernels import Kernels
 from ray_omni.parts import replica
 from tests.support.equality import assert_best_choices, assert_matches_reference
 from tests.support.kernel_cases import CASES, Maker, check
@@ -47,6 +50,21 @@ async def test_a_whole_request_matches_transformers(qwen3, monkeypatch):
     assert_best_choices(qwen3, sampled, await rig.one(sampled))
     reports = [stage["replicas"][0] for stage in (await rig.status())["stages"].values()]
     assert [(report["kernels"], report["fallbacks"]) for report in reports] == [("triton", {})] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_a_real_vocabulary_is_sampled_in_parts_with_the_same_draws():
+    """The logits are as peaked as a trained model's, so that most parts are passed over."""
+    filters = [(0, 0, 1), (0.8, 20, 0.8), (1, 0, 1), (1, 0, 0.7), (1.5, 0, 0.3), (1, 3000, 0.95)]
+    samplings = [Sampling(temperature=t, top_k=k, top_p=p, seed=5) for t, k, p in filters]
+    logits = 4 * torch.randn(len(filters), 152_064, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    draws = plan_draws(samplings, range(len(filters)), logits.shape[1], DEVICE)
+    ours, expected = (
+        kind(DEVICE, torch.float32).sample(logits, draws, None, logits.new_empty(len(logits), dtype=torch.int64))
+        for kind in (cuda.CudaKernels, Kernels)
+    )
+    assert ours.tolist() == expected.tolist() != logits.argmax(1).tolist()
 
 
 def _fails_to_build(*args, **kwargs):

@@ -98,3 +98,12 @@ def test_at_full_size_every_tensor_is_claimed_by_the_stages_that_need_it(request
     expected = {tensor_name: {owners[tensor_name.partition(".")[0]]} for tensor_name in stored}
     expected["thinker.model.embed_tokens.weight"].add("talker")
     assert claims == expected
+
+
+@pytest.mark.parametrize(("tensor", "kind"), [("audio_tower.ln_post", "audio"), ("visual.patch_embed.proj", "image")])
+def test_a_broken_encoder_stops_the_start(qwen3, tmp_path, tensor, kind):
+    def spoil(tensors):
+        tensors.get(f"thinker.{tensor}.weight", torch.ones(1)).fill_(torch.nan)
+
+    with pytest.raises(ConfigError, match=f"its {kind} encoder gives values that are not finite"):
+        Rig(edited_copy(qwen3, tmp_path, spoil))

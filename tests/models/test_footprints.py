@@ -1,6 +1,7 @@
 """The planner's figures against the loader, the published counts, and traces of the real modules."""
 
 import weakref
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -16,6 +17,7 @@ from ray_omni.engines.footprint import GIB, PROCESS_BYTES
 from ray_omni.engines.prompt import SLICE_FRAMES
 from ray_omni.engines.vllm.memory import memory_arguments
 from ray_omni.loading.checkpoint import Checkpoint, without_weights
+from ray_omni.parts.family import cache_settings
 from ray_omni.parts.stage_spec import StageSpec
 from tests.support.full_size import full_size_folder
 from tests.support.hearing import CPU_DEFAULT
@@ -159,7 +161,7 @@ def test_the_bounds_hold_for_the_largest_steps_at_the_published_sizes(full_size)
         peaks = {}
         for name, runner in ("thinker", stages["thinker"].engine.runner), ("talker", stages["talker"].runner):
             rows = family.pools[name].settings.max_batch_tokens // 256
-            peaks[name] = peak_of(partial(lambda r, rows: r._forward(*r._example(rows, 256)), runner, rows))
+            peaks[name] = peak_of(partial(lambda r, rows: r._forward(*r.shapes.example(rows, 256)), runner, rows))
         vocoder = stages["vocoder"].vocoder
         if is_qwen3:
             steps = [
@@ -205,8 +207,11 @@ def test_a_replica_sizes_its_cache_as_planned(published, monkeypatch, gpus):
     recording = StageSpec("", own, lambda replica: SimpleNamespace(settings=replica.settings), spec.footprint)
     family.pools["thinker"] = type(family.pools["thinker"])(pool, recording, own)
     settings, tokens = family.build_stage("thinker", GPU).settings, footprint.cache_tokens(gpus * card)
-    room = settings.memory_fraction * gpus * card - footprint.weights
-    assert room == pytest.approx(tokens * footprint.token_bytes) and tokens > footprint.least_tokens
+    # vLLM is told the size in its own terms, and the torch engine as a number of tokens.
+    assert tokens > footprint.least_tokens and settings.kv_cache_tokens is None
+    on_torch = replace(footprint, sizes_own_cache=False)
+    assert cache_settings(pool, on_torch, gpus * card) == {"kv_cache_tokens": tokens}
+    assert (settings.max_batch_tokens, own.max_batch_tokens) == (2048, 512)
 
     told = memory_arguments(EngineSpec("", torch.bfloat16, GPU, settings, own, -1, None, footprint), card, 4096)
     assert ("kv_cache_memory_bytes" in told) == (gpus < 1)

@@ -10,11 +10,14 @@ import torch
 
 from ray_omni import Audio, BadRequest
 from ray_omni.api.transcript import Transcript
+from ray_omni.engines.torch.graphs import Graphs
+from ray_omni.parts.replica import Replica
 from ray_omni.pipeline.protocol.transcription import Transcription
 from tests.api.harness import refusal, serving_rig
 from tests.support import speech
 from tests.support.hearing import word_error_rate
 from tests.support.parakeet import BLANK, PARAKEET, reference, write_parakeet
+from tests.support.recording import run_again
 from tests.support.rig import Rig, edited_copy, family_of
 from tests.support.samples import clip
 from tests.support.wire import wav_bytes
@@ -69,6 +72,16 @@ async def test_tokens_and_times_are_those_of_transformers_alone_and_in_a_batch(t
         assert_is_transformers(transcript, tokens)
     assert max(encoded) > 1 and max(decoded) > 1
     await rig.assert_empty()
+
+
+async def test_padded_steps_from_graphs_give_the_same_tokens(tiny, monkeypatch):
+    audios = [clip(seconds) for seconds in (1, 2, 3)]
+    expected = await hear(Rig(tiny), *audios)
+    monkeypatch.setattr(Replica, "graphs", lambda replica: Graphs(replica.kernels, run_again))
+    rig = Rig(tiny)
+    assert list(map(words_of, await hear(rig, *audios))) == list(map(words_of, expected))
+    stats = rig.stage("listener").stats()
+    assert stats["graph_replays"] > 20 and not stats["fallbacks"]
 
 
 async def test_a_long_recording_goes_on_after_a_crash_with_each_word_once(tiny):

@@ -13,12 +13,15 @@ import transformers
 
 from ray_omni import Audio, BadRequest, Request
 from ray_omni.api.transcript import Transcript
+from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.media.decode import decode_audio
 from ray_omni.media.encode import encode
 from ray_omni.media.limits import Limits
 from ray_omni.media.turns import InputBuffer, TurnRules
 from ray_omni.models.whisper import alignment
+from ray_omni.models.whisper.picker import Pick
 from ray_omni.models.whisper.recogniser import _before_repeats
+from ray_omni.parts.replica import Replica
 from ray_omni.pipeline.control.admission import confirmation
 from ray_omni.pipeline.protocol.transcription import Transcription, Word
 from ray_omni.stages import coverage
@@ -27,6 +30,7 @@ from tests.api.harness import serving
 from tests.media.files import audio_file
 from tests.support import speech
 from tests.support.hearing import word_error_rate
+from tests.support.recording import run_again
 from tests.support.rig import Rig
 
 RATE = 16_000
@@ -59,6 +63,19 @@ async def hear(rig, *audios, each_turn=lambda: None, **options):
     await rig.until(reading.done, each_turn)
     reading.result()
     return transcripts
+
+
+@trained
+async def test_padded_steps_from_graphs_give_the_same_words_and_times(rig, monkeypatch):
+    """The prompt has more tokens than the largest graph."""
+    audios, options = [clip.audio for clip in speech.cards()[:3]], {"prompt": "Cards, " * 9, "times": "word"}
+    expected = await hear(rig(), *audios, **options)
+    monkeypatch.setattr(Replica, "graphs", lambda replica: Graphs(replica.kernels, run_again, max_rows=8))
+    padded = Rig("openai/whisper-base")
+    for heard, plain in zip(await hear(padded, *audios, **options), expected, strict=True):
+        assert [own.words for own in heard.segments] == [own.words for own in plain.segments] != []
+    stats = padded.stage("listener").stats()
+    assert stats["graph_replays"] > 20 and not stats["fallbacks"]
 
 
 @trained
@@ -232,12 +249,11 @@ async def test_a_script_of_many_tokens_is_not_cut_off_and_a_loop_is(rig, monkeyp
     text = "भारत एक विशाल देश है और यहाँ बहुत सारी भाषाएँ बोली जाती हैं। আমি বাংলায় গান গাই এবং দেশের মানুষকে খুব ভালোবাসি।"
     tokens = vocabulary.context(text, 999)[1:]
 
-    def decode(rows, new):
-        (row,), logits = rows, torch.zeros(len(vocabulary.mask))
-        row.tokens += len(new[0])
+    def decode(rows, inputs):
+        row = network.rows[rows[0]]
+        row.tokens += len(inputs[0].tokens)
         script = tokens[: len(tokens) * row.window.dense // 304] if repeats else tokens[:7] * 99
-        logits[[*script, vocabulary.end][max(row.tokens - 4, 0)]] = 99
-        return [(logits, None)]
+        return [(Pick([*script, vocabulary.end][max(row.tokens - 4, 0)], 0.0, 0.0, []), None)]
 
     def attention(row, queries, positions):
         """The tokens are spread evenly over the sound."""
@@ -246,7 +262,7 @@ async def test_a_script_of_many_tokens_is_not_cut_off_and_a_loop_is(rig, monkeyp
 
     # The scripted words are not the clip's, so they do not cover its speech.
     monkeypatch.setattr(coverage, "uncovered_utterances", lambda clip, words: [])
-    monkeypatch.setattr(network, "decode", decode)
+    monkeypatch.setattr(recogniser, "decode", decode)
     monkeypatch.setattr(network, "attention", attention)
     monkeypatch.setattr(network, "max_tokens", most if most == 448 else len(tokens) - 1)
     rig().stage("listener")._cache.clear()

@@ -54,8 +54,8 @@ def ask_talker(stage, folder, key, frames, **sampling):
     stage.feed(Chunk(str(key), SPEECH_TEXT, 0, text, "stop", frames))
 
 
-def ask_vocoder(stage, key, codes):
-    stage.add(Job(str(key), str(key), "", VocoderParams("Ethan", 0), {AUDIO: [""]}, [CODES]))
+def ask_vocoder(stage, key, codes, lead_in=()):
+    stage.add(Job(str(key), str(key), "", VocoderParams("Ethan", 0, list(lead_in)), {AUDIO: [""]}, [CODES]))
     stage.feed(Chunk(str(key), CODES, 0, codes, "stop", len(codes)))
 
 

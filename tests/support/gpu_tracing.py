@@ -23,12 +23,13 @@ from ray_omni.parts import replica
 #: Stands for the GPU.
 DEVICE = torch.device("meta")
 #: The most shared memory that one block may have, in KB, by compute capability.
-SHARED_MEMORY_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227}
+SHARED_MEMORY_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 #: How far back attention is taken to read, where neither a window nor the block table says less.
 POSITIONS = 500
 
 _ALLOCATING = {"empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view"}
 _WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "equal"}
+_NETWORK = {"_paged_attention", "_attend_and_project", "_snake", "sigmoid", "_log_softmax"}
 _GATHERING = {"embedding", "index_select", "index"}
 
 
@@ -38,6 +39,13 @@ class Tally:
     #: Each copy to the host counts, though two that are started together share one wait.
     syncs: Counter[str] = field(default_factory=Counter)
     bytes_moved: float = 0
+    #: Those of the launches that no graph holds.
+    eager_launches: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def runs_a_network_eagerly(self) -> bool:
+        """Attention, a vocoder's or an LSTM's activation, or a listener's pick. Embedding and sampling are not that."""
+        return bool(_NETWORK & self.eager_launches.keys())
 
 
 class Tracer(TorchDispatchMode):
@@ -45,6 +53,7 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self.tally = Tally()
         self.captured = 0
+        self.is_replaying = False
         #: One launch of each variant of each Triton kernel.
         self.variants: dict[Any, tuple[Any, tuple, dict]] = {}
 
@@ -81,14 +90,19 @@ class Tracer(TorchDispatchMode):
         if not (op.is_view or name in _ALLOCATING):
             # cuDNN leaves a convolution's bias to a launch of its own.
             label = "upload" if any(tensor.is_cpu and tensor.ndim for tensor in given) else name
-            self.tally.launches[label] += 1 + (name == "convolution" and args[2] is not None)
+            self._count(label, 1 + (name == "convolution" and args[2] is not None))
             read = _tensors(result) if name in _GATHERING else given[1:] if name in ("index_put_", "copy_") else given
             written = given[-1:] if name == "index_put_" else _tensors(result)
             self.tally.bytes_moved += sum(tensor.nbytes for tensor in read + written)
         return result
 
+    def _count(self, label: str, launches: int) -> None:
+        self.tally.launches[label] += launches
+        if not self.is_replaying:
+            self.tally.eager_launches[label] += launches
+
     def launch(self, kernel: Any, args: tuple, constants: dict) -> None:
-        self.tally.launches[kernel.__name__] += 1
+        self._count(kernel.__name__, 1)
         named = dict(zip(kernel.arg_names, args, strict=False)) | constants
         self.tally.bytes_moved += sum(_bytes_touched(name, named) for name in named if torch.is_tensor(named[name]))
         kinds = tuple(value.dtype if torch.is_tensor(value) else type(value) for value in args)
@@ -110,7 +124,7 @@ def _bytes_touched(name: str, named: dict[str, Any]) -> float:
     if name == "weight" and tensor.ndim == 3:
         choices = max(len(named["x"]), len(named["out"]))
         return min(choices, len(tensor)) * tensor[0].nbytes
-    return len(named["logits"]) * tensor[0].nbytes if name == "history" else tensor.nbytes
+    return len(named["reals"]) * tensor[0].nbytes if name == "history" else tensor.nbytes
 
 
 class _Literals(TorchFunctionMode):
@@ -141,7 +155,12 @@ def tracing() -> Iterator[Tracer]:
         if inside.tally.syncs or inside.tally.launches["upload"]:
             raise RuntimeError("A graph cannot hold a copy between the host and the device.")
         tracer.captured += 1
-        return lambda: step(*inputs)
+
+        def replay() -> Any:
+            with mock.patch.object(tracer, "is_replaying", True):
+                return step(*inputs)
+
+        return replay
 
     def graphs(kernels: Any, wanted: bool, max_rows: int) -> Graphs:
         return Graphs(kernels, capture if wanted else None, max_rows)
@@ -155,7 +174,9 @@ def tracing() -> Iterator[Tracer]:
         mock.patch.object(Graphs, "on", graphs),
         # The solver's steps are all alike, and slow to trace.
         mock.patch("ray_omni.models.qwen2_5_omni.dit._TIMES", 3),
-        mock.patch.multiple(Checkpoint, read=lambda *args: None, _shards={}),
+        # transformers' encoders read their inputs' sizes from the device.
+        mock.patch("ray_omni.engines.torch.text_engine.check_encoders"),
+        mock.patch.multiple(Checkpoint, read=lambda *args: None, _read_parts=lambda *args: None),
     ):
         yield tracer
 

@@ -42,11 +42,11 @@ class Maker(random.Random):
     def tensor(self, items, dtype):
         return torch.tensor(items, dtype=dtype, device=self.kernels.device)
 
-    def linear(self, *shape, plain=False, **options):
+    def linear(self, *shape, plain=False, may_round=True, **options):
         """Only a CPU has quantization, so a GPU's kernels are given none."""
         weight = self.floats(*shape, scale=shape[-1] ** -0.5).to(self.choice([torch.float32, torch.bfloat16]))
         bias, gain = (self.floats(shape[-2]) if self.random() < 0.3 and not plain else None for _ in range(2))
-        quantization = self.choice([None, None, "int8"])
+        quantization = self.choice([None, None, "int8"]) if may_round else None
         return self.kernels.pack(weight, bias, gain=gain, quantization=quantization if self.rounds else None, **options)
 
     def norm(self, *shape):
@@ -168,6 +168,44 @@ def paged_attention(kernels, make):
     sinks = 3 * make.floats(group * kv_heads)
     softcap, sinks = make.choice([(1.5, None), (None, sinks), (50, sinks)])
     return [kernels.paged_attention(*plain), kernels.paged_attention(*plain, softcap, sinks)]
+
+
+@case
+def norm_and_project(kernels, make):
+    x = make.values(make.choice([make.size(40), 70]), make.size(200))
+    layer = make.linear(make.size(100), x.shape[1], plain=make.random() < 0.8, may_round=False)
+    return [kernels.norm_and_project(x, make.norm(x.shape[1]), layer)]
+
+
+@case
+def project_qkv(kernels, make):
+    tokens, kv_heads, group = make.choice([make.size(20), 33, 70]), make.size(2), make.size(3)
+    width, dim = make.size(150), 2 * make.size(40)
+    cache, slots = _cache(kernels, 5, kv_heads, dim), make.tensor(make.sample(range(80), tokens), torch.int32)
+    layer = make.linear((group + 2) * kv_heads * dim, width, may_round=False)
+    rotation, head_norm = make.floats(tokens, 2, dim // 2), make.choice([None, make.norm(2, dim)])
+    query = kernels.project_qkv(make.values(tokens, width), make.norm(width), layer, rotation, head_norm, cache, slots)
+    return [query, *kernels.keys_and_values(cache)]
+
+
+@case
+def attend_and_project(kernels, make):
+    """Mostly a few sequences that each lie in one block, as in the code predictor."""
+    kv_heads, group, dim = make.size(3), make.choice([1, 2, 7]), make.choice([5, 16, 40])
+    count, window = make.choice([1, 2]), make.choice([None, None, 1, 4])
+    lengths = [make.randint(count, BLOCK_SIZE) for _ in range(make.choice([1, 1, 2, 2, 5]))]
+    cache, blocks = _cache(kernels, 6, kv_heads, dim), make.sample(range(6), len(lengths))
+    for block, length in zip(blocks, lengths, strict=True):
+        for stored in kernels.keys_and_values(cache):
+            stored[block, :length] = make.values(length, kv_heads, dim)
+    ends = [block * BLOCK_SIZE + length for block, length in zip(blocks, lengths, strict=True)]
+    slots = [slot for end in ends for slot in range(end - count, end)]
+    tables = ([[block] for block in blocks], lengths, list(range(0, len(slots) + 1, count)), slots)
+    batch = Batch(*(make.tensor(table, torch.int32) for table in tables), count)
+    layer = make.linear(make.size(40), group * kv_heads * dim, plain=make.random() < 0.8, may_round=False)
+    query, add_to = make.values(len(slots), group * kv_heads, dim), make.values(len(slots), layer.outputs)
+    kernels.attend_and_project(query, cache, batch, dim**-0.5, window, layer, add_to)
+    return [add_to]
 
 
 @case

@@ -22,6 +22,11 @@ class Recording(TorchDispatchMode):
         return result
 
 
+def run_again(step, inputs):
+    """A capture that records nothing, for a step that mixes torch's operators with the CPU's kernels."""
+    return lambda: step(*inputs)
+
+
 def record_operators(step, inputs):
     with Recording() as recording:
         outputs = step(*inputs)

@@ -27,9 +27,11 @@ def thinker(worker="Worker", **keys):
     return {"engine": "vllm", "threads": 1, "vllm_args": vllm_args, **SMALL, **keys}
 
 
-def start(model, capture_layer, dtype=torch.float32, **keys):
+def start(model, capture_layer, dtype=torch.float32, samples=(), **keys):
     pool = ThinkerSettings(**thinker(**{"gpus": 0, **keys}))
-    return VllmEngine(EngineSpec(str(model), dtype, torch.device("cpu"), pool, pool, capture_layer))
+    return VllmEngine(
+        EngineSpec(str(model), dtype, torch.device("cpu"), pool, pool, capture_layer, media_samples=samples)
+    )
 
 
 def running(process):

@@ -16,9 +16,9 @@ class Model:
     def __init__(self, path, threads, **other_keys):
         self.path = str(path)
         self.family = open_family(Settings(model=self.path))
-        self.starts = [
-            threads.submit(start, path, self.family.thinker.capture_layer, prefill={}, **k) for k in ({}, other_keys)
-        ]
+        thinker = self.family.thinker
+        shared = {"samples": thinker.media_samples(), "prefill": {}}
+        self.starts = [threads.submit(start, path, thinker.capture_layer, **shared, **own) for own in ({}, other_keys)]
         self.torch = self.family.build_stage("thinker", torch.device("cpu")).engine
 
     @property

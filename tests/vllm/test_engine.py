@@ -82,14 +82,18 @@ def test_other_media_under_the_same_tokens_never_hit(model, change):
     assert run.counted("cached_tokens") <= first.prompt.media[0].indices[0]
 
 
-def test_fractional_positions_are_rounded_down(models):
+@pytest.mark.parametrize(("kind", "fps"), [("video", 0.7), ("video with sound", 29.97)])
+def test_fractional_positions_reach_the_prompt_and_the_answer(models, kind, fps):
     model = models["qwen3"]
-    generation = ask(model, "video", seed=6, fps=0.7)
+    generation = ask(model, kind, seed=6, fps=fps)
     positions = generation.prompt.positions
-    assert positions.frac().any()
-    results = Run(model.vllm, [generation], count=3).finish()
-    positions.floor_()
+    assert positions.frac().any() and (kind != "video" or positions[0, -1].frac())
+    results = Run(model.vllm, [generation], count=5).finish()
     check(model, [generation], results)
+    positions.floor_()
+    generation.prompt.media[0].digest = b"not in the prefix cache"
+    with pytest.raises(AssertionError):
+        check(model, [generation], results)
 
 
 def fill_the_cache(model, seed, sampling, kind="image"):

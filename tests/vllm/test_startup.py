@@ -14,8 +14,11 @@ from ray_omni.common.errors import ConfigError
 from ray_omni.engines.base import EngineSpec, Generation
 from ray_omni.engines.prompt import Prompt
 from ray_omni.engines.settings import ThinkerSettings
+from ray_omni.engines.vllm.defaults import moe_backend, with_prefill_graphs
 from ray_omni.engines.vllm.engine import VllmEngine
+from ray_omni.engines.vllm.rotary import pack_positions, unpack_positions
 from ray_omni.engines.vllm.support import check_supported
+from ray_omni.loading.quantised import scheme_of
 from ray_omni.pipeline.protocol.request import Sampling
 from tests.support.chat_models import SHORT_ROPE_TOKENS, long_rope, write_chat_model
 from tests.support.vllm_cpu_engines import Run, running, start, thinker
@@ -133,3 +136,35 @@ def test_workers_die_with_the_process_that_started_them(qwen25, pytestconfig):
             parent.kill()
             for process in filter(running, family):
                 process.kill()
+
+
+@pytest.mark.parametrize(
+    ("described", "capability", "backend"),
+    [
+        (None, (9, 0), "triton"),
+        ({"quant_method": "fp8"}, (9, 0), "triton"),
+        ({"quant_method": "fp8"}, (8, 0), "marlin"),
+        ({"quant_method": "awq", "bits": 4}, (9, 0), "marlin"),
+        ({"quant_method": "gptq", "bits": 8}, (9, 0), "marlin"),
+        (
+            {"config_groups": {"all": {"weights": {"num_bits": 8}, "input_activations": {"type": "int"}}}},
+            (8, 0),
+            "triton",
+        ),
+    ],
+)
+def test_the_experts_run_on_kernels_that_come_with_vllm(described, capability, backend):
+    assert moe_backend(scheme_of({"quantization_config": described}), capability) == backend
+
+
+def test_a_spoken_turn_gets_a_graph_unless_the_sizes_are_given():
+    (sizes,) = with_prefill_graphs({}, 2048).values()
+    assert sizes == [16, 32, 64, 128, 256, 384, 512, 768, 1024]
+    own = {"max_prefill_cudagraph_capture_tokens": 64}
+    assert with_prefill_graphs(own, 2048) == own
+
+
+def test_packed_positions_keep_their_fraction_as_vllm_counts_on():
+    positions = torch.tensor([0, 0.99999, 37.142857, 65_535.5])
+    packed = pack_positions(positions).int()
+    torch.testing.assert_close(unpack_positions(packed.long() + 1000), positions + 1000, rtol=0, atol=2e-4)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ray_omni.engines.torch.transfer import upload
+from ray_omni.engines.torch.transfer import upload_together
 from ray_omni.kernels.operands import BLOCK_SIZE, Batch
 
 #: A sequence's blocks, and the start and end of the positions that the step computes.
@@ -24,11 +24,10 @@ def paged_batch(extents: Sequence[Extent], device: torch.device, width: int | No
     counts = [end - start for _, start, end in extents]
     lengths = [end for _, _, end in extents]
     starts = [0, *accumulate(counts)]
-
-    def on_device(values: Any) -> torch.Tensor:
-        return upload(values, device, np.int32)
-
-    return Batch(on_device(block_table), on_device(lengths), on_device(starts), on_device(slot_mapping), max(counts))
+    table, seq_lens, query_start, slots = upload_together(
+        [block_table.ravel(), lengths, starts, slot_mapping], device, np.int32
+    )
+    return Batch(table.view(block_table.shape), seq_lens, query_start, slots, max(counts))
 
 
 class Rotary:

@@ -14,7 +14,7 @@ from ray_omni.kernels.operands import Convolution, Snake
 def _take_weight(conv: nn.Conv1d | nn.ConvTranspose1d) -> torch.Tensor:
     """Remove the weight from its module, so that it is not held in two layouts."""
     weight = conv.weight.detach()
-    before_copying(weight)
+    before_copying(weight, weight.device)
     del conv.weight
     return weight
 

@@ -1,17 +1,20 @@
 """Runs the layers of a Llama-shaped transformers model on a flat batch of tokens, through the kernels."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from ray_omni.engines.torch.batch import Rotary
 from ray_omni.engines.torch.heap import before_copying
 from ray_omni.engines.torch.linear import projection
 from ray_omni.kernels import Kernels
-from ray_omni.kernels.operands import BLOCK_SIZE, Batch, Experts, Mlp, Norm
+from ray_omni.kernels.operands import BLOCK_SIZE, Batch, Experts, Linear, Mlp, Norm
+from ray_omni.loading.unread import joined
 
 
 class Decoder(Protocol):
@@ -47,32 +50,48 @@ def cache_shape(decoder: Decoder, blocks: int) -> tuple[int, ...]:
     return layers, blocks, 2, heads, BLOCK_SIZE, dim
 
 
-def _norm(*modules: Any) -> Norm:
+def layer_matrices(module: nn.Module) -> Iterator[torch.Tensor]:
+    """The matrices that a `FusedDecoder` will pack, for each decoder within this module."""
+    for decoder in module.modules():
+        if hasattr(decoder, "rotary_emb") and isinstance(layers := getattr(decoder, "layers", None), nn.Module):
+            yield from (weight for weight in layers.parameters() if weight.ndim > 1)
+
+
+def _norm(kernels: Kernels, *modules: Any) -> Norm:
     gains = torch.stack([module.weight.detach().float() for module in modules])
-    return Norm(gains.squeeze(0), modules[0].variance_epsilon)
+    return Norm(gains.squeeze(0).to(kernels.device), modules[0].variance_epsilon)
 
 
 def _experts(kernels: Kernels, block: Any, quantization: str | None) -> Experts:
-    router = block.gate.weight
-    gate_up = block.experts.gate_up_proj
-    down = block.experts.down_proj
-    routed, _, inner = down.shape
-    before_copying(gate_up)
-    if shared := getattr(block, "shared_expert", None):
-        # Cut to the size of the others, a shared expert is just a few more that every token takes.
-        missing = -shared.down_proj.in_features % inner
-        matrices = (shared.gate_proj.weight, shared.up_proj.weight, shared.down_proj.weight.T)
-        gates, ups, downs = (F.pad(matrix, (0, 0, 0, missing)).unflatten(0, (-1, inner)) for matrix in matrices)
-        gate_up = torch.cat([gate_up, torch.cat([gates, ups], 1)])
-        down = torch.cat([down, downs.mT])
-        router = torch.cat([router, block.shared_expert_gate.weight])
+    device = kernels.device
+    routed, _, inner = block.experts.down_proj.shape
+    # Cut to the size of the others, a shared expert is just a few more that every token takes.
+    shared = getattr(block, "shared_expert", None)
+    always_taken = math.ceil(shared.down_proj.in_features / inner) if shared else 0
+    before_copying(block.experts.gate_up_proj, device)
+    gate_up = joined([block.experts.gate_up_proj], device, spare_rows=always_taken)
+    down = joined([block.experts.down_proj], device, spare_rows=always_taken)
+    routers = [block.gate]
+    if shared:
+        _cut_into_experts(shared, gate_up[routed:], down[routed:])
+        routers.append(block.shared_expert_gate)
     mlp = Mlp(
-        kernels.pack(gate_up.detach(), gated=True, quantization=quantization),
-        kernels.pack(down.detach(), quantization=quantization),
+        kernels.pack(gate_up, gated=True, quantization=quantization),
+        kernels.pack(down, quantization=quantization),
     )
-    always_taken = len(down) - routed
-    gate = block.gate
-    return Experts(kernels.pack(router.detach()), mlp, routed, always_taken, gate.top_k, gate.norm_topk_prob)
+    router = kernels.pack(joined([own.weight for own in routers], device))
+    return Experts(router, mlp, routed, always_taken, block.gate.top_k, block.gate.norm_topk_prob)
+
+
+def _cut_into_experts(mlp: Any, gate_up: torch.Tensor, down: torch.Tensor) -> None:
+    """Fill these stacks of experts with the pieces of one wider MLP. The last piece is padded with zeros."""
+    gate_weight, up_weight, down_weight = (
+        joined([layer.weight], down.device) for layer in (mlp.gate_proj, mlp.up_proj, mlp.down_proj)
+    )
+    count, _, inner = down.shape
+    missing = count * inner - len(gate_weight)
+    for stack, matrix in zip((*gate_up.chunk(2, 1), down.mT), (gate_weight, up_weight, down_weight.T), strict=True):
+        stack.copy_(F.pad(matrix, (0, 0, 0, missing)).unflatten(0, (count, inner)))
 
 
 def _layer_scale(layer: Any, name: str) -> torch.Tensor | None:
@@ -88,10 +107,10 @@ class _DecoderLayer:
         self._window = getattr(attention, "sliding_window", None)
         self.dim = attention.head_dim
         self.kv_heads = attention.k_proj.out_features // self.dim
-        self._input_norm = _norm(layer.input_layernorm)
-        self._mlp_norm = _norm(layer.post_attention_layernorm)
+        self._input_norm = _norm(kernels, layer.input_layernorm)
+        self._mlp_norm = _norm(kernels, layer.post_attention_layernorm)
         has_head_norm = hasattr(getattr(attention, "q_norm", None), "weight")
-        self._head_norm = _norm(attention.q_norm, attention.k_norm) if has_head_norm else None
+        self._head_norm = _norm(kernels, attention.q_norm, attention.k_norm) if has_head_norm else None
 
         def packed(*linears: Any, **options: Any) -> Any:
             return projection(kernels, *linears, quantization=quantization, **options)
@@ -108,11 +127,9 @@ class _DecoderLayer:
     def __call__(self, x: torch.Tensor, rotation: torch.Tensor, cache: torch.Tensor, batch: Batch) -> None:
         """Add the layer's attention and its MLP to the residual stream `x`, in place."""
         kernels = self._kernels
-        normed = kernels.rms_norm(x, self._input_norm)
-        qkv = kernels.linear(normed, self._qkv).view(x.shape[0], -1, self.dim)
-        query = kernels.rotate_and_store(qkv, rotation, self._head_norm, cache, batch.slot_mapping)
-        attended = kernels.paged_attention(query, cache, batch, self._scale, self._window)
-        kernels.linear(attended, self._out, x)
+        slots = batch.slot_mapping
+        query = kernels.project_qkv(x, self._input_norm, self._qkv, rotation, self._head_norm, cache, slots)
+        kernels.attend_and_project(query, cache, batch, self._scale, self._window, self._out, x)
         if isinstance(self._mlp, Experts):
             kernels.experts(kernels.rms_norm(x, self._mlp_norm), self._mlp, x)
         else:
@@ -128,7 +145,7 @@ class FusedDecoder:
     def __init__(self, kernels: Kernels, model: Any, *, mrope: bool = False, quantization: str | None = None) -> None:
         self.kernels = kernels
         self._layers = [_DecoderLayer(kernels, model.layers.pop(0), quantization) for _ in range(len(model.layers))]
-        self._norm = _norm(model.norm)
+        self._norm = _norm(kernels, model.norm)
         self._rotary = Rotary(model.rotary_emb, mrope)
         self.width = len(self._norm.gain)
         self.kv_shape = (len(self._layers), self._layers[0].kv_heads, self._layers[0].dim)
@@ -154,3 +171,11 @@ class FusedDecoder:
                 x += deepstack[index]
         x = self.kernels.rms_norm(x, self._norm)
         return x, x if captured is None else captured
+
+    def run_layers(self, x: torch.Tensor, positions: torch.Tensor, cache: Sequence[torch.Tensor], batch: Batch) -> None:
+        """Pass `x` through the layers in place, and leave the last norm to `logits`."""
+        for layer, layer_cache in zip(self._layers, cache, strict=True):
+            layer(x, positions, layer_cache, batch)
+
+    def logits(self, x: torch.Tensor, head: Linear) -> torch.Tensor:
+        return self.kernels.norm_and_project(x, self._norm, head)

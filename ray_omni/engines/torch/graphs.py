@@ -101,18 +101,18 @@ class Graphs:
                 # Check on fresh inputs, or a value that was frozen into the graph would go unnoticed.
                 trial = example(*shape)
                 torch.testing.assert_close(graph(*trial), tuple(step(*trial)))
-                graphs[_signature(inputs)] = graph
+                graphs[signature(inputs)] = graph
             except Exception as error:
                 self.kernels.report_fallback(f"graph of the {name} for {'x'.join(map(str, shape))}", error)
 
         def run(*inputs: Any) -> tuple[torch.Tensor, ...]:
-            signature = _signature(inputs)
-            if recorder and signature not in graphs:
-                graphs[signature] = _Graph(recorder, step, inputs)
-            if signature not in graphs:
+            key = signature(inputs)
+            if recorder and key not in graphs:
+                graphs[key] = _Graph(recorder, step, inputs)
+            if key not in graphs:
                 return step(*inputs)
             self.replayed += 1
-            return graphs[signature](*inputs)
+            return graphs[key](*inputs)
 
         return run if graphs else step
 
@@ -160,7 +160,8 @@ class _Graph:
         return tuple(output.clone() for output in self._replay())
 
 
-def _signature(inputs: tuple[Any, ...]) -> Hashable:
+def signature(inputs: tuple[Any, ...]) -> Hashable:
+    """What two calls must share to replay one graph."""
     return tuple(item.shape if isinstance(item, torch.Tensor) else item for item in inputs)
 
 

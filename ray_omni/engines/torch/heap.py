@@ -11,9 +11,9 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
 
-def before_copying(weight: torch.Tensor) -> None:
+def before_copying(weight: torch.Tensor, to: torch.device) -> None:
     """glibc keeps what earlier copies freed, in holes too small for the next, unless it is told to give them back."""
-    if _libc and weight.is_cpu and weight.nbytes >= _WORTH_BYTES:
+    if _libc and to.type == "cpu" and weight.nbytes >= _WORTH_BYTES:
         _libc.malloc_trim(0)
 
 

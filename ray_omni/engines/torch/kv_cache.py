@@ -20,7 +20,7 @@ _FRACTION = 0.85
 
 
 def cache_blocks(pool: EngineSettings, device: torch.device, token_bytes: int, context: int) -> int:
-    """As many blocks as fit in what the weights have left of this replica's share of its device."""
+    """The size of a cache. On a GPU the plan has set it. Another accelerator gives what the weights have left."""
     if pool.kv_cache_tokens:
         return blocks_for(pool.kv_cache_tokens)
     if device.type == "cpu":

@@ -1,7 +1,6 @@
 """One step of a decoder over many sequences: embeddings in, choices out. Thinkers and talkers share it."""
 
 import math
-import random
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,18 +14,17 @@ import torch
 
 from ray_omni.common.errors import NumericalError
 from ray_omni.engines.settings import EngineSettings
-from ray_omni.engines.torch.batch import Extent, counted, paged_batch
-from ray_omni.engines.torch.blocks import BLOCK_SIZE, blocks_for
+from ray_omni.engines.torch.batch import Extent, counted
+from ray_omni.engines.torch.blocks import BLOCK_SIZE
 from ray_omni.engines.torch.decoder import Decoder
 from ray_omni.engines.torch.graphs import Graphs, pad_rows
 from ray_omni.engines.torch.kv_cache import KvCache
 from ray_omni.engines.torch.scheduler import Scheduler, Seq, Span
+from ray_omni.engines.torch.step_shapes import StepShapes
 from ray_omni.engines.torch.transfer import Download, upload
 from ray_omni.kernels.operands import Batch
 from ray_omni.pipeline.faults import isolate
 
-#: A row that pads a batch: one position in the null block.
-_PADDING: Extent = ([0], 0, 1)
 #: Prompts of these lengths reach every variant of the kernels that single steps do not.
 _WARM_UP_LENGTHS = (9, 40, 300)
 
@@ -63,8 +61,16 @@ class _LaunchedStep:
     due: list[int]
     #: What those sampled, on the device.
     chosen: torch.Tensor
-    #: The sum of each span's last hidden state, which shows a NaN, and `chosen`, on their way to the host.
+    #: What the host needs, in one copy. It is the sum of each span's last hidden state, which shows a NaN, and then
+    #: `chosen`. The sums are floats seen as integers.
     results: Download
+
+    def read(self) -> tuple[list[float], dict[int, list[int]]]:
+        """Wait for the step. Gives the sums, and by a span's index what it sampled."""
+        results = self.results.wait().numpy()
+        sums = results[: len(self.spans)].astype(np.int32).view(np.float32)
+        choices = results[len(self.spans) :].reshape(self.chosen.shape)
+        return sums.tolist(), dict(zip(self.due, choices.tolist(), strict=True))
 
 
 class Runner:
@@ -83,12 +89,16 @@ class Runner:
         #: The step that was launched early, and whose results are not yet read.
         self._ahead: _LaunchedStep | None = None
         self._capture_layer = capture_layer
-        self._record = self._kernels.recorder() if decoder.kernels_only else None
+        self._record = self._kernels.recorder() if decoder.kernels_only and not graphs.pads else None
+        self.shapes = StepShapes(decoder, self.cache, graphs, self.context, pool.max_batch_tokens)
         for length in _WARM_UP_LENGTHS:
             self._kernels.warm_up(partial(self._forward_example, length))
-        shapes = [(rows,) for rows in graphs.row_buckets]
+        # The larger graphs come first, so that the others fit in their memory.
+        sizes = [(tokens,) for tokens in self.shapes.prompt_buckets]
+        self._prefill = graphs.compile("prompt step", self._forward, sizes, self.shapes.prompt_example)
+        sizes = [(rows,) for rows in graphs.row_buckets]
         self._decode = graphs.compile(
-            "decode step", self._forward, shapes, self._example, kernels_only=decoder.kernels_only
+            "decode step", self._forward, sizes, self.shapes.example, kernels_only=decoder.kernels_only
         )
 
     def step(self, runnable: Sequence[Seq], owner: SeqOwner) -> Sequence[Span]:
@@ -122,20 +132,19 @@ class Runner:
             if seq.computed < start and last is None:  # A prefill pool has computed the positions between.
                 self.cache.load(seq, start)
         hidden = self._last_states(spans, *owner.embed(spans, last))
-        sums = hidden.sum(-1, dtype=torch.float32)
+        sums = hidden.sum(-1, dtype=torch.float32).view(torch.int32)
         due = [index for index, span in enumerate(spans) if owner.is_due(span)]
         if not due:
-            return _LaunchedStep(spans, due, sums[:0], Download(sums, sums[:0]))
+            return _LaunchedStep(spans, due, sums[:0], Download(sums))
         chosen = owner.choose([spans[index] for index in due], self._select(hidden, due))
-        return _LaunchedStep(spans, due, chosen, Download(sums, chosen))
+        return _LaunchedStep(spans, due, chosen, Download(torch.cat([sums, chosen.flatten()])))
 
     def _finish(self, step: _LaunchedStep, runnable: Sequence[Seq], owner: SeqOwner) -> None:
         # While the batch stays the same, the device gets its next step before the host waits for this one.
         is_steady = len(step.due) == len(runnable) and set(runnable) == {span.seq for span in step.spans}
         if self.looks_ahead and is_steady:
             self._launch_ahead(step, owner)
-        sums, choices = (tensor.tolist() for tensor in step.results.wait())
-        chosen = dict(zip(step.due, choices, strict=True))
+        sums, chosen = step.read()
         for number, span in enumerate(step.spans):
             if self.scheduler.seqs.get(span.seq.key) is not span.seq:
                 continue  # It ended after this step was launched.
@@ -159,20 +168,23 @@ class Runner:
     def _last_states(self, spans: Sequence[Span], x: torch.Tensor, deepstack: Sequence[torch.Tensor]) -> torch.Tensor:
         """Run the decoder, and return the hidden state at the last position of each span."""
         tokens = x.shape[0]
-        device = self._kernels.device
         extents: list[Extent] = [(seq.blocks, start, end) for seq, start, end in spans]
         decodes = tokens == len(spans) and not deepstack
-        padding = self.graphs.rows(tokens) - tokens if decodes else 0
+        batch = self.shapes.decode_batch(extents) if decodes else self.shapes.prompt_batch(extents)
+        padded = len(batch.slot_mapping)
+        padding = padded - tokens
         encoded = self.decoder.encode_positions(_positions(spans, padding), self._long_tokens(spans, padding))
-        positions = upload(encoded, device, np.float32)
-        batch = paged_batch(extents + [_PADDING] * padding, device, blocks_for(self.context) if decodes else None)
+        inputs = (pad_rows(x, padded), upload(encoded, self._kernels.device, np.float32), *batch)
         if decodes:
-            hidden, *captured = self._decode(pad_rows(x, tokens + padding), positions, *batch)
-        elif self._record and not deepstack:
+            hidden, *captured = self._decode(*inputs)
+        elif deepstack:
+            # A step with a picture has run the vision encoder, which takes far longer than these launches.
+            hidden, *captured = self._forward(*inputs, deepstack=[pad_rows(plane, padded) for plane in deepstack])
+        elif self._record:
             # A prompt's step is recorded to run just once, so that the threads wake once and share all of it.
-            hidden, *captured = self._record(self._forward, (x, positions, *batch))()
+            hidden, *captured = self._record(self._forward, inputs)()
         else:
-            hidden, *captured = self._forward(x, positions, *batch, deepstack=deepstack)
+            hidden, *captured = self._prefill(*inputs)
         if captured:
             self.cache.hidden_states[batch.slot_mapping] = captured[0]
         span_ends = accumulate(span.end - span.start for span in spans)
@@ -195,25 +207,7 @@ class Runner:
         return rows if len(numbers) == rows.shape[0] else self._kernels.embed(rows, upload(numbers, rows.device))
 
     def _forward_example(self, length: int) -> None:
-        self._forward(*self._example(1, length))
-
-    def _example(self, rows: int, steps: int = 1) -> tuple[Any, ...]:
-        """Inputs of `_forward`: sequences of random lengths, over the first few blocks of the cache."""
-        device = self._kernels.device
-        longest = min(self.context, 320)
-        steps = min(steps, longest)
-        blocks = min(self.cache.blocks, blocks_for(longest) + rows)
-        self.cache.kv[:, : blocks + 1].normal_()
-        extents: list[Extent] = []
-        for row in range(rows):
-            end = random.randint(steps, longest)
-            # Rows share their prefix and write to a block each. Those that do not fit the cache are padding.
-            block_table = [*range(1, blocks_for(end)), blocks_for(longest) + row]
-            extents.append((block_table, end - steps, end) if block_table[-1] <= blocks else _PADDING)
-        x = torch.randn(rows * steps, self.decoder.width, device=device, dtype=self._kernels.dtype)
-        x[[extent is _PADDING for extent in extents for _ in range(steps)]] = 0
-        positions = self.decoder.encode_positions(counted([n for _, start, end in extents for n in range(start, end)]))
-        return x, upload(positions, device, np.float32), *paged_batch(extents, device, blocks_for(self.context))
+        self._forward(*self.shapes.example(1, length))
 
 
 def _positions(spans: Sequence[Span], padding: int) -> np.ndarray:

@@ -9,6 +9,7 @@ import torch
 
 from ray_omni.common.errors import HandoffError
 from ray_omni.engines.base import EngineSpec, Generation, Output
+from ray_omni.engines.encoder_check import check_encoders
 from ray_omni.engines.prompt import MediaItem
 from ray_omni.engines.torch.decoder import Decoder
 from ray_omni.engines.torch.graphs import Graphs
@@ -67,6 +68,8 @@ class TorchEngine:
     def __init__(self, model: TextModel, spec: EngineSpec, graphs: Graphs) -> None:
         self.model = model
         self._kernels = graphs.kernels
+        if model.encode:
+            check_encoders(spec.media_samples, model.encode)
         self.sampler = Sampler(self._kernels, model.head.outputs, spec.pool.max_requests)
         self.runner = Runner(model.decoder, spec.pool, model.context, graphs, spec.capture_layer)
         self.context = self.runner.context

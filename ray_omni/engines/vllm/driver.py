@@ -63,7 +63,7 @@ class _Sequence:
 
 
 class CoreDriver:
-    def __init__(self, core: EngineCore, captured: bool) -> None:
+    def __init__(self, core: EngineCore, captured: bool, takes_media: bool) -> None:
         self._core = core
         self._scheduler = core.scheduler
         self._connector: connector.KvConnector = core.scheduler.get_kv_connector()
@@ -72,7 +72,7 @@ class CoreDriver:
         self._size: int = core.vllm_config.cache_config.block_size
         self._blocks: int = core.vllm_config.cache_config.num_gpu_blocks
         self._captures = captured
-        self._checks = RequestChecks(self._model, self._scheduler, captured)
+        self._checks = RequestChecks(self._model, self._scheduler, captured, takes_media)
         if captured:
             core.collective_rpc(connector.attach_capture, args=(self._blocks * self._size,))
         self._connector.follow = self._follow

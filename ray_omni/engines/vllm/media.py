@@ -20,6 +20,7 @@ from vllm.multimodal.inputs import (
 
 from ray_omni.common.errors import BadRequest, NumericalError
 from ray_omni.engines.prompt import MediaItem, Prompt
+from ray_omni.engines.vllm.rotary import pack_positions
 
 VALUES = "values"
 _KINDS = ("audio", "image", "video")
@@ -38,9 +39,8 @@ def check(prompt: Prompt) -> None:
 def features(prompt: Prompt, salt: int) -> list[MultiModalFeatureSpec]:
     """The prompt's media as vLLM's scheduler takes them. The first also carries the prompt's rotary positions."""
     specs: list[MultiModalFeatureSpec] = []
-    # vLLM looks rotations up in a table, so its positions are whole.
     count = len(prompt.token_ids)
-    positions = torch.arange(count).expand(3, -1) if prompt.positions is None else prompt.positions.long()
+    positions = torch.arange(count).expand(3, -1) if prompt.positions is None else prompt.positions
     for item, *sound in _groups(prompt):
         indices = torch.tensor(sorted(i for part in (item, *sound) for i in part.indices))
         start = int(indices[0])
@@ -55,7 +55,7 @@ def features(prompt: Prompt, salt: int) -> list[MultiModalFeatureSpec]:
         if sound:
             fields["sound"] = sound[0].values
         if not specs:
-            fields["positions"] = positions
+            fields["positions"] = pack_positions(positions)
         # This keys the prefix cache too, and the same frames at another rate have other keys and values.
         digest = hashlib.sha256(repr([salt, item.kind, *(part.digest for part in (item, *sound))]).encode())
         digest.update((positions[:, start:end] - positions[0, start]).numpy().tobytes())
@@ -87,7 +87,7 @@ def _groups(prompt: Prompt) -> list[list[MediaItem]]:
 
 
 def rotary_positions(count: int, specs: Sequence[MultiModalFeatureSpec]) -> tuple[torch.Tensor, int]:
-    """The positions of the first `count` tokens, and how far later positions are from their indices."""
+    """The packed positions of the first `count` tokens, and how far later positions are from their indices."""
     if not specs or "positions" not in specs[0].data:
         return torch.arange(count).repeat(3, 1), 0
     known = specs[0].data["positions"].data
@@ -107,7 +107,7 @@ def length(item: Features) -> int:
 def embed(encoder: Callable[..., Sequence[torch.Tensor]], item: Features, device: torch.device) -> torch.Tensor:
     def encode(kind: Any, values: torch.Tensor, *scaling: list[float]) -> torch.Tensor:
         whole = MediaItem(kind, values, item["grid"].tolist(), [], b"", *scaling)
-        return torch.cat([_encode(encoder, part, device) for part in whole.slices()])
+        return torch.cat([encode_slice(encoder, part, device) for part in whole.slices()])
 
     embeddings = encode(_KINDS[item["kind"]], item[VALUES], *item["scaling"].tolist())
     if "sound" in item:
@@ -124,7 +124,7 @@ def embed(encoder: Callable[..., Sequence[torch.Tensor]], item: Features, device
     return embeddings
 
 
-def _encode(encoder: Callable, item: MediaItem, device: torch.device) -> torch.Tensor:
+def encode_slice(encoder: Callable, item: MediaItem, device: torch.device) -> torch.Tensor:
     values = item.features(device)
     grid = torch.tensor([item.grid])
     if item.kind == "image":

@@ -4,18 +4,25 @@ import dataclasses
 import functools
 import logging
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.forward_context import get_forward_context, override_forward_context
+from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding
 from vllm.model_executor.models.interfaces import get_eagle_decoder
 
+from ray_omni.common.errors import ConfigError
+from ray_omni.engines.encoder_check import check_encoders
+from ray_omni.engines.prompt import MediaItem
 from ray_omni.engines.vllm import media
+from ray_omni.engines.vllm.rotary import StepRotations
 
 #: The key of `EngineSpec.capture_layer` in vLLM's `additional_config`.
 CAPTURE_LAYER = "ray_omni_capture_layer"
+#: The key there that says whether prompts may have media, and so packed positions.
+TAKES_MEDIA = "ray_omni_takes_media"
 _PREFIX = "Capturing."
 
 logger = logging.getLogger(__name__)
@@ -39,14 +46,21 @@ def subclass(stock: Any) -> type:
             super().__init__(vllm_config=vllm_config, prefix=prefix)
             self.capture_layer = vllm_config.additional_config[CAPTURE_LAYER]
             self.width = vllm_config.model_config.get_hidden_size()
+            max_tokens = vllm_config.scheduler_config.max_num_batched_tokens
+            self.rotations = None
+            if vllm_config.additional_config[TAKES_MEDIA]:
+                (rotary,) = (module for module in self.modules() if isinstance(module, MRotaryEmbedding))
+                self.rotations = StepRotations(rotary, max_tokens)
             #: The last batch's hidden states. A CUDA graph runs no Python, but does replay a copy to a fixed address.
-            self.captured = torch.zeros(vllm_config.scheduler_config.max_num_batched_tokens, self.width)
+            self.captured = torch.zeros(max_tokens, self.width)
             #: While this is a list, passes run eagerly and append their hidden states to it.
             self.recorded: list[torch.Tensor] | None = None
             if self.capture_layer not in (None, -1):
                 self.set_aux_hidden_state_layers((self.capture_layer,))
 
         def forward(self, input_ids: torch.Tensor | None, positions: torch.Tensor, **inputs: Any) -> Any:
+            if self.rotations:
+                positions = self.rotations.fill(positions)
             run = functools.partial(super().forward, input_ids, positions, **inputs)
             result = run() if self.recorded is None else _run_eagerly(self, run)
             if isinstance(result, tuple):  # An inner layer's hidden states were asked for too.
@@ -74,8 +88,21 @@ def subclass(stock: Any) -> type:
                     embeddings.append(self.captured.new_full((media.length(item), self.width), torch.nan))
             return embeddings
 
+        def encode_sample(self, item: MediaItem) -> torch.Tensor:
+            return media.encode_slice(super().embed_multimodal, item, self.captured.device)
+
     Capturing.__name__ = stock.__name__  # vLLM tells some models apart by their names.
     return Capturing
+
+
+@torch.inference_mode()
+def encoder_fault(worker: Any, samples: Sequence[MediaItem]) -> str | None:
+    """Run the encoders in a worker. The fault is returned, since vLLM would hide an error's type and message."""
+    try:
+        check_encoders(samples, worker.get_model().encode_sample)
+    except ConfigError as error:
+        return str(error)
+    return None
 
 
 def _run_eagerly(model: Any, run: Callable[[], Any]) -> Any:

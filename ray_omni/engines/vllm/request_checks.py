@@ -11,7 +11,8 @@ from ray_omni.engines.vllm import media
 
 
 class RequestChecks:
-    def __init__(self, model_config: Any, scheduler: Any, keeps_hidden_states: bool) -> None:
+    def __init__(self, model_config: Any, scheduler: Any, keeps_hidden_states: bool, takes_media: bool) -> None:
+        self._takes_media = takes_media
         self._model = model_config
         self._scheduler = scheduler
         self._keeps_hidden_states = keeps_hidden_states
@@ -54,7 +55,7 @@ class RequestChecks:
             raise HandoffError("The prefilled prompt does not fit this request or this model.")
 
     def _check_positions(self, prompt: Prompt) -> None:
-        if not self._model.uses_mrope:
+        if not self._takes_media:
             raise BadRequest("This model takes only text.", "messages")
         positions = prompt.positions
         if positions is None:

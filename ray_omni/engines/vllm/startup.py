@@ -15,8 +15,10 @@ from ray_omni.engines.base import EngineSpec, Generation
 from ray_omni.engines.prompt import Prompt
 from ray_omni.engines.torch.long_rope import long_rope_threshold
 from ray_omni.engines.vllm import connector, model
+from ray_omni.engines.vllm.defaults import moe_backend, with_prefill_graphs
 from ray_omni.engines.vllm.driver import CoreDriver
 from ray_omni.engines.vllm.memory import memory_arguments
+from ray_omni.engines.vllm.rotary import MOST_POSITIONS
 from ray_omni.engines.vllm.sampling import MaskingScheduler, SeededSampler
 from ray_omni.pipeline.protocol.request import Sampling
 
@@ -33,9 +35,11 @@ def start(spec: EngineSpec) -> CoreDriver:
     # vLLM turns this off on a CPU, where it gains nothing. The tests run there, and must take the GPU's path.
     config.scheduler_config.async_scheduling = spec.thinker.vllm_args.get("async_scheduling", True)
     core = EngineCore(config, Executor.get_class(config), collect_stats=False)
-    driver = CoreDriver(core, spec.capture_layer is not None)
+    driver = CoreDriver(core, spec.capture_layer is not None, takes_media=bool(spec.media_samples))
     if spec.thinker.prefill and not all(core.collective_rpc(connector.is_portable)):
         raise ConfigError("stages.thinker.prefill: on vLLM, only models with plain full attention can be split")
+    if spec.media_samples:
+        _check_media(core, spec)
     if spec.capture_layer is not None:
         _check_hidden_states(driver, core, spec.dtype)
     else:
@@ -43,6 +47,16 @@ def start(spec: EngineSpec) -> CoreDriver:
     core.reset_prefix_cache()
     driver.counts.clear()
     return driver
+
+
+def _check_media(core: EngineCore, spec: EngineSpec) -> None:
+    described = core.vllm_config.model_config
+    # An answer counts on from the last position of its media.
+    if (most := MOST_POSITIONS - described.hf_text_config.max_position_embeddings) < described.max_model_len:
+        raise ConfigError(f"stages.thinker.vllm_args.max_model_len: with media, set it to at most {most}")
+    for fault in core.collective_rpc(model.encoder_fault, args=(spec.media_samples,)):
+        if fault:
+            raise ConfigError(fault)
 
 
 def _check_long_rope(config: VllmConfig) -> None:
@@ -113,14 +127,22 @@ def _arguments(spec: EngineSpec, described: Any) -> dict[str, Any]:
         ),
         **extra,
         # This is part of the compile cache's key, so a graph that was compiled for another capture layer is not reused.
-        "additional_config": {**extra.get("additional_config", {}), model.CAPTURE_LAYER: spec.capture_layer},
+        "additional_config": {
+            **extra.get("additional_config", {}),
+            model.CAPTURE_LAYER: spec.capture_layer,
+            model.TAKES_MEDIA: bool(spec.media_samples),
+        },
     }
     if pool.kv_cache_tokens:
         size = arguments.setdefault("block_size", _BLOCK_SIZE)
         arguments["num_gpu_blocks_override"] = pool.kv_cache_tokens // size + 1  # vLLM reserves one block.
-    if uses_mrope(described) and isinstance(compilation := arguments.get("compilation_config", {}), dict):
-        # vLLM's own kernel, in place of what the compiler makes of the interleaved layout.
-        arguments["compilation_config"] = {"custom_ops": ["+rotary_embedding"], **compilation}
+    if spec.device.type == "cuda" and "moe_backend" not in extra.get("kernel_config", {}):
+        arguments.setdefault("moe_backend", moe_backend(spec.scheme, torch.cuda.get_device_capability()))
+    if isinstance(compilation := arguments.get("compilation_config", {}), dict):
+        if uses_mrope(described):
+            # vLLM's own kernel, in place of what the compiler makes of the interleaved layout.
+            compilation = {"custom_ops": ["+rotary_embedding"], **compilation}
+        arguments["compilation_config"] = with_prefill_graphs(compilation, pool.max_batch_tokens)
     return arguments
 
 

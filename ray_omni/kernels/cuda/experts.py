@@ -1,4 +1,4 @@
-"""A mixture of experts in five launches, whose shapes do not depend on the routing. The host reads nothing.
+"""A mixture of experts in four or five launches, whose shapes do not depend on the routing. The host reads nothing.
 
 A choice is one of a token's experts, numbered token * TAKEN + rank, where TAKEN is the experts that a token takes.
 """
@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from ray_omni.kernels.cuda.launch import launch
-from ray_omni.kernels.cuda.mlp import COLUMNS, depth_step, gated_tile
+from ray_omni.kernels.cuda.mlp import COLUMNS, gated_tile
+from ray_omni.kernels.cuda.products import TILE_ROWS, depth_step
 from ray_omni.kernels.operands import Experts
 
 
@@ -63,6 +64,40 @@ def _gather(
     tl.store(counts + expert, count)
 
 
+@triton.jit
+def _tile_of_choices(
+    members: tl.tensor,
+    counts: tl.tensor,
+    expert: tl.tensor,
+    tokens: tl.tensor,
+    start: tl.tensor,
+    EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tl.tensor:
+    """An expert's choices from `start` on, with -1 for an empty row.
+
+    With no `counts`, all the tokens fit in one tile, and `members` is what `_route` wrote.
+    """
+    rows = start + tl.arange(0, ROWS)
+    if counts is None:
+        choices = tl.load(members + rows * EXPERTS + expert, rows < tokens, -1)
+    else:
+        choices = tl.load(members + expert * tokens + rows, rows < tl.load(counts + expert), -1)
+    return choices
+
+
+@triton.jit
+def _count_choices(
+    members: tl.tensor, counts: tl.tensor, expert: tl.tensor, tokens: tl.tensor, EXPERTS: tl.constexpr
+) -> tl.tensor:
+    if counts is None:
+        choices = _tile_of_choices(members, counts, expert, tokens, 0, EXPERTS, TILE_ROWS)
+        count = tl.sum((choices >= 0).to(tl.int32))
+    else:
+        count = tl.load(counts + expert)
+    return count
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _gate_up(
     x: tl.tensor,
@@ -72,6 +107,7 @@ def _gate_up(
     out: tl.tensor,
     tokens: tl.tensor,
     TAKEN: tl.constexpr,
+    EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
     INNER: tl.constexpr,
     ROWS: tl.constexpr,
@@ -80,13 +116,13 @@ def _gate_up(
     """Compute some columns of one expert's gated hidden layer, for each of its choices."""
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     expert = tl.program_id(1)
-    count = tl.load(counts + expert)
+    count = _count_choices(members, counts, expert, tokens, EXPERTS)
     own = weight + expert.to(tl.int64) * 2 * INNER * WIDTH
     for start in range(0, count, ROWS):
-        rows = start + tl.arange(0, ROWS)
-        choices = tl.load(members + expert * tokens + rows, rows < count, 0)
-        y = gated_tile(x + choices // TAKEN * WIDTH, rows < count, None, 0.0, own, columns, WIDTH, INNER, STEP)
-        inside = (rows < count)[:, None] & (columns < INNER)[None, :]
+        choices = _tile_of_choices(members, counts, expert, tokens, start, EXPERTS, ROWS)
+        live = choices >= 0
+        y = gated_tile(x + choices // TAKEN * WIDTH, live, None, 0.0, own, columns, WIDTH, INNER, STEP)
+        inside = live[:, None] & (columns < INNER)[None, :]
         tl.store(out + choices[:, None] * INNER + columns[None, :], y, inside)
 
 
@@ -98,6 +134,7 @@ def _down(
     counts: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
+    EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
     INNER: tl.constexpr,
     ROWS: tl.constexpr,
@@ -106,18 +143,18 @@ def _down(
     """Compute some columns of one expert's output, for each of its choices."""
     columns = (tl.program_id(0) * 2 * COLUMNS + tl.arange(0, 2 * COLUMNS))[None, :]
     expert = tl.program_id(1)
-    count = tl.load(counts + expert)
+    count = _count_choices(members, counts, expert, tokens, EXPERTS)
     own = weight + (expert.to(tl.int64) * WIDTH + columns) * INNER
     for start in range(0, count, ROWS):
-        rows = (start + tl.arange(0, ROWS))[:, None]
-        choices = tl.load(members + expert * tokens + rows, rows < count, 0)
+        choices = _tile_of_choices(members, counts, expert, tokens, start, EXPERTS, ROWS)[:, None]
+        live = choices >= 0
         y = tl.zeros([ROWS, 2 * COLUMNS], tl.float32)
         for first in range(0, INNER, STEP):
             depth = first + tl.arange(0, STEP)
-            inputs = tl.load(x + choices * INNER + depth[None, :], (rows < count) & (depth < INNER)[None, :], 0.0)
+            inputs = tl.load(x + choices * INNER + depth[None, :], live & (depth < INNER)[None, :], 0.0)
             weights = tl.load(own + depth[:, None], (columns < WIDTH) & (depth < INNER)[:, None], 0.0)
             y = tl.dot(inputs, weights, y, input_precision="ieee")
-        tl.store(out + choices * WIDTH + columns, y, (rows < count) & (columns < WIDTH))
+        tl.store(out + choices * WIDTH + columns, y, live & (columns < WIDTH))
 
 
 @triton.jit
@@ -140,16 +177,21 @@ def mix(x: torch.Tensor, logits: torch.Tensor, layer: Experts, add_to: torch.Ten
     count = layer.routed + layer.shared
     taken = layer.top_k + layer.shared
     choice_of = x.new_empty(tokens * count, dtype=torch.int32)
-    members = x.new_empty(count * tokens, dtype=torch.int32)
-    counts = x.new_empty(count, dtype=torch.int32)
     weights = x.new_empty(tokens * taken, dtype=torch.float32)
     routing = {"ROUTED": layer.routed, "SHARED": layer.shared, "TOP_K": layer.top_k, "RENORMALISE": layer.renormalise}
     launch(_route, (tokens,), logits, choice_of, weights, **routing, PADDED=triton.next_power_of_2(count), num_warps=1)
-    launch(_gather, (count,), choice_of, members, counts, tokens, EXPERTS=count)
+    fits_one_tile = tokens <= TILE_ROWS.value
+    members = choice_of
+    counts = None
+    if not fits_one_tile:
+        members = torch.empty_like(choice_of)
+        counts = choice_of.new_empty(count)
+        launch(_gather, (count,), choice_of, members, counts, tokens, EXPERTS=count)
 
     hidden = x.new_empty(tokens * taken, inner)
     results = x.new_empty(tokens * taken, width)
-    sizes = {"WIDTH": width, "INNER": inner, "ROWS": 16 if tokens <= 16 else 32, "STEP": depth_step(x)}
+    rows = TILE_ROWS.value if fits_one_tile else 32
+    sizes = {"EXPERTS": count, "WIDTH": width, "INNER": inner, "ROWS": rows, "STEP": depth_step(x)}
     grid = (triton.cdiv(inner, COLUMNS.value), count)
     launch(_gate_up, grid, x, layer.mlp.gate_up.weight, members, counts, hidden, tokens, TAKEN=taken, **sizes)
     grid = (triton.cdiv(width, 2 * COLUMNS.value), count)

@@ -5,17 +5,11 @@ import triton
 import triton.language as tl
 
 from ray_omni.kernels.cuda.launch import launch
+from ray_omni.kernels.cuda.products import TILE_ROWS, depth_step, two_products
 from ray_omni.kernels.operands import Linear, Norm
 
-#: With more rows the product is bound by arithmetic, and torch's is the better one.
-MOST_FUSED_ROWS = 64
 #: The outputs of one program: few, so that even one row's weights are read by the whole card.
 COLUMNS = tl.constexpr(32)
-
-
-def depth_step(x: torch.Tensor) -> int:
-    """The inputs that one turn of a product's loop takes."""
-    return 256 // x.itemsize
 
 
 @triton.jit
@@ -31,24 +25,9 @@ def gated_tile(
     STEP: tl.constexpr,
 ) -> tl.tensor:
     """silu(gate) * up for the inputs that `rows` point to. With a `gain`, they are normed on the way."""
-    gate = tl.zeros([rows.shape[0], COLUMNS], tl.float32)
-    up = tl.zeros_like(gate)
-    squares = tl.zeros([rows.shape[0], STEP], tl.float32)
-    for start in range(0, WIDTH, STEP):
-        depth = start + tl.arange(0, STEP)
-        x = tl.load(rows[:, None] + depth[None, :], live[:, None] & (depth < WIDTH)[None, :], 0.0)
-        if gain is not None:
-            wide = x.to(tl.float32)
-            squares += wide * wide
-            x = (wide * tl.load(gain + depth, depth < WIDTH, 0.0)[None, :]).to(x.dtype)
-        weights = weight + columns[None, :] * WIDTH + depth[:, None]
-        inside = (columns < INNER)[None, :] & (depth < WIDTH)[:, None]
-        gate = tl.dot(x, tl.load(weights, inside, 0.0), gate, input_precision="ieee")
-        up = tl.dot(x, tl.load(weights + INNER * WIDTH, inside, 0.0), up, input_precision="ieee")
-    if gain is not None:
-        factor = tl.rsqrt(tl.sum(squares, 1) / WIDTH + eps)[:, None]
-        gate = gate * factor
-        up = up * factor
+    gates = weight + columns * WIDTH
+    inside = columns < INNER
+    gate, up = two_products(rows, live, gain, eps, gates, inside, gates + INNER * WIDTH, inside, WIDTH, STEP)
     return gate * tl.sigmoid(gate) * up
 
 
@@ -65,7 +44,7 @@ def _norm_gate_up(
     STEP: tl.constexpr,
 ) -> None:
     # The row tiles of one strip of weights run side by side, so that it is read from memory once.
-    rows = tl.program_id(0) * 16 + tl.arange(0, 16)
+    rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     y = gated_tile(x + rows * WIDTH, rows < tokens, gain, eps, weight, columns, WIDTH, INNER, STEP)
     tl.store(out + rows[:, None] * INNER + columns[None, :], y, (rows < tokens)[:, None] & (columns < INNER)[None, :])
@@ -75,7 +54,7 @@ def norm_gate_up(x: torch.Tensor, norm: Norm, gate_up: Linear) -> torch.Tensor:
     tokens, width = x.shape
     inner = gate_up.outputs // 2
     out = x.new_empty(tokens, inner)
-    grid = (triton.cdiv(tokens, 16), triton.cdiv(inner, COLUMNS.value))
+    grid = (triton.cdiv(tokens, TILE_ROWS.value), triton.cdiv(inner, COLUMNS.value))
     sizes = {"WIDTH": width, "INNER": inner, "STEP": depth_step(x)}
     launch(_norm_gate_up, grid, x, norm.gain, gate_up.weight, out, tokens, norm.eps, **sizes)
     return out

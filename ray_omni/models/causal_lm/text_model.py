@@ -15,7 +15,7 @@ from ray_omni.engines.torch.any_head import AnyHead
 from ray_omni.engines.torch.batch import counted, paged_batch
 from ray_omni.engines.torch.blocks import blocks_for
 from ray_omni.engines.torch.decoder import FusedDecoder, cache_shape
-from ray_omni.engines.torch.linear import text_head
+from ray_omni.engines.torch.linear import embeddings_and_head
 from ray_omni.engines.torch.long_rope import long_rope_threshold
 from ray_omni.engines.torch.text_engine import TextModel
 from ray_omni.engines.torch.transfer import upload
@@ -54,11 +54,10 @@ def load_chat_model(checkpoint: Checkpoint, context: int, replica: Replica, quan
         model = load_rounded(checkpoint, config, quantization, partial(_load_floats, checkpoint, dtype))
     else:
         model = _load_floats(checkpoint, dtype)
-    model = model.to(replica.device).eval()
     if fuses:
         return _with_fused_layers(model, context, replica.kernels, quantization)
     try:
-        return _with_own_modules(model, context, replica.kernels)
+        return _with_own_modules(model.to(replica.device).eval(), context, replica.kernels)
     except Exception as error:
         raise _refusal(config, str(error).partition("\n")[0]) from error
 
@@ -85,10 +84,9 @@ def _can_fuse(config: Any) -> bool:
 
 
 def _with_fused_layers(model: Any, context: int, kernels: Kernels, quantization: str | None) -> TextModel:
-    head = text_head(kernels, model.get_output_embeddings(), quantization)
-    decoder = FusedDecoder(kernels, model.model, quantization=quantization)
-    # A copy, or this one tensor would keep the whole checkpoint's file mapped.
-    return TextModel(decoder, context, model.get_input_embeddings().weight.detach().clone(), head)
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    embeddings, head = embeddings_and_head(kernels, *ends, quantization)
+    return TextModel(FusedDecoder(kernels, model.model, quantization=quantization), context, embeddings, head)
 
 
 def _with_own_modules(model: Any, context: int, kernels: Kernels) -> TextModel:

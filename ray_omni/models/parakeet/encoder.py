@@ -34,8 +34,8 @@ class Subsampling:
         self._pairs = []
         # The checkpoint numbers the activations too: the first convolution is followed by pairs, each after a ReLU.
         for number in range(2, 3 * int(math.log2(config.subsampling_factor)) - 1, 3):
-            taps = reader.tensor(f"layers.{number}.weight").flatten(1).T.contiguous().to(reader.kernels.dtype)
-            bias = reader.tensor(f"layers.{number}.bias").to(reader.kernels.dtype)
+            taps = reader.place(reader.tensor(f"layers.{number}.weight").flatten(1).T)
+            bias = reader.place(reader.tensor(f"layers.{number}.bias"))
             self._pairs.append((taps, bias, reader.linear(f"layers.{number + 1}")))
         self._output = reader.linear("linear", gain=math.sqrt(config.hidden_size) if config.scale_input else 1)
 
@@ -73,11 +73,11 @@ class _RelativeAttention:
         self._heads = heads
         self._qkv = reader.linear("q_proj", "k_proj", "v_proj")
         self._output = reader.linear("o_proj")
-        self._content_bias = reader.tensor("bias_u")[:, None].to(kernels.dtype)
-        self._distance_bias = reader.tensor("bias_v")[:, None].to(kernels.dtype)
+        self._content_bias = reader.place(reader.tensor("bias_u")[:, None])
+        self._distance_bias = reader.place(reader.tensor("bias_v")[:, None])
         # The keys of the distances are the same for every clip, so they are computed once: (heads, distances, dim).
         projection = replace(reader, quantization=None).linear("relative_k_proj")
-        keys = kernels.linear(distances.to(kernels.device, kernels.dtype), projection)
+        keys = kernels.linear(reader.place(distances), projection)
         self._distance_keys = keys.unflatten(1, (heads, -1)).transpose(0, 1).contiguous()
 
     def __call__(self, x: torch.Tensor, lengths: Sequence[int], add_to: torch.Tensor) -> None:
@@ -110,9 +110,8 @@ class _ConvolutionModule:
         shift = -reader.tensor("norm.running_mean")
         if (bias := reader.bias("depthwise_conv")) is not None:
             shift = shift + bias
-        dtype = reader.kernels.dtype
-        self._taps = (reader.tensor("depthwise_conv.weight").flatten(1).T * gain).contiguous().to(dtype)
-        self._bias = (shift * gain + reader.tensor("norm.bias")).to(dtype)
+        self._taps = reader.place(reader.tensor("depthwise_conv.weight").flatten(1).T * gain)
+        self._bias = reader.place(shift * gain + reader.tensor("norm.bias"))
 
     def __call__(self, x: torch.Tensor, lengths: Sequence[int], add_to: torch.Tensor) -> None:
         gated = F.glu(self._kernels.linear(x, self._gated))

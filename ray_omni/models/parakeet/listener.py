@@ -4,17 +4,18 @@ from typing import Annotated, Literal
 
 from ray_omni.common.errors import ConfigError
 from ray_omni.engines.footprint import Footprint
+from ray_omni.engines.settings import GraphSettings
 from ray_omni.models.parakeet.recogniser import ParakeetRecogniser
 from ray_omni.parts.listener import Listener
 from ray_omni.parts.replica import Replica
 from ray_omni.parts.sizing import layer_bytes, parameters
-from ray_omni.pipeline.settings import Pool, ReadBy
+from ray_omni.pipeline.settings import ReadBy
 
 #: How many mel features there are in a second of sound.
 _FEATURE_RATE = 100
 
 
-class ParakeetSettings(Pool):
+class ParakeetSettings(GraphSettings):
     #: How the weights are rounded, on a CPU.
     quantization: Annotated[Literal["int8"] | None, ReadBy()] = None
 
@@ -32,7 +33,7 @@ class Parakeet(Listener):
 
     def build_recogniser(self, replica: Replica[ParakeetSettings]) -> ParakeetRecogniser:
         quantization = replica.settings.quantization if replica.device.type == "cpu" else None
-        return ParakeetRecogniser(self.checkpoint, replica.kernels, quantization)
+        return ParakeetRecogniser(self.checkpoint, replica.graphs(), quantization)
 
     def footprint(self, replica: Replica[ParakeetSettings]) -> Footprint:
         # The import is late because it takes seconds, and every replica of a cascade imports this file.

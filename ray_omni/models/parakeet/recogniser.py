@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from ray_omni.kernels import Kernels
+from ray_omni.engines.torch.graphs import Graphs
+from ray_omni.engines.torch.transfer import upload
 from ray_omni.loading.checkpoint import Checkpoint
 from ray_omni.models.parakeet.encoder import ConformerBlock, Subsampling, distance_encodings
-from ray_omni.models.parakeet.transducer import Transducer, TransducerInput
+from ray_omni.models.parakeet.transducer import Transducer, TransducerInput, TransducerPick
 from ray_omni.models.parakeet.vocabulary import ParakeetVocabulary
 from ray_omni.models.parakeet.weights import LayerReader
 from ray_omni.pipeline.protocol.transcription import TranscriptDelta, Word
@@ -37,13 +38,15 @@ class ParakeetRecogniser(Recogniser):
     #: Where a sentence is cut off, Parakeet makes up an end for it. So it hears on past each cut.
     surroundings_s = 3
 
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, quantization: str | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, graphs: Graphs, quantization: str | None) -> None:
         # The import is late because it takes seconds, and every replica of a cascade imports this file.
         from transformers import ParakeetFeatureExtractor, ParakeetTDTConfig
 
         self._config = checkpoint.pretrained(ParakeetTDTConfig)
         self._extractor = checkpoint.pretrained(ParakeetFeatureExtractor)
+        kernels = graphs.kernels
         self._kernels = kernels
+        self._graphs = graphs
         tokenizer = Tokenizer.from_file(str(checkpoint.path("tokenizer.json")))
         self.vocabulary = ParakeetVocabulary(tokenizer, self._config.vocab_size)
 
@@ -59,7 +62,7 @@ class ParakeetRecogniser(Recogniser):
             for layer in range(encoder.num_hidden_layers)
         ]
         self._to_joint = exact.linear("encoder_projector")
-        self._transducer = Transducer(rounded, self._config.num_decoder_layers, self.rows)
+        self.decoder = Transducer(rounded, self._config, graphs, self.rows)
         if kernels.device.type != "cpu":
             # A GPU takes hardly longer over a full batch than over one window.
             self.encoder_batch_s = self.rows * self.window_s
@@ -79,7 +82,7 @@ class ParakeetRecogniser(Recogniser):
         for layer in range(len(self._blocks)):
             states = yield EncoderStep(layer, states)
         frames = self._kernels.linear(states, self._to_joint)
-        tokens = yield from self._search(frames, self.vocabulary.foreign_tokens(hints.languages), row)
+        tokens = yield from self._search(frames, self.vocabulary.foreign_tokens(hints.languages))
 
         words = []
         logprobs: list[float] = []
@@ -102,48 +105,36 @@ class ParakeetRecogniser(Recogniser):
     def encode(self, layer: int, states: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         return self._blocks[layer](states)
 
-    def decode(self, rows: Sequence[int], inputs: Sequence[TransducerInput]) -> Sequence[np.ndarray]:
-        return list(self._transducer.step(rows, inputs).numpy())
+    def decode(self, rows: Sequence[int], inputs: Sequence[TransducerInput]) -> Sequence[TransducerPick]:
+        return self.decoder.step(inputs)
+
+    def stats(self) -> dict[str, Any]:
+        return self._graphs.stats()
 
     def _features(self, samples: np.ndarray) -> torch.Tensor:
         batch = self._extractor(samples, sampling_rate=SAMPLE_RATE, return_tensors="pt", return_attention_mask=True)
         return batch.input_features[batch.attention_mask]
 
     def _search(
-        self, frames: torch.Tensor, is_foreign: np.ndarray, row: int
-    ) -> Generator[TransducerInput, np.ndarray, list[_TimedToken]]:
+        self, frames: torch.Tensor, is_foreign: np.ndarray
+    ) -> Generator[TransducerInput, TransducerPick, list[_TimedToken]]:
         """The greedy search. Each step writes a token or a blank, and moves on by the duration that it predicts."""
         config = self._config
-        self._transducer.reset(row)
+        search = self.decoder.start(upload(is_foreign, frames.device, np.bool_))
         found: list[_TimedToken] = []
         frame = 0
-        # The LSTM starts from the blank's embedding.
-        last_token: int | None = config.blank_token_id
         while frame < len(frames):
-            logits = yield TransducerInput(frames[frame], last_token)
-            token, logprob = self._choose(logits[: config.vocab_size], is_foreign)
-            duration = config.durations[int(logits[config.vocab_size :].argmax())]
+            token, logprob, duration = yield TransducerInput(search, frames[frame])
             if token == config.blank_token_id:
-                last_token = None
+                search.token = None
                 frame += max(duration, 1)
                 continue
-            last_token = token
+            search.token = token
             found.append(_TimedToken(token, logprob, frame, frame + duration))
             most = config.max_symbols_per_step
             is_stuck = len(found) >= most and found[-most].start == frame
             frame += max(duration, 1) if is_stuck else duration
         return found
-
-    def _choose(self, logits: np.ndarray, is_foreign: np.ndarray) -> tuple[int, float]:
-        """The likeliest token that may be written, and its log-probability."""
-        token = int(logits.argmax())
-        log_total = logits[token] + math.log(np.exp(logits - logits[token]).sum())
-        if is_foreign[token]:
-            # The model has heard a sound here. The blank is often its second choice, and would drop that sound.
-            allowed = np.where(is_foreign, -np.inf, logits)
-            allowed[self._config.blank_token_id] = -np.inf
-            token = int(allowed.argmax())
-        return token, float(logits[token] - log_total)
 
     def _by_word(self, tokens: Sequence[_TimedToken]) -> list[list[_TimedToken]]:
         words: list[list[_TimedToken]] = []

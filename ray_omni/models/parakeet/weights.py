@@ -25,15 +25,20 @@ class LayerReader:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def tensor(self, name: str) -> torch.Tensor:
-        """A tensor in float32, on the device."""
-        return self.checkpoint.tensor(self.prefix + name).to(self.kernels.device, torch.float32)
+        """A tensor in float32, on the host. Only its final form goes to a GPU, so that it leaves no hole there."""
+        return self.checkpoint.tensor(self.prefix + name).float()
+
+    def place(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor on the kernels' device, in their type."""
+        return tensor.to(self.kernels.dtype).contiguous().to(self.kernels.device)
 
     def bias(self, layer: str) -> torch.Tensor | None:
         has_bias = self.checkpoint.has_tensor(f"{self.prefix}{layer}.bias")
         return self.tensor(f"{layer}.bias") if has_bias else None
 
     def norm(self, layer: str) -> Norm:
-        return Norm(self.tensor(f"{layer}.weight"), NORM_EPS, self.bias(layer))
+        gain, bias = (self.tensor(f"{layer}.{name}").to(self.kernels.device) for name in ("weight", "bias"))
+        return Norm(gain, NORM_EPS, bias)
 
     def linear(self, *layers: str, gain: float = 1) -> Linear:
         """One product that gives the outputs of all these layers side by side. A layer may be a 1-tap convolution."""
@@ -42,6 +47,6 @@ class LayerReader:
         return self.pack(weight, torch.cat(biases) if biases else None, gain)
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None, gain: float = 1) -> Linear:
-        before_copying(weight)
+        before_copying(weight, self.kernels.device)
         gains = None if gain == 1 else weight.new_full((len(weight),), gain)
         return self.kernels.pack(weight, bias, gain=gains, quantization=self.quantization)

@@ -16,7 +16,7 @@ from ray_omni.models.qwen2_5_omni.talker import Qwen25Talker
 from ray_omni.models.qwen2_5_omni.thinker import Qwen25Thinker
 from ray_omni.models.qwen2_5_omni.token2wav import Token2Wav, Token2WavSettings, working_bytes
 from ray_omni.models.shared.qwen_omni.family import QwenFamily
-from ray_omni.models.shared.qwen_omni.speech import SAMPLE_RATE, QwenSpeech, thinker_embeddings
+from ray_omni.models.shared.qwen_omni.speech import MOST_FRAMES, SAMPLE_RATE, QwenSpeech, thinker_embeddings
 from ray_omni.parts.replica import Replica
 from ray_omni.parts.sizing import parameters
 from ray_omni.parts.stage_spec import StageSpec
@@ -25,7 +25,7 @@ from ray_omni.pipeline.settings import Settings
 from ray_omni.stages.talker import TalkerStage
 from ray_omni.stages.vocoder import VocoderStage
 
-_TALKER_DEFAULTS = Sampling(temperature=0.9, top_k=40, top_p=0.8, repetition_penalty=1.05, max_tokens=4096)
+_TALKER_DEFAULTS = Sampling(temperature=0.9, top_k=40, top_p=0.8, repetition_penalty=1.05, max_tokens=MOST_FRAMES)
 #: The published configs name the DiT's sizes as on the left, and transformers reads them as on the right.
 _DIT_KEYS = {"dim": "hidden_size", "depth": "num_hidden_layers", "heads": "num_attention_heads"}
 

@@ -15,8 +15,10 @@ from pydantic import PositiveInt
 from ray_omni.engines.settings import GraphSettings
 from ray_omni.engines.torch.graphs import Graphs, pad_rows
 from ray_omni.engines.torch.transfer import move
+from ray_omni.kernels.reference import Step
 from ray_omni.models.qwen2_5_omni.bigvgan import CONTEXT_FRAMES, BigVgan
 from ray_omni.models.qwen2_5_omni.dit import Dit
+from ray_omni.models.qwen2_5_omni.tf32 import in_tf32
 from ray_omni.parts.sizing import layer_bytes, upsampling_bytes
 from ray_omni.pipeline.protocol.stream import Stream
 from ray_omni.pipeline.settings import ReadBy
@@ -33,6 +35,8 @@ class Token2WavSettings(GraphSettings):
     blocks_back: Annotated[PositiveInt, ReadBy()] = 2
     #: The same after it. Each block delays the first sound.
     blocks_ahead: Annotated[PositiveInt, ReadBy()] = 1
+    #: Whether the DiT multiplies in TF32 on a GPU.
+    tf32: Annotated[bool, ReadBy()] = True
 
 
 def working_bytes(config: Any, settings: Token2WavSettings) -> int:
@@ -70,7 +74,10 @@ class Token2Wav(Vocoder):
         self.frame_samples = dit.repeats * self._hop
         self.lookback = self._back
         self.batch_frames = _BATCH_BLOCKS * self._block
-        self._solve = graphs.compile("DiT", dit.solve, self._shapes(graphs.row_buckets), self.example)
+        solve: Step = dit.solve
+        if settings.tf32 and graphs.kernels.has_tf32:
+            solve = in_tf32(solve, self._first_window(), graphs.kernels)
+        self._solve = graphs.compile("DiT", solve, self._shapes(graphs.row_buckets), self.example)
         graphs.kernels.warm_up(lambda: self._bigvgan(self.example(2, self._block)[1]))
 
     def next_segment(self, codes: Stream, start: int, hurry: bool) -> tuple[int, Hashable] | None:
@@ -143,6 +150,12 @@ class Token2Wav(Vocoder):
             torch.randn(rows, *next(iter(self._voices.values())).shape, device=dit.device),
             torch.randint(1, frames + 1, (rows,), device=dit.device),
         )
+
+    def _first_window(self) -> tuple[torch.Tensor, ...]:
+        """Inputs of the DiT with random codes, in a real voice."""
+        codes, noise, _, lengths = self.example(1, self._block + self._ahead)
+        voice = next(iter(self._voices.values()))
+        return codes, noise, voice[None], lengths.fill_(noise.shape[1])
 
     def _chunk(self, start: int) -> int:
         """How many codes the chunk that begins at `start` has, unless the speech ends first."""

@@ -16,13 +16,13 @@ from ray_omni.models.qwen3_omni.thinker import Qwen3Thinker
 from ray_omni.models.shared.qwen3_codec.code2wav import frame_samples
 from ray_omni.models.shared.qwen3_codec.footprints import code2wav_footprint, predictor_bytes
 from ray_omni.models.shared.qwen_omni.family import QwenFamily
-from ray_omni.models.shared.qwen_omni.speech import QwenSpeech
+from ray_omni.models.shared.qwen_omni.speech import MOST_FRAMES, QwenSpeech
 from ray_omni.parts.replica import Replica
 from ray_omni.parts.stage_spec import StageSpec
 from ray_omni.pipeline.protocol.request import Sampling
 from ray_omni.pipeline.settings import ReadBy
 
-_TALKER_DEFAULTS = Sampling(temperature=0.9, top_k=50, repetition_penalty=1.05, max_tokens=4096)
+_TALKER_DEFAULTS = Sampling(temperature=0.9, top_k=50, repetition_penalty=1.05, max_tokens=MOST_FRAMES)
 
 
 class Qwen3TalkerSettings(SplitEngineSettings):

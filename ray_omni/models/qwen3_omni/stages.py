@@ -25,7 +25,8 @@ def build_talker(
     talker = Qwen3Talker(checkpoint, config, embeddings, frame_seconds, replica, graphs)
     vocoder = None
     if first_audio and replica.pool.role != "prefill":
-        vocoder = _code2wav(checkpoint, config, replica, Graphs(replica.kernels))
+        # It runs on another thread than the talker, so its graphs have memory of their own.
+        vocoder = _code2wav(checkpoint, config, replica, replica.graphs())
     return TalkerStage(replica.pool, talker, replica.settings, graphs, vocoder)
 
 

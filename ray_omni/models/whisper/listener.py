@@ -9,16 +9,17 @@ from typing import Annotated, Literal
 import torch
 
 from ray_omni.engines.footprint import Footprint
+from ray_omni.engines.settings import GraphSettings
 from ray_omni.kernels.operands import BLOCK_SIZE
 from ray_omni.models.whisper.recogniser import WhisperRecogniser
 from ray_omni.models.whisper.vocabulary import MULTILINGUAL_SIZE
 from ray_omni.parts.listener import Listener
 from ray_omni.parts.replica import Replica
 from ray_omni.parts.sizing import layer_bytes
-from ray_omni.pipeline.settings import Pool, ReadBy
+from ray_omni.pipeline.settings import ReadBy
 
 
-class WhisperSettings(Pool):
+class WhisperSettings(GraphSettings):
     #: How the decoder's weights are rounded, on a CPU.
     quantization: Annotated[Literal["int8"] | None, ReadBy()] = "int8"
     #: Whether the encoder takes what the clip needs, or 30 s. None fits on a CPU, and is full on a GPU.
@@ -45,7 +46,7 @@ class Whisper(Listener):
         on_cpu = replica.device.type == "cpu"
         window = replica.settings.window or ("fit" if on_cpu else "full")
         quantization = replica.settings.quantization if on_cpu else None
-        return WhisperRecogniser(self.checkpoint, replica.kernels, quantization, fits_window=window == "fit")
+        return WhisperRecogniser(self.checkpoint, replica.graphs(), quantization, fits_window=window == "fit")
 
     def footprint(self, replica: Replica[WhisperSettings]) -> Footprint:
         from transformers import WhisperConfig, WhisperForConditionalGeneration

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.engines.torch.transfer import upload
 from ray_omni.kernels import Kernels
 from ray_omni.kernels.operands import Batch, Linear, Norm
+from ray_omni.loading.unread import joined
 from ray_omni.models.whisper.window import Window
 
 #: A row with more new tokens than this has a prompt. Without one, steps come in few shapes, which a CPU records.
@@ -31,8 +32,22 @@ class Row:
     tokens: int = 0
 
 
-def _norm(module: Any) -> Norm:
-    return Norm(module.weight.detach().float(), module.eps, module.bias.detach().float())
+class _NewTokens(NamedTuple):
+    """Tokens that a step adds to a row."""
+
+    row: Row
+    start: int
+    tokens: list[int]
+
+
+def _single_tokens(spans: Sequence[_NewTokens]) -> list[_NewTokens]:
+    """With each token as a sequence of its own, a step's shape depends only on how many tokens it has."""
+    return [_NewTokens(row, start + n, [token]) for row, start, tokens in spans for n, token in enumerate(tokens)]
+
+
+def _norm(kernels: Kernels, module: Any) -> Norm:
+    gain, bias = (weight.detach().to(kernels.device, torch.float32) for weight in (module.weight, module.bias))
+    return Norm(gain, module.eps, bias)
 
 
 class _WhisperLayer:
@@ -43,8 +58,8 @@ class _WhisperLayer:
         self._kernels = kernels
         self._quantization = quantization
         self._dim = attention.head_dim
-        self._norm = _norm(layer.self_attn_layer_norm)
-        self._mlp_norm = _norm(layer.final_layer_norm)
+        self._norm = _norm(kernels, layer.self_attn_layer_norm)
+        self._mlp_norm = _norm(kernels, layer.final_layer_norm)
         self._qkv = self._pack(attention.q_proj, attention.k_proj, attention.v_proj)
         self._out = self._pack(attention.out_proj)
         self._up = self._pack(layer.fc1)
@@ -53,8 +68,8 @@ class _WhisperLayer:
     def _pack(self, *linears: Any) -> Linear:
         # The keys' projections have no bias.
         biases = [part.weight.new_zeros(part.out_features) if part.bias is None else part.bias for part in linears]
-        weight = torch.cat([part.weight for part in linears])
-        return self._kernels.pack(weight.detach(), torch.cat(biases).detach(), quantization=self._quantization)
+        weight = joined([part.weight for part in linears], self._kernels.device)
+        return self._kernels.pack(weight, torch.cat(biases).detach(), quantization=self._quantization)
 
     def _project(self, x: torch.Tensor, norm: Norm, layer: Linear) -> torch.Tensor:
         """Normalise `x` and project it, to (tokens, heads, dim)."""
@@ -77,7 +92,7 @@ class _TextLayer(_WhisperLayer):
     def __init__(self, kernels: Kernels, layer: Any, quantization: str | None, blocks: int) -> None:
         super().__init__(kernels, layer, quantization)
         cross = layer.encoder_attn
-        self._cross_norm = _norm(layer.encoder_attn_layer_norm)
+        self._cross_norm = _norm(kernels, layer.encoder_attn_layer_norm)
         self._cross_kv = self._pack(cross.k_proj, cross.v_proj)
         self._cross_query = self._pack(cross.q_proj)
         self._cross_out = self._pack(cross.out_proj)
@@ -120,9 +135,10 @@ def _alignment_heads(model: Any) -> list[tuple[int, int]]:
 
 
 class Network:
-    """Takes the layers of a transformers model apart as it goes, so that no weight is held twice."""
+    """Takes the layers of a transformers model on the host apart as it goes, so that no weight is held twice."""
 
-    def __init__(self, kernels: Kernels, model: Any, rows: int, quantization: str | None) -> None:
+    def __init__(self, graphs: Graphs, model: Any, rows: int, quantization: str | None) -> None:
+        kernels = graphs.kernels
         config = model.config
         encoder = model.model.encoder
         decoder = model.model.decoder
@@ -146,15 +162,17 @@ class Network:
             _TextLayer(kernels, decoder.layers.pop(0), quantization, rows * row_blocks)
             for _ in range(config.decoder_layers)
         ]
-        self._head = kernels.pack(model.proj_out.weight.detach(), quantization=quantization)
+        is_tied = model.proj_out.weight is decoder.embed_tokens.weight
+        model.model.to(kernels.device).eval()
+        head = decoder.embed_tokens if is_tied else model.proj_out
+        self.head = kernels.pack(head.weight.detach(), quantization=quantization)
         self._alignment_heads = _alignment_heads(model)
-        self._norm = _norm(decoder.layer_norm)
+        self._alignment_layers = sorted({layer for layer, _ in self._alignment_heads})
+        self._norm = _norm(kernels, decoder.layer_norm)
         self._sound_slots = sound_blocks * BLOCK_SIZE
-        self.graphs = Graphs(kernels)
-        token_counts = [(40,), (3,), (1,)]
-        self._recorded_step = self.graphs.compile(
-            "listener", self._step, token_counts, self._example, kernels_only=True
-        )
+        self.graphs = graphs
+        token_counts = [(count,) for count in (graphs.row_buckets if graphs.pads else (40, 3, 1))]
+        self._recorded_step = graphs.compile("listener", self._step, token_counts, self._example, kernels_only=True)
 
     def encode(self, features: torch.Tensor, window: Window, row: Row) -> Generator[None, None, None]:
         """Give the row this sound and no text. The generator pauses after each layer, for other work.
@@ -180,17 +198,21 @@ class Network:
         for reader in self._decoding:
             reader.store_sound(states, row.sound_blocks)
 
-    def decode(self, rows: Sequence[Row], tokens: Sequence[list[int]]) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Add tokens to each row. Gives the logits after its last one, and that one's queries for `attention`."""
-        inputs = self._inputs(rows, tokens)
-        step = self._recorded_step if max(map(len, tokens)) <= _FEW_TOKENS else self._step
-        x, *queries = step(*inputs)
-        last = upload([end - 1 for end in accumulate(map(len, tokens))], self.kernels.device)
-        aligning = torch.stack([queries[layer][:, head] for layer, head in self._alignment_heads], 1)[last]
-        logits = self.kernels.linear(x[last], self._head).cpu().float()
+    def decode(self, rows: Sequence[Row], tokens: Sequence[list[int]]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Add tokens to each row. Gives the state after each row's last one, and that one's queries for `attention`."""
+        spans = [_NewTokens(row, row.tokens, new) for row, new in zip(rows, tokens, strict=True)]
+        if self.graphs.pads:
+            x, *queries = self._replay_padded(_single_tokens(spans))
+        elif max(map(len, tokens)) <= _FEW_TOKENS:
+            x, *queries = self._recorded_step(*self._inputs(_single_tokens(spans)))
+        else:
+            x, *queries = self._step(*self._inputs(spans))
         for row, new in zip(rows, tokens, strict=True):
             row.tokens += len(new)
-        return list(zip(logits, aligning, strict=True))
+        last = upload([end - 1 for end in accumulate(map(len, tokens))], self.kernels.device)
+        by_layer = dict(zip(self._alignment_layers, queries, strict=True))
+        aligning = torch.stack([by_layer[layer][:, head] for layer, head in self._alignment_heads], 1)
+        return x[last], aligning[last]
 
     def attention(self, row: Row, queries: Sequence[torch.Tensor], positions: int) -> torch.Tensor:
         """Where the heads that follow the speech look, among the first positions: (heads, queries, positions)."""
@@ -198,21 +220,30 @@ class Network:
         scores = torch.stack(list(queries), 1).float() @ keys[:, :positions].float().mT
         return (scores * keys.shape[-1] ** -0.5).softmax(-1).cpu()
 
+    def _replay_padded(self, singles: Sequence[_NewTokens]) -> Sequence[torch.Tensor]:
+        """Compute any number of tokens through the graphs. The last token pads a step, and just repeats its work."""
+        most = self.graphs.row_buckets[0]
+        steps = []
+        for start in range(0, len(singles), most):
+            some = list(singles[start : start + most])
+            some += some[-1:] * (self.graphs.rows(len(some)) - len(some))
+            steps.append(self._recorded_step(*self._inputs(some)))
+        return steps[0] if len(steps) == 1 else [torch.cat(parts) for parts in zip(*steps, strict=True)]
+
     def _step(self, x: torch.Tensor, *batches: Any) -> tuple[torch.Tensor, ...]:
         x = self.kernels.copy(x)
         text = Batch(*batches[:5])
         sound = Batch(*batches[5:])
         queries = [layer(x, text, sound, self._sound_slots) for layer in self._decoding]
-        return self.kernels.layer_norm(x, self._norm), *queries
+        return self.kernels.layer_norm(x, self._norm), *(queries[layer] for layer in self._alignment_layers)
 
-    def _inputs(self, rows: Sequence[Row], tokens: Sequence[list[int]]) -> tuple[Any, ...]:
+    def _inputs(self, spans: Sequence[_NewTokens]) -> tuple[Any, ...]:
         device = self.kernels.device
         decoder = self._decoder
-        pairs = list(zip(rows, map(len, tokens), strict=True))
-        text = paged_batch([(row.text_blocks, row.tokens, row.tokens + count) for row, count in pairs], device)
-        sound = paged_batch([extent for row, count in pairs for extent in self._sound(row, count)], device)
-        places = upload([row.tokens + n for row, count in pairs for n in range(count)], device)
-        x = decoder.embed_tokens(upload([token for new in tokens for token in new], device))
+        text = paged_batch([(row.text_blocks, start, start + len(new)) for row, start, new in spans], device)
+        sound = paged_batch([extent for row, _, new in spans for extent in self._sound(row, len(new))], device)
+        places = upload([start + n for _, start, new in spans for n in range(len(new))], device)
+        x = decoder.embed_tokens(upload([token for span in spans for token in span.tokens], device))
         return x + decoder.embed_positions.weight[places], *text, *sound
 
     def _sound(self, row: Row, count: int) -> list[Extent]:
@@ -228,4 +259,5 @@ class Network:
         states = torch.randn(self._sound_slots, len(self._norm.gain)).to(self.kernels.device, self.kernels.dtype)
         for layer in self._decoding:
             layer.store_sound(states, row.sound_blocks)
-        return self._inputs([row], [torch.randint(1000, (count,)).tolist()])
+        spans = [_NewTokens(row, 0, torch.randint(1000, (count,)).tolist())]
+        return self._inputs(_single_tokens(spans) if self.graphs.pads or count <= _FEW_TOKENS else spans)

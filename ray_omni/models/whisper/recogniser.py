@@ -4,17 +4,18 @@ import math
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ray_omni.common.blame import renaming
 from ray_omni.common.errors import ConfigError
-from ray_omni.kernels import Kernels
+from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.loading.checkpoint import Checkpoint
 from ray_omni.models.whisper import alignment
 from ray_omni.models.whisper.network import Network, Row
+from ray_omni.models.whisper.picker import Pick, Picker
 from ray_omni.models.whisper.vocabulary import Vocabulary
 from ray_omni.models.whisper.window import POSITION_S, Window
 from ray_omni.pipeline.protocol.transcription import TranscriptDelta, TranscriptSegment, Word
@@ -43,6 +44,18 @@ _ODDS_TO_TRUST_LANGUAGE = 4
 _SHORTEST_TO_IDENTIFY_S = 0.6
 
 
+class Added(NamedTuple):
+    """What a window asks of the decoder's next step."""
+
+    tokens: list[int]
+    #: Whether the token that follows them is the first of the text.
+    precede_text: bool = False
+
+
+#: What a window gets back: the pick, and the last token's queries for `Network.attention`.
+_Decoded = tuple[Pick, torch.Tensor]
+
+
 @dataclass
 class _Pass:
     """One decoding of a window."""
@@ -69,18 +82,19 @@ class WhisperRecogniser(Recogniser):
     #: Whisper takes 30 s at a time, but drops words near the end of a full window.
     window_s = 25
 
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, quantization: str | None, fits_window: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, graphs: Graphs, quantization: str | None, fits_window: bool) -> None:
         # The import is late because it takes seconds, and every replica of a cascade imports this file.
         from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
         processor = checkpoint.pretrained(WhisperProcessor)
-        model = checkpoint.pretrained_model(WhisperForConditionalGeneration, dtype=kernels.dtype)
+        model = checkpoint.pretrained_model(WhisperForConditionalGeneration, dtype=graphs.kernels.dtype)
         if model.config.activation_function != "gelu":
             raise ConfigError(f"model: {checkpoint.name} has another activation than Whisper's GELU")
         self._extractor = processor.feature_extractor
         self._fits_window = fits_window
         self.vocabulary = Vocabulary(processor.tokenizer, model)
-        self.network = Network(kernels, model.to(kernels.device).eval(), self.rows, quantization)
+        self.network = Network(graphs, model, self.rows, quantization)
+        self._picker = Picker(graphs, self.network.head, self.vocabulary, self.rows)
         self._warm_up()
 
     def checked(self, hints: Hints) -> Hints:
@@ -90,17 +104,20 @@ class WhisperRecogniser(Recogniser):
             codes = map(self.vocabulary.language, hints.languages)
             return replace(hints, languages=tuple(sorted(set(filter(None, codes)))))
 
-    def transcribe(self, clip: Clip, hints: Hints, row: int) -> Generator[list[int] | None, Any, Draft]:
+    def transcribe(self, clip: Clip, hints: Hints, row: int) -> Generator[Added | None, Any, Draft]:
         """It yields None while it encodes. After that it yields tokens to add to its row."""
         return self._transcribe(clip, hints, self.network.rows[row])
 
-    def decode(self, rows: Sequence[int], inputs: Sequence[list[int]]) -> Sequence[Any]:
-        return self.network.decode([self.network.rows[row] for row in rows], inputs)
+    def decode(self, rows: Sequence[int], inputs: Sequence[Added]) -> list[_Decoded]:
+        network = self.network
+        states, queries = network.decode([network.rows[row] for row in rows], [added.tokens for added in inputs])
+        picks = self._picker(states, [added.precede_text for added in inputs])
+        return list(zip(picks, queries, strict=True))
 
     def stats(self) -> dict[str, Any]:
         return self.network.graphs.stats()
 
-    def _transcribe(self, clip: Clip, hints: Hints, row: Row) -> Generator[list[int] | None, Any, Draft]:
+    def _transcribe(self, clip: Clip, hints: Hints, row: Row) -> Generator[Added | None, Any, Draft]:
         has_voice = int((clip.voice_scores >= _VOICED).sum()) >= _LEAST_VOICED_FRAMES
         for window in self._windows(clip.seconds):
             yield from self.network.encode(self._features(clip.samples, window), window, row)
@@ -130,12 +147,12 @@ class WhisperRecogniser(Recogniser):
         batch = self._extractor(samples, sampling_rate=SAMPLE_RATE, max_length=length, return_tensors="pt")
         return batch.input_features[0]
 
-    def _decode(self, clip: Clip, hints: Hints, row: Row, has_voice: bool) -> Generator[list[int], Any, _Pass]:
+    def _decode(self, clip: Clip, hints: Hints, row: Row, has_voice: bool) -> Generator[Added, _Decoded, _Pass]:
         vocabulary = self.vocabulary
         # The start token goes alone at first, since a prompt would sway both the language and the chance of no speech.
-        logits, _ = yield [vocabulary.start]
-        language = hints.language or self._detect_language(logits, clip, hints)
-        found = _Pass(language, no_speech=float(logits.softmax(0)[vocabulary.no_speech]))
+        pick, _ = yield Added([vocabulary.start])
+        language = hints.language or self._detect_language(pick, clip, hints)
+        found = _Pass(language, pick.no_speech)
         if not has_voice and found.no_speech > _BOUNDS_WITHOUT[0]:
             return found
         new = vocabulary.task(language, hints.translate)
@@ -143,10 +160,9 @@ class WhisperRecogniser(Recogniser):
             row.tokens = 0
             new = [*context, vocabulary.start, *new]
         while True:
-            logits, query = yield new
-            mask = vocabulary.mask if found.tokens else vocabulary.first_mask
-            token, logprob = _best(logits.numpy() + mask)
-            found.logprobs.append(logprob)
+            pick, query = yield Added(new, precede_text=not found.tokens)
+            token = pick.token
+            found.logprobs.append(pick.logprob)
             found.queries.append(query)
             if token == vocabulary.end:
                 return found
@@ -162,8 +178,8 @@ class WhisperRecogniser(Recogniser):
             new = [token]
             found.tokens.append(token)
 
-    def _detect_language(self, logits: torch.Tensor, clip: Clip, hints: Hints) -> str:
-        scores = self.vocabulary.language_scores(logits, hints.languages)
+    def _detect_language(self, pick: Pick, clip: Clip, hints: Hints) -> str:
+        scores = self.vocabulary.language_scores(pick.language_logits, hints.languages)
         speech_s = sum(span.end - span.start for span in clip.utterances())
         if clip.likely_language in scores and speech_s < _FEW_WORDS_S:
             scores[clip.likely_language] += math.log(_ODDS_TO_CHANGE_LANGUAGE)
@@ -171,7 +187,7 @@ class WhisperRecogniser(Recogniser):
 
     def _foreign_utterances(
         self, clip: Clip, hints: Hints, language: str, row: Row
-    ) -> Generator[list[int], Any, list[Utterance]]:
+    ) -> Generator[Added, _Decoded, list[Utterance]]:
         """The utterances that may not be in the window's language.
 
         Whisper sometimes translates such an utterance, so that words cover it and yet are not what was said. To detect
@@ -185,8 +201,8 @@ class WhisperRecogniser(Recogniser):
         for utterance in utterances:
             row.window = encoded.showing_only(utterance.start, utterance.end, clip.seconds)
             row.tokens = 0
-            logits, _ = yield [self.vocabulary.start]
-            scores = self.vocabulary.language_scores(logits, hints.languages)
+            pick, _ = yield Added([self.vocabulary.start])
+            scores = self.vocabulary.language_scores(pick.language_logits, hints.languages)
             lead = scores.pop(language) - max(scores.values(), default=-math.inf)
             if lead < math.log(_ODDS_TO_TRUST_LANGUAGE):
                 foreign.append(utterance)
@@ -212,15 +228,6 @@ class WhisperRecogniser(Recogniser):
         window = self._windows(seconds=1)[0]
         for _ in self.network.encode(self._features(silence, window), window, self.network.rows[0]):
             pass
-
-
-def _best(logits: np.ndarray) -> tuple[int, float]:
-    """The likeliest token and its log-probability.
-
-    This is done in NumPy, since torch's threads would go on spinning on the cores that the next step needs.
-    """
-    token = int(logits.argmax())
-    return token, -math.log(np.exp(logits - logits[token]).sum())
 
 
 def _before_repeats(tokens: list[int]) -> int | None:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from ray_omni.common.errors import BadRequest, quoted
 from ray_omni.text.languages import language_code
@@ -33,6 +32,7 @@ class Vocabulary:
         self.is_multilingual = model.config.vocab_size >= MULTILINGUAL_SIZE
         known = LANGUAGES if self.is_multilingual else ()
         self._languages = {code: ids[f"<|{code}|>"] for code in known if f"<|{code}|>" in ids}
+        self.language_tokens = list(self._languages.values())
         #: The language of a request that names none. With None, it is detected.
         self._default: str | None = None
         self._default = self.language(self._fine_tuned_language(config))
@@ -60,12 +60,12 @@ class Vocabulary:
             raise BadRequest(f"The listener does not know the language {quoted(wanted or code)}.", "language")
         return code
 
-    def language_scores(self, logits: torch.Tensor, among: Sequence[str] = ()) -> dict[str, float]:
-        """The logit of each language `among` those codes, or else of all. `logits` are those after `start`."""
+    def language_scores(self, logits: Sequence[float], among: Sequence[str] = ()) -> dict[str, float]:
+        """The logit of each language `among` those codes, or else of all. `logits` are those of `language_tokens`."""
         if not self._languages:
             return {"en": 0.0}
-        codes = among or list(self._languages)
-        return dict(zip(codes, logits[[self._languages[code] for code in codes]].tolist(), strict=True))
+        scores = dict(zip(self._languages, logits, strict=True))
+        return {code: scores[code] for code in among or scores}
 
     def context(self, prompt: str, most: int) -> list[int]:
         """The tokens that go before `start`: a mark and the end of the prompt, `most` in all."""

@@ -58,6 +58,10 @@ def frames_remembered(config: Any) -> int:
     return config.num_hidden_layers * config.sliding_window + _SEGMENT_SIZES[0]
 
 
+def _largest_segment(frames: int) -> int:
+    return next(size for size in _SEGMENT_SIZES if size <= frames)
+
+
 class _Memory:
     """Hands each layer what it kept from the last chunk, and collects what it keeps from this one."""
 
@@ -186,7 +190,7 @@ class Code2Wav(Vocoder):
         memory_size = self._before.memory_size + self._after.memory_size
         #: The state of a request before its first frame.
         self._silence = self._kernels.empty(self._ring_size + memory_size).zero_()
-        self._state_after = lru_cache(_KEPT_LEAD_INS)(self._compute_lead_in)
+        self._state_after = lru_cache(_KEPT_LEAD_INS)(self._replay_lead_in if graphs.pads else self._compute_lead_in)
         # A shape is the rows, the frames of each, and whether they are first frames that come out short.
         sizes = product(graphs.row_buckets, _SEGMENT_SIZES)
         shapes = [(rows, size, False) for rows, size in sizes if rows * size <= self.batch_frames]
@@ -198,7 +202,7 @@ class Code2Wav(Vocoder):
         """The first segment is one frame, for the earliest sound. Later ones grow as the playback buffer allows."""
         if start == 0:
             return 1, (1, True)
-        size = next(size for size in _SEGMENT_SIZES if size <= codes.length - start)
+        size = _largest_segment(codes.length - start)
         can_wait_for_more = not hurry and not codes.complete
         if size < _SEGMENT_SIZES[0] and can_wait_for_more:
             return None
@@ -250,8 +254,18 @@ class Code2Wav(Vocoder):
             return segment.carried
         return self._state_after(tuple(map(tuple, segment.lead_in)))
 
+    def _replay_lead_in(self, frames: tuple[tuple[int, ...], ...]) -> torch.Tensor:
+        """The state after frames that nobody hears, through the graphs of ordinary segments."""
+        carried = self._silence[None]
+        start = 0
+        while start < len(frames):
+            end = start + _largest_segment(len(frames) - start)
+            _, carried = self._step(*self._inputs(np.array([frames[start:end]]), [start], carried))
+            start = end
+        return carried[0]
+
     def _compute_lead_in(self, frames: tuple[tuple[int, ...], ...]) -> torch.Tensor:
-        """The state after frames that nobody hears. Only the last segment needs the costly convolutions."""
+        """The same with no graphs, where it pays to run the costly convolutions on the last segment alone."""
         carried = self._silence[None].clone()
         edges = [0, *reversed(range(len(frames), 0, -_SEGMENT_SIZES[0]))]
         for start, end in pairwise(edges):

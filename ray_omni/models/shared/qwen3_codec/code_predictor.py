@@ -95,11 +95,11 @@ class CodePredictor:
             x = opening.view(2 * rows, -1) if is_first_pass else kernels.embed(self._tables[number], codes[number - 1])
             if self._narrow:
                 x = kernels.linear(x, self._narrow)
-            state, _ = self._decoder(x, rotation, layout.cache, batch)
+            self._decoder.run_layers(x, rotation, layout.cache, batch)
             if is_first_pass:
                 # This picks each row's second position. A kernel does it, so that a CPU can record the step.
-                state = kernels.embed(state, layout.second_positions)
-            kernels.sample(kernels.linear(state, head), Draws(*draws), None, codes[number], number + 1)
+                x = kernels.embed(x, layout.second_positions)
+            kernels.sample(self._decoder.logits(x, head), Draws(*draws), None, codes[number], number + 1)
         return (codes,)
 
     def example(self, rows: int) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from ray_omni.engines.settings import EngineSettings
 from ray_omni.media.items import Audio
 from ray_omni.models.shared.qwen_omni.frontend import QwenFrontend
 from ray_omni.models.shared.qwen_omni.reference import QwenReference
-from ray_omni.models.shared.qwen_omni.speech import QwenSpeech
+from ray_omni.models.shared.qwen_omni.speech import MOST_FRAMES, QwenSpeech
 from ray_omni.models.shared.qwen_omni.thinker import QwenThinker
 from ray_omni.models.shared.qwen_omni.verification import QwenVerification
 from ray_omni.parts.family import Family
@@ -79,6 +79,6 @@ class QwenFamily(Family):
         value_bytes = replica.dtype.itemsize
         # The talker has its own copy of the thinker's embeddings.
         weights = (parameters(build) + text.vocab_size * text.hidden_size) * value_bytes
-        footprint = decoder_footprint(config, replica, weights, self.thinker.media_tokens)
+        footprint = decoder_footprint(config, replica, weights, self.thinker.media_tokens + MOST_FRAMES)
         # A whole prompt is projected at once, from the thinker's width.
         return replace(footprint, encoding=4 * self.thinker.max_positions * text.hidden_size * value_bytes)

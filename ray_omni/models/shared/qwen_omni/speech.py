@@ -14,6 +14,8 @@ from ray_omni.parts.replica import Replica
 from ray_omni.pipeline.protocol.request import Sampling
 
 SAMPLE_RATE = 24_000
+#: The most frames that a talker makes, unless the request says otherwise.
+MOST_FRAMES = 4096
 
 
 @dataclass(frozen=True)
