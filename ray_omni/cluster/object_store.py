@@ -17,8 +17,8 @@ os.environ.setdefault("RAY_WARN_BLOCKING_GET_INSIDE_ASYNC", "0")
 
 
 class ObjectStoreConnector(InlineConnector):
-    #: Below this, msgpack is faster than a put and a get.
-    inline_bytes = 100_000
+    #: A put and a get take milliseconds. The features and the hidden states of a spoken turn are smaller than this.
+    inline_bytes = 1_000_000
 
     def store(self, data: torch.Tensor) -> ray.ObjectRef:
         # Ray reads NumPy arrays without a copy, and torch tensors with two.

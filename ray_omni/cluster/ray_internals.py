@@ -5,6 +5,7 @@ Check this file whenever Ray's minor version is raised.
 
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
@@ -100,6 +101,11 @@ def replica_names(application: str, deployment: str) -> list[str]:
     actors = ray.util.list_named_actors(all_namespaces=True)
     names = [actor["name"] for actor in actors if actor["namespace"] == "serve"]
     return sorted(name for name in names if f"::{application}#{deployment}#" in name)
+
+
+def socket_folder() -> Path:
+    """Where this node's Ray processes keep their Unix sockets."""
+    return Path(ray._private.worker.global_worker.node.raylet_socket_name).parent
 
 
 def function_caller(name: str) -> Any:

@@ -7,15 +7,14 @@ from functools import partial
 from typing import Any
 
 from ray import serve
-from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from ray_omni.cluster import transport
+from ray_omni.cluster.lease_calls import LeaseRequest
 from ray_omni.cluster.liveness import CHECK_PERIOD_S, Liveness
+from ray_omni.cluster.open_calls import PoolCalls
 from ray_omni.cluster.periodic import repeat
 from ray_omni.common.budget import Budget
-from ray_omni.common.errors import StageLost
 from ray_omni.parts.stage_spec import PoolSpec
 from ray_omni.pipeline.protocol.graph import Affinity
 from ray_omni.pipeline.protocol.messages import BULK_SHARE, Lease
@@ -28,54 +27,35 @@ _SEARCH_TIMEOUT_S = 0.5
 class ServeReplicas:
     def __init__(self, handles: Mapping[str, DeploymentHandle], pools: Mapping[str, PoolSpec], ingresses: int) -> None:
         """`ingresses` is how many ingress replicas share the stages' places."""
-        self._handles = {pool: handle.options(method_name="lease", stream=True) for pool, handle in handles.items()}
         self._app = serve.get_replica_context().app_name
         self._liveness = {pool: Liveness(self._app, pool) for pool in pools}
+        self._calls = {pool: PoolCalls(pool, handles[pool], self._liveness[pool]) for pool in pools}
         several = [name for name, pool in pools.items() if pool.settings.replicas.max > 1]
         self._sticky = {name for name in several if pools[name].stage.caches_conversations}
         self._checks = [asyncio.create_task(repeat(CHECK_PERIOD_S, self._liveness[name].check)) for name in several]
         self._bulk_places = {name: Budget(partial(self._bulk_limit, pool, ingresses)) for name, pool in pools.items()}
+        on_this_loop = asyncio.get_running_loop().call_soon_threadsafe
+        transport.publish(
+            lease_granted=lambda pool, *args: on_this_loop(self._calls[pool].on_granted, *args),
+            lease_ended=lambda pool, *args: on_this_loop(self._calls[pool].on_ended, *args),
+        )
 
     async def lease(
         self, pool: str, key: str, ingress: str, alone: bool, is_bulk: bool, affinity: Affinity
     ) -> AsyncGenerator[Lease, None]:
         # Bulk requests wait here. In Serve's queue, they would be ahead of any call that came after them.
-        async with (
-            self._bulk_places[pool].holding(1) if is_bulk else nullcontext(),
-            aclosing(self._lease(pool, key, ingress, alone, is_bulk, affinity)) as leases,
-        ):
-            async for lease in leases:
-                yield lease
+        async with self._bulk_places[pool].holding(1) if is_bulk else nullcontext():
+            affinity = affinity if pool in self._sticky else Affinity()
+            # A first turn has no prefix anywhere, and goes where there is least load.
+            homes = await self._find(self._liveness[pool], affinity.previous_turn) if affinity.previous_turn else []
+            request = LeaseRequest(key, alone, is_bulk, affinity.turn)
+            async with aclosing(self._calls[pool].lease(ingress, request, homes)) as leases:
+                async for lease in leases:
+                    yield lease
 
     def _bulk_limit(self, pool: PoolSpec, ingresses: int) -> float:
         replicas = max(len(self._liveness[str(pool.id)].responsive), 1)
         return BULK_SHARE * pool.settings.max_requests * replicas / ingresses
-
-    async def _lease(
-        self, pool: str, key: str, ingress: str, alone: bool, is_bulk: bool, affinity: Affinity
-    ) -> AsyncGenerator[Lease, None]:
-        liveness = self._liveness[pool]
-        address = None
-        affinity = affinity if pool in self._sticky else Affinity()
-        # A first turn has no prefix anywhere, and goes where there is least load.
-        homes = await self._find(liveness, affinity.previous_turn) if affinity.previous_turn else []
-        call: Any = self._handles[pool].remote(
-            key, ingress, alone, affinity.turn, is_bulk, prefer=homes, avoid=list(liveness.silent)
-        )
-        try:
-            while True:
-                async with liveness.watching(address):
-                    if (lease := await anext(call, None)) is None:
-                        return
-                address = lease.address
-                yield lease
-        except (RayError, RayServeException) as error:
-            raise StageLost(f"The {pool} was lost.") from error
-        except BaseException as error:
-            call.cancel()
-            if isinstance(error, TimeoutError):
-                raise StageLost(f"The {pool} has gone silent.") from None
-            raise
 
     async def reports(self, pool: str) -> list[dict[str, Any]]:
         # Not through a handle, whose calls would queue behind the leases of a full replica.

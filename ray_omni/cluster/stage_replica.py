@@ -15,6 +15,7 @@ from ray import serve
 
 from ray_omni.cluster import devices, transport
 from ray_omni.cluster.garbage import Sweeper
+from ray_omni.cluster.lease_calls import LeaseCalls, LeaseRequest
 from ray_omni.cluster.logs import configure_logging
 from ray_omni.cluster.metrics import StageMetrics
 from ray_omni.cluster.periodic import repeat
@@ -42,6 +43,8 @@ class StageReplica:
         threads = spec.threads_here()
         torch.set_num_threads(threads)
         device = torch.device(devices.choose_device(spec.settings, spec.id.config_key))
+        if device.type == "cuda" and not devices.has_bfloat16():
+            family.check_needs_no_bfloat16(pool)
         logger.debug("Loading the %s on %s...", pool, device)
         self._worker = Worker(family.build_stage(pool, device, threads), channel)
         heap.after_loading()
@@ -54,6 +57,7 @@ class StageReplica:
         self._step_timeout_s = settings.flow.step_timeout_s
         self._metrics = StageMetrics(pool)
         self._worker.start(threads)
+        self._calls = LeaseCalls(self._worker, spec.settings.max_requests, self._note_request)
         self._sweeper = Sweeper()
         self._has_had_bulk = False
         self._watcher = asyncio.create_task(repeat(_WATCH_PERIOD_S, self._watch))
@@ -61,17 +65,12 @@ class StageReplica:
         transport.publish(report=self._report, has_turn=self._turns.__contains__)
         logger.info("The %s is ready on %s, and took %.0f s to load.", pool, device, time.monotonic() - started)
 
-    async def lease(
-        self, key: str, ingress: str, alone: bool, turn: int, is_bulk: bool = False, **routing: Any
-    ) -> AsyncGenerator[Lease, None]:
-        """The call stays open while the request is here, which is how Serve counts, limits and drains requests.
+    async def lease(self, ingress: str, request: LeaseRequest, **routing: Any) -> AsyncGenerator[Lease, None]:
+        """The call stays open while a request is here, which is how Serve counts, limits and drains requests.
 
         `routing` is for the `LeaseRouter`.
         """
-        self._has_had_bulk |= is_bulk
-        if turn:
-            self._turns.append(turn)
-        async with aclosing(self._worker.lease(key, ingress, alone, is_bulk)) as call:
+        async with aclosing(self._calls.serve(ingress, request)) as call:
             async for lease in call:
                 yield lease
 
@@ -83,14 +82,24 @@ class StageReplica:
             self._watcher.cancel()
             self._worker.stop()
 
+    def _note_request(self, request: LeaseRequest) -> None:
+        self._has_had_bulk |= request.is_bulk
+        if request.turn:
+            self._turns.append(request.turn)
+
     def _report(self) -> dict[str, Any]:
-        return self._worker.report() | self._location
+        report = self._worker.report() | self._location
+        if self._location["device"] == "cuda":
+            report["gpu_peak_bytes"] = torch.cuda.max_memory_reserved()
+        return report
 
     async def _watch(self) -> None:
         if self._worker.fault or self._worker.seconds_in_turn() > self._step_timeout_s:
             # A thread cannot be stopped. Dying moves the requests at once, and Serve starts a new replica.
             logger.error("The %s is broken or stuck, and exits to be replaced.", self._worker.stage.pool)
             os._exit(1)
+        if self._calls.may_keep_spares and await transport.is_stopping(self._worker.channel.address):
+            self._calls.keep_no_spares()
         # Ray does not cancel the calls of a caller that has died.
         for ingress in self._worker.ingresses():
             if await transport.is_dead(ingress):

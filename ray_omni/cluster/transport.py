@@ -11,19 +11,33 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+import ray
+from msgspec import msgpack
 from ray.exceptions import ActorDiedError, RayError
 
 from ray_omni.cluster import ray_internals
+from ray_omni.cluster.neighbours import Neighbours
 
 #: Look-ups have threads of their own, since each blocks for as long as Ray's head is down.
 _LOOKUPS = ThreadPoolExecutor(2, thread_name_prefix="ray_omni-lookup")
 
 #: Module state is safe here, since each replica is a process of its own.
 _published: dict[str, Callable[..., Any]] = {}
+_neighbours: Neighbours | None = None
+
+
+def listen() -> str:
+    """Let `post` take its short cut to and from this replica, and return its address. Call it on the event loop."""
+    global _neighbours
+    context = ray.get_runtime_context()
+    address = context.get_actor_name() or ""
+    if Neighbours.is_available:
+        _neighbours = Neighbours(ray_internals.socket_folder(), context.get_node_id(), address, _run_posted)
+    return address
 
 
 def publish(**functions: Callable[..., Any]) -> None:
-    """Let `ask` and `tell` call these in this replica. They run outside its event loop, and must be quick."""
+    """Let `ask`, `tell` and `post` call these in this replica. They run on any thread, and must be quick."""
     _published.update(functions)
 
 
@@ -36,6 +50,12 @@ def tell(address: str, name: str, *args: Any) -> None:
     """Call a function that the replica has published, and do not wait for it. A replica that is gone is ignored."""
     with suppress(ValueError):
         _caller(address).remote(_run_published, name, *args)
+
+
+def post(address: str, name: str, *args: Any) -> None:
+    """As `tell`, for arguments that msgpack can carry. To a replica on the same node it is far quicker."""
+    if not (_neighbours and _neighbours.send(address, msgpack.encode([name, *args]))):
+        tell(address, name, *args)
 
 
 async def ask(address: str, timeout_s: float | None, name: str, *args: Any) -> Any:
@@ -73,3 +93,7 @@ def _caller(address: str) -> Any:
 
 def _run_published(actor: object, name: str, *args: Any) -> Any:
     return _published[name](*args) if name in _published else None
+
+
+def _run_posted(message: memoryview) -> None:
+    _run_published(None, *msgpack.decode(message))

@@ -19,6 +19,7 @@ from ray_omni.cluster.launcher import APP_NAME
 from ray_omni.engines.torch.blocks import BLOCK_SIZE
 from tests.ops.helm import CHART, ROOT
 from tests.support.cluster import wait_until
+from tests.support.hanging import HANGING
 from tests.support.samples import clip, greedy
 from tests.support.wire import chat_body
 
@@ -64,7 +65,7 @@ def spoken(prompt, tokens, frames):
 
 
 def test_metrics_count_known_requests(deploy, cluster, qwen3):
-    service = deploy(qwen3, stages={"thinker": {"kv_cache_tokens": KV_TOKENS}})
+    service = deploy(qwen3, stages={"thinker": {"kv_cache_tokens": KV_TOKENS}}, **HANGING)
     exporter = Exporter(cluster.metrics_port)
 
     # One at a time, with a clip long enough to go through the object store.

@@ -18,7 +18,7 @@ from ray_omni.pipeline.protocol.messages import Chunk, Job
 from ray_omni.stages.thinker import ThinkerParams
 from tests.support.cluster import stored_objects, wait_until
 
-LARGE = (600, 300)
+LARGE = (1000, 1001)
 
 
 @pytest.fixture(params=[InlineConnector, pytest.param(ObjectStoreConnector, marks=[pytest.mark.slow, pytest.mark.ray])])
@@ -80,7 +80,7 @@ def test_no_write_reaches_another_reader(connector, write, mode):
     sent.zero_()
     received = connector.unpack(parcel)
     with mode():
-        assert received[1:3].sum() == 600 and type(received.clone()) is torch.Tensor
+        assert received[1:3].sum() == 2 * LARGE[1] and type(received.clone()) is torch.Tensor
         with contextlib.suppress(RuntimeError):
             write(received)
     assert torch.equal(connector.unpack(parcel), torch.ones(LARGE))

@@ -31,6 +31,9 @@ def _files(pid):
 
 
 class HangingConnector(ObjectStoreConnector):
+    #: The tiny models' tensors are small, and the tests need them in the object store.
+    inline_bytes = 100_000
+
     def pack(self, value):
         order, hung = _files(os.getpid())
         if order.exists():
