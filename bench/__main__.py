@@ -109,7 +109,9 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
-        "--checkout", type=Path, help="another checkout of this project, as the baseline of `calls` and `launch`"
+        "--checkout",
+        type=Path,
+        help="another checkout of this project, as a baseline of `calls`, `launch` and `overhead`",
     )
     parser.add_argument("--out", type=Path, default=Path("bench/results"))
     options = parser.parse_args()

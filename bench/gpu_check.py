@@ -8,22 +8,36 @@ import asyncio
 import json
 import os
 import platform
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from importlib import metadata
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
+
+import httpx
 
 from bench import servers
+from bench.rehearsal.step_times import STEP_COSTS
 from ray_omni import load
+from ray_omni.engines.footprint import GIB
 
 _DEFAULT_MODEL = "Qwen/Qwen2.5-Omni-3B"
+#: Between them, these have every part that has trained weights on the hub: Parakeet and Kokoro, then Whisper
+#: and Piper, each pair with a chat model.
+_TRAINED_CONFIGS = [
+    [str(Path(__file__).parents[1] / "deployments/parakeet_kokoro.yaml")],
+    ["HuggingFaceTB/SmolVLM-256M-Instruct"],
+]
+_SENTENCE = "The quick brown fox jumps over the lazy dog."
 _PACKAGES = {"ray-omni", "ray", "torch", "triton", "transformers", "vllm"}
 _COMMAND = Path(sys.executable).with_name("ray-omni")
 #: A first start may download 70 GB.
@@ -50,8 +64,52 @@ def machine() -> str:
     return described + cards("name", "driver_version", "compute_cap", "memory.total", "memory.used")
 
 
+def trained_parts(words: list[str]) -> str:
+    """Compare the parts with their references. Then have the voice read a sentence, which the listener must hear."""
+    report = output_of(_COMMAND, "verify", *words)
+    with servers.running([_COMMAND, "serve", *words], lambda url, log: "Ready at" in log, _START_TIMEOUT_S) as server:
+        with httpx.Client(base_url=f"{server.url}/v1/audio", timeout=300) as client:
+            sound = client.post("speech", json={"input": _SENTENCE, "response_format": "wav"}).raise_for_status()
+            heard = client.post("transcriptions", files={"file": ("speech.wav", sound.content)}).raise_for_status()
+        replicas = {pool: stage["replicas"][0] for pool, stage in server.status()["stages"].items()}
+    text = heard.json()["text"]
+    report += f"Heard: {text}\n" + "".join(
+        f"The {pool} ran on {own['device']}, with fallbacks: {own.get('fallbacks') or 'none'}\n"
+        for pool, own in replicas.items()
+    )
+    if _words_of(text) != _words_of(_SENTENCE) or any(own.get("fallbacks") for own in replicas.values()):
+        raise RuntimeError(report)
+    return report
+
+
+def _words_of(text: str) -> list[str]:
+    return re.findall(r"\w+", text.lower())
+
+
+def step_times(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
+    """Each stage's mean step between two readings of `/v1/status`, beside what the rehearsal takes for Qwen3-Omni."""
+    costs = STEP_COSTS["omni"]
+    for pool, stage in after["stages"].items():
+        earlier = before["stages"][pool]["replicas"]
+        busy_s, steps, requests = (
+            sum(own.get(name, 0) for own in stage["replicas"]) - sum(own.get(name, 0) for own in earlier)
+            for name in ("busy_s", "steps", "stepped_requests")
+        )
+        if not steps:
+            continue
+        batch = round(requests / steps)
+        line = f"  {pool}: {1000 * busy_s / steps:.1f} ms a step, for {batch} requests"
+        if pool in costs:
+            names = (pool, "predictor") if pool == "talker" else (pool,)
+            estimate = sum(costs[name].seconds(batch) for name in names)
+            line += f" (the rehearsal's Qwen3-Omni on an H100, for one token or frame each: {1000 * estimate:.1f} ms)"
+        yield line
+
+
 class Check:
-    def __init__(self, words: list[str], concurrencies: list[int], stack: ExitStack) -> None:
+    def __init__(self, words: list[str], concurrencies: list[int], stack: ExitStack, checks_parts: bool) -> None:
+        self._checks_parts = checks_parts
+        self._plan = ""
         self._words = words
         self._concurrencies = concurrencies
         self._stack = stack
@@ -60,15 +118,17 @@ class Check:
     def steps(self) -> dict[str, Callable[[], str]]:
         steps = {
             "Machine": machine,
-            "Plan": lambda: output_of(_COMMAND, "plan", *self._words),
+            "Plan": self.plan,
             "Kernels": lambda: output_of(sys.executable, "-m", "bench.gpu", "--tests-only"),
             "Verify": lambda: output_of(_COMMAND, "verify", *self._words),
             "Start": self.start,
             "Benchmark": self.benchmark,
-            "Memory after the benchmark": lambda: cards("memory.used", "memory.total"),
+            "Memory after the benchmark": self.memory,
             "Crash": self.crash,
             "Status": lambda: json.dumps(self.server.status()["stages"], indent=1),
         }
+        if self._checks_parts:
+            steps |= {f"Trained parts of {Path(own[0]).name}": partial(self.parts, own) for own in _TRAINED_CONFIGS}
         return {name: step for name, step in steps.items() if name != "Kernels" or shutil.which("nvidia-smi")}
 
     @property
@@ -76,6 +136,22 @@ class Check:
         if not self._server:
             raise RuntimeError("The server did not start.")
         return self._server
+
+    def plan(self) -> str:
+        self._plan = output_of(_COMMAND, "plan", *self._words)
+        return self._plan
+
+    def memory(self) -> str:
+        """The plan again, and what was really taken. A thinker on vLLM shows only in its card's total."""
+        lines = [self._plan]
+        for pool, stage in self.server.status()["stages"].items():
+            peaks = [own["gpu_peak_bytes"] for own in stage["replicas"] if own.get("gpu_peak_bytes")]
+            lines += [f"The {pool} has reserved at most {peak / GIB:.2f} GiB, besides its context." for peak in peaks]
+        return "\n".join([*lines, cards("memory.used", "memory.total")])
+
+    def parts(self, words: list[str]) -> str:
+        self._stack.close()  # The first server's memory is needed.
+        return trained_parts(words)
 
     def start(self) -> str:
         started = time.monotonic()
@@ -94,9 +170,11 @@ class Check:
         lines = []
         for count in self._concurrencies:
             bodies = [self._body(100 * count + n, tokens=32, frames=50) for n in range(max(2 * count, 4))]
+            before = self.server.status()
             found = load.run(self.server.url, bodies, count).summary()
             medians = {name: own["median"] if isinstance(own, dict) else own for name, own in found.items()}
             lines.append(f"{count} at once: " + ", ".join(f"{name} {own:.3f}" for name, own in medians.items()))
+            lines += step_times(before, self.server.status())
         return "\n".join(lines)
 
     def crash(self) -> str:
@@ -142,12 +220,13 @@ def main() -> None:
     )
     parser.add_argument("--report", type=Path, default=Path("gpu-report.md"))
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 16, 64])
+    parser.add_argument("--skip-parts", action="store_true", help="leave out the trained listeners and voices")
     options = parser.parse_intermixed_args()
     failed = []
     words = options.words if any("=" not in word for word in options.words) else [_DEFAULT_MODEL, *options.words]
     with ExitStack() as stack, options.report.open("w") as report:
         print(f"# ray-omni on {' '.join(words)}", file=report)
-        for name, step in Check(words, options.concurrency, stack).steps().items():
+        for name, step in Check(words, options.concurrency, stack, not options.skip_parts).steps().items():
             print(f"{name}...", flush=True)
             try:
                 text = step()

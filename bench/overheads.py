@@ -1,57 +1,76 @@
 """Scenarios that set the project against itself: what Ray and HTTP cost, and what more work costs."""
 
 import asyncio
+import json
 import os
 import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ray
 import torch
 
-from bench import baselines, servers
+from bench import baselines, one_process, servers
 from bench.comparison import Comparison, Setup, Side, under_load
 from ray_omni import load
 from ray_omni.cluster.replica_channel import open_channel
-from ray_omni.local import open_pipeline
 from ray_omni.pipeline.protocol.messages import Chunk
 from ray_omni.pipeline.settings import Settings
 from ray_omni.stages.streams import PROMPT_HIDDEN_STATES
 from tests.support.checkpoints import write_qwen3
-from tests.support.samples import endless
 
 _TRANSFERS_PER_ROUND = 200
 
 
-def _in_process(model: str, rounds: Sequence[Sequence[str]]) -> list[float]:
-    """The seconds of each round after the first, with whichever number of threads suits it."""
+def _in_one_process(model: Path, setup: Setup, count: int, checkout: Path) -> Side:
+    rounds = [setup.questions(round_, count, count) for round_ in (setup.rounds, *range(setup.rounds))]
+    done = subprocess.run(
+        [sys.executable, "-P", one_process.__file__],
+        input=json.dumps([str(model), rounds]).encode(),
+        env=os.environ | {"PYTHONPATH": str(checkout.resolve())},
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    return Side("one process, no HTTP", json.loads(done.stdout))
 
-    async def timed(threads: int) -> list[float]:
-        torch.set_num_threads(threads)
-        seconds = []
-        async with open_pipeline(model) as pipeline:
-            for questions in rounds:
-                started = time.perf_counter()
-                await asyncio.gather(*(pipeline.generate(endless(question, 32, 100)) for question in questions))
-                seconds.append(time.perf_counter() - started)
-        return seconds[1:]
 
-    return min((asyncio.run(timed(threads)) for threads in {1, os.cpu_count() or 1}), key=statistics.median)
+def _served(name: str, server: servers.Server, setup: Setup, count: int) -> Side:
+    body = partial(load.chat_body, tokens=one_process.TOKENS, speak=True, frames=one_process.FRAMES)
+    side = under_load(name, server, setup, count, body, ours=False)
+    return Side(name, [{key: own[key] for key in ("job_s", "first_audio_s")} for own in side.rounds])
+
+
+def _added_to_first_audio(name: str, served: Side, alone: Side) -> Side:
+    usual = statistics.median(own["first_audio_s"] for own in alone.rounds)
+    return Side(name, [{"added_s": own["first_audio_s"] - usual} for own in served.rounds])
 
 
 def overhead(setup: Setup) -> Iterator[Comparison]:
+    """With `--checkout`, it also compares what Ray and HTTP add to first audio here and there."""
     model = write_qwen3(setup.folder / "qwen3")
-    count = 16
-    rounds = [setup.questions(round_, count, count) for round_ in (setup.rounds, *range(setup.rounds))]
-    theirs = [{"job_s": seconds} for seconds in baselines.in_own_process(_in_process, str(model), rounds)]
-    with servers.ray_omni(model) as server:
-        ours = under_load("Ray and HTTP", server, setup, count, lambda q: load.chat_body(q, 32, True, 100))
-    yield Comparison(
-        f"Serving overhead, {count} at once",
-        Side(ours.name, [{"job_s": measures["job_s"]} for measures in ours.rounds]),
-        Side("in process", theirs),
-    )
+    setups = {1: replace(setup, rounds=10 * setup.rounds), 16: replace(setup, rounds=3 * setup.rounds)}
+    with servers.from_checkout(model) as server:
+        on_ray = {count: _served("Ray and HTTP", server, own, count) for count, own in setups.items()}
+    alone = {count: _in_one_process(model, own, count, servers.THIS_CHECKOUT) for count, own in setups.items()}
+    with servers.from_checkout(model, "--in-process") as server:
+        for count, own in setups.items():
+            title = f"Serving overhead, {count} at once"
+            yield Comparison(title, on_ray[count], alone[count])
+            yield Comparison(f"{title}, both over HTTP", on_ray[count], _served("--in-process", server, own, count))
+    if setup.checkout:
+        with servers.from_checkout(model, checkout=setup.checkout) as server:
+            theirs = _served("", server, setups[1], 1)
+        yield Comparison(
+            "What Ray and HTTP add to first audio",
+            _added_to_first_audio("ray_omni", on_ray[1], alone[1]),
+            _added_to_first_audio("the checkout", theirs, _in_one_process(model, setups[1], 1, setup.checkout)),
+        )
 
 
 class _Endpoint:

@@ -16,6 +16,8 @@ from typing import Any
 import httpx
 import psutil
 
+THIS_CHECKOUT = Path(__file__).parents[1]
+
 
 @dataclass
 class Server:
@@ -86,9 +88,13 @@ def ray_omni(model: object, *settings: str) -> Any:
     return running(command, lambda url, log: "Ready at" in log)
 
 
-def cpu_default(*settings: str, checkout: Path | None = None) -> Any:
-    """`make serve`, from this checkout or another. `python -c` imports the package from the folder that it runs in."""
-    folder = (checkout or Path(__file__).parents[1]).resolve()
-    command = [sys.executable, "-c", "from ray_omni.cli import main; main()", "serve", "deployments/cpu.yaml"]
+def from_checkout(*words: object, checkout: Path | None = None) -> Any:
+    """`ray-omni serve`, from this checkout or another. `python -c` imports the package from the folder it runs in."""
+    folder = (checkout or THIS_CHECKOUT).resolve()
+    command = [sys.executable, "-c", "from ray_omni.cli import main; main()", "serve", *words]
     environment = os.environ | {"PYTHONPATH": str(folder)}
-    return running([*command, *settings], lambda url, log: "Ready at" in log, cwd=folder, env=environment)
+    return running(command, lambda url, log: "Ready at" in log, cwd=folder, env=environment)
+
+
+def cpu_default(*settings: str, checkout: Path | None = None) -> Any:
+    return from_checkout("deployments/cpu.yaml", *settings, checkout=checkout)
