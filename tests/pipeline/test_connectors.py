@@ -57,7 +57,7 @@ def test_messages_and_params_keep_their_types(connector):
     job, chunk = channel.unpack(connector, channel.pack(connector, sent))
     params = msgspec.convert(job.params, ThinkerParams)
     assert params.sampling == sampling and params.prompt.media[0].digest == b"\xff"
-    assert params.prompt.media[0].values.sum() == 600 * 300 and (chunk.offset, chunk.items) == (3, sent[1].items)
+    assert params.prompt.media[0].values.sum() == np.prod(LARGE) and (chunk.offset, chunk.items) == (3, sent[1].items)
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
