@@ -20,7 +20,7 @@ from bench.launch import launch
 from bench.llama import int4, int8
 from bench.long_file import long_file
 from bench.overheads import overhead, scale, transfer
-from bench.realtime import conversation
+from bench.realtime import conversation, conversation_large
 from bench.scenarios import cpu, failover, first_audio, qwen3, qwen25, split
 from bench.speech import qwen3_tts
 from bench.voice_speed import voices
@@ -31,6 +31,7 @@ SCENARIOS = {
     for scenario in (
         *(
             conversation,
+            conversation_large,
             calls,
             hearing,
             parakeet,

@@ -37,10 +37,12 @@ def int8(setup: Setup) -> Iterator[Comparison]:
 
 
 def int4(setup: Setup) -> Iterator[Comparison]:
-    return _compare(setup, LARGE_MODEL, "int4", "Q4_0", prompt_tokens=300)
+    return _compare(setup, LARGE_MODEL, "int4", "Q4_0", prompt_tokens=300, draft=DEFAULT_MODEL)
 
 
-def _compare(setup: Setup, model: str, quantization: str, theirs: str, prompt_tokens: int) -> Iterator[Comparison]:
+def _compare(
+    setup: Setup, model: str, quantization: str, theirs: str, prompt_tokens: int, draft: str | None = None
+) -> Iterator[Comparison]:
     _check_build()
     loads: dict[str, _Load] = {
         f"a prompt of {prompt_tokens} tokens": (1, partial(_long, prompt_tokens)),
@@ -54,9 +56,14 @@ def _compare(setup: Setup, model: str, quantization: str, theirs: str, prompt_to
         with _llama_server(weights, settings) as server:
             for name in (name for name in loads if best[name] == settings):
                 peers[name] = under_load(f"{theirs}, {settings}", server, setup, *loads[name], ours=False)
-    with servers.ray_omni(model, f"stages.thinker.quantization={quantization}") as server:
+    rounded = f"stages.thinker.quantization={quantization}"
+    with servers.ray_omni(model, rounded) as server:
         for name, own in loads.items():
             yield Comparison(f"{model}, {name}", under_load(quantization, server, setup, *own), peers[name])
+    if draft:
+        with servers.ray_omni(model, rounded, f"stages.thinker.draft_model={draft}") as server:
+            ours = under_load(f"{quantization}, drafted", server, setup, *loads["1 at once"])
+        yield Comparison(f"{model}, 1 at once, where only ours has a draft model", ours, peers["1 at once"])
 
 
 def _short(question: str) -> dict:

@@ -14,7 +14,7 @@ from ray_omni.cli.options import DEFAULT_MODEL
 from ray_omni.engines.torch.batch import counted, paged_batch
 from ray_omni.engines.torch.blocks import blocks_for
 from ray_omni.engines.torch.decoder import cache_shape
-from ray_omni.engines.torch.text_engine import TextModel
+from ray_omni.engines.torch.text_model import TextModel
 from ray_omni.parts.verification import decibels
 from tests.support.checkpoints import write_qwen25
 from tests.support.reference import reference_for

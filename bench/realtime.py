@@ -28,6 +28,7 @@ from bench.servers import ray_omni
 from ray_omni import Audio
 from ray_omni.media.resample import at_rate
 from tests.support import speech
+from tests.support.kokoro import published_voices
 
 RATE = 24_000
 FRAME = RATE // 50
@@ -140,6 +141,16 @@ def conversation(setup: Setup) -> Iterator[Comparison]:
             measures["beyond / pass"] = (measures["first audio"] - SILENCE_S) / measures["a Whisper pass"]
             title = f"Seconds from the end of speech, in {len(found['first audio'])} turns, {sessions} at once"
             yield Comparison(title, Side("ray_omni", [measures], dict(found)), None)
+
+
+def conversation_large(setup: Setup) -> Iterator[Comparison]:
+    """Each turn is said once, since the answers are slow."""
+    config = Path(__file__).parents[1] / "deployments/cpu_large.yaml"
+    with ray_omni(config, f"stages.talker.voice_dir={published_voices()}") as server:
+        found = asyncio.run(measure(server.url, sessions=1, rounds=1))
+        print("\n".join(line for line in server.log.read_text().splitlines() if "first_audio_s" in line))
+    title = f"cpu_large.yaml: seconds from the end of speech, in {len(found['first audio'])} turns"
+    yield Comparison(title, Side("ray_omni", [summary(found)], dict(found)), None)
 
 
 def main() -> None:

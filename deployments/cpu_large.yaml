@@ -11,5 +11,6 @@ applications:
         listener: {model: nvidia/parakeet-tdt-0.6b-v3} # CC-BY-4.0: credit NVIDIA.
         thinker:
           quantization: int8
+          draft_model: HuggingFaceTB/SmolLM2-135M-Instruct # It guesses tokens, and so speeds up a lone answer.
           kv_cache_tokens: 12288 # Room for a few calls with tools. It takes 4.8 GB when it is full.
         talker: {model: onnx-community/Kokoro-82M-v1.0-ONNX}

@@ -90,7 +90,7 @@ class Engine(Protocol):
         """Free all that the request holds."""
 
     def step(self, runnable: Sequence[str], masks: Mapping[str, bytes] | None = None) -> list[Output]:
-        """Advance these requests as one batch, with an output for each that was in it.
+        """Advance these requests as one batch. Each that was in it has an output, or several if tokens were guessed.
 
         The others are stalled: they wait, and may lose their blocks. A mask has a bit for each token that its request
         may draw, lowest first, and may be shorter or longer than the model's vocabulary.

@@ -16,7 +16,8 @@ from ray_omni.engines.base import Engine, EngineSpec
 from ray_omni.engines.footprint import Footprint
 from ray_omni.engines.prompt import MediaItem, Prompt
 from ray_omni.engines.settings import EngineSettings, ThinkerSettings
-from ray_omni.engines.torch.text_engine import TextModel, TorchEngine
+from ray_omni.engines.torch.text_engine import TorchEngine
+from ray_omni.engines.torch.text_model import TextModel
 from ray_omni.engines.vllm.support import check_supported
 from ray_omni.loading.quantised import Scheme, scheme_of
 from ray_omni.media.items import Audio, Image, Video

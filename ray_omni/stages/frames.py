@@ -248,6 +248,9 @@ class _FrameSampler:
         # Where the ban on stopping ends, a new history is counted on the host, which must have every frame by then.
         return has_next_token and count < speech.limit and count != speech.least_frames
 
+    def guesses(self, span: Span) -> list[int]:
+        return []
+
     def advance(self, seq: Seq, chosen: list[int] | None) -> None:
         self._stage.take(self._stage.tasks[seq.key], seq, chosen)
 

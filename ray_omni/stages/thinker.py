@@ -136,7 +136,7 @@ class ThinkerStage(Stage[ThinkerParams, _ThinkerState]):
             if stepped := self.tasks.get(output.key):
                 batch.append(stepped)
                 self.guard(stepped, partial(self._take, output=output))
-        return batch
+        return list(dict.fromkeys(batch))
 
     def _close(self, task: _ThinkerTask) -> None:
         self.engine.remove(task.key)

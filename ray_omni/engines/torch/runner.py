@@ -47,6 +47,9 @@ class SeqOwner(Protocol):
     def can_follow(self, span: Span) -> bool:
         """Whether all that the next position needs is known, but for what this span samples."""
 
+    def guesses(self, span: Span) -> list[int]:
+        """The tokens that are likely to follow this one position. `embed` may then be asked for them, one span each."""
+
     def advance(self, seq: Seq, chosen: list[int] | None) -> None: ...
 
     def fail(self, seq: Seq, error: Exception) -> None: ...
@@ -64,6 +67,8 @@ class _LaunchedStep:
     #: What the host needs, in one copy. It is the sum of each span's last hidden state, which shows a NaN, and then
     #: `chosen`. The sums are floats seen as integers.
     results: Download
+    #: If all its spans are of one sequence: the tokens that were guessed as the inputs of those after the first.
+    guesses: Sequence[int] = ()
 
     def read(self) -> tuple[list[float], dict[int, list[int]]]:
         """Wait for the step. Gives the sums, and by a span's index what it sampled."""
@@ -88,6 +93,8 @@ class Runner:
         self.looks_ahead = self._kernels.device.type != "cpu"
         #: The step that was launched early, and whose results are not yet read.
         self._ahead: _LaunchedStep | None = None
+        #: How many tokens took no step of their own, since they had been guessed.
+        self.guessed_tokens = 0
         self._capture_layer = capture_layer
         self._record = self._kernels.recorder() if decoder.kernels_only and not graphs.pads else None
         self.shapes = StepShapes(decoder, self.cache, graphs, self.context, pool.max_batch_tokens)
@@ -110,7 +117,7 @@ class Runner:
         spans = self.scheduler.schedule(runnable)
         isolate(
             spans,
-            lambda some: self._finish(self._launch(some, owner), runnable, owner),
+            lambda some: self._finish(self._launch_with_guesses(some, owner), runnable, owner),
             lambda span, error: owner.fail(span.seq, error),
         )
         if runnable and not spans:
@@ -124,12 +131,25 @@ class Runner:
             "kv_blocks_total": scheduler.pool.total,
             "computed_tokens": scheduler.computed_tokens,
             "cached_tokens": scheduler.cached_tokens,
+            "guessed_tokens": self.guessed_tokens,
             "preemptions": scheduler.preemptions,
         }
 
+    def _launch_with_guesses(self, spans: Sequence[Span], owner: SeqOwner) -> _LaunchedStep:
+        """A lone decoding sequence also computes the positions that its owner can guess."""
+        if len(spans) > 1 or not spans[0].seq.is_decoding:
+            return self._launch(spans, owner)
+        guesses = owner.guesses(spans[0])
+        extended = list(spans)
+        for _ in guesses:
+            extended += self.scheduler.follow(extended[-1:])
+        step = self._launch(extended, owner)
+        step.guesses = guesses[: len(extended) - 1]
+        return step
+
     def _launch(self, spans: Sequence[Span], owner: SeqOwner, last: torch.Tensor | None = None) -> _LaunchedStep:
         for seq, start, _ in spans:
-            if seq.computed < start and last is None:  # A prefill pool has computed the positions between.
+            if seq.prefilled and seq.computed < start and last is None:
                 self.cache.load(seq, start)
         hidden = self._last_states(spans, *owner.embed(spans, last))
         sums = hidden.sum(-1, dtype=torch.float32).view(torch.int32)
@@ -148,6 +168,10 @@ class Runner:
         for number, span in enumerate(step.spans):
             if self.scheduler.seqs.get(span.seq.key) is not span.seq:
                 continue  # It ended after this step was launched.
+            if step.guesses and number:
+                if chosen[number - 1][0] != step.guesses[number - 1] or not math.isfinite(sums[number - 1]):
+                    break  # This span and the later ones follow a wrong guess.
+                self.guessed_tokens += 1
             if not math.isfinite(sums[number]):
                 owner.fail(span.seq, NumericalError("The model's state for this request is not a number."))
                 continue

@@ -1,9 +1,9 @@
 """The torch engine as a thinker's `Engine`."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -11,35 +11,13 @@ from ray_omni.common.errors import HandoffError
 from ray_omni.engines.base import EngineSpec, Generation, Output
 from ray_omni.engines.encoder_check import check_encoders
 from ray_omni.engines.prompt import MediaItem
-from ray_omni.engines.torch.decoder import Decoder
+from ray_omni.engines.torch.drafter import Drafter
 from ray_omni.engines.torch.graphs import Graphs
 from ray_omni.engines.torch.runner import Runner
-from ray_omni.engines.torch.sampler import History, Sampler, apply_masks, read_logprobs, with_logprobs
+from ray_omni.engines.torch.sampler import History, Sampler, apply_masks, penalties, read_logprobs, with_logprobs
 from ray_omni.engines.torch.scheduler import Seq, Span
+from ray_omni.engines.torch.text_model import TextModel
 from ray_omni.engines.torch.transfer import upload
-from ray_omni.kernels.operands import Linear
-
-
-class Head(Protocol):
-    """A head that does more than one product."""
-
-    #: The size of the vocabulary.
-    outputs: int
-
-    def __call__(self, hidden: torch.Tensor) -> torch.Tensor: ...
-
-
-@dataclass(frozen=True)
-class TextModel:
-    decoder: Decoder
-    context: int
-    embeddings: torch.Tensor
-    head: Linear | Head
-    #: A media item's embeddings, then its deepstack features: (1 + layers, tokens, width).
-    encode: Callable[[MediaItem], torch.Tensor] | None = None
-
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.decoder.kernels.linear(hidden, self.head) if isinstance(self.head, Linear) else self.head(hidden)
 
 
 @dataclass
@@ -50,8 +28,15 @@ class _TextSeq:
     history: History
     #: How many hidden states have been given to the stage.
     states_sent: int = 0
+    #: The tokens that the running step takes to follow `tokens`.
+    guesses: list[int] = field(default_factory=list)
     #: Encoder outputs by item index. Each is freed once prefilled, and recomputed after a preemption.
     encoded: dict[int, torch.Tensor] = field(default_factory=dict)
+
+    def inputs(self, start: int, end: int) -> list[int]:
+        """The tokens at these positions. A position past the known ones has a guess."""
+        past_the_end = start - len(self.tokens)
+        return self.tokens[start:end] if past_the_end < 0 else [self.guesses[past_the_end]]
 
     def unsent_state_positions(self) -> list[int]:
         """The computed positions whose hidden states the talker reads, and has not been given."""
@@ -73,6 +58,9 @@ class TorchEngine:
         self.sampler = Sampler(self._kernels, model.head.outputs, spec.pool.max_requests)
         self.runner = Runner(model.decoder, spec.pool, model.context, graphs, spec.capture_layer)
         self.context = self.runner.context
+        self._drafter = None
+        if model.draft:
+            self._drafter = Drafter(model.draft, spec.pool.model_copy(update={"kv_cache_tokens": self.context}))
         self._texts: dict[str, _TextSeq] = {}
         self._outputs: list[Output] = []
         self._masks: Mapping[str, bytes] = {}
@@ -100,6 +88,8 @@ class TorchEngine:
     def remove(self, key: str) -> None:
         self._texts.pop(key, None)
         self.runner.scheduler.remove(key)
+        if self._drafter:
+            self._drafter.remove(key)
 
     def step(self, runnable: Sequence[str], masks: Mapping[str, bytes] | None = None) -> list[Output]:
         self._outputs = []
@@ -126,7 +116,7 @@ class TorchEngine:
     def embed(self, spans: Sequence[Span], last: torch.Tensor | None) -> tuple[torch.Tensor, list[torch.Tensor]]:
         if last is not None:
             return self._kernels.embed(self.model.embeddings, last[:, 0]), []
-        tokens = [token for seq, start, end in spans for token in self._texts[seq.key].tokens[start:end]]
+        tokens = [token for seq, start, end in spans for token in self._texts[seq.key].inputs(start, end)]
         x = self._kernels.embed(self.model.embeddings, upload(tokens, self._kernels.device))
         # The first plane is the decoder's input. A picture may add more, for its deepstack features.
         planes = [x]
@@ -168,6 +158,18 @@ class TorchEngine:
     def can_follow(self, span: Span) -> bool:
         switches_rotation = span.end == self.model.decoder.long_rope_threshold
         return span.end < self.context and not (switches_rotation or self._texts[span.seq.key].generation.is_masked)
+
+    def guesses(self, span: Span) -> list[int]:
+        """A draw that depends on the tokens before it, by a grammar or a penalty, cannot be made beside theirs."""
+        text = self._texts[span.seq.key]
+        generation = text.generation
+        depends_on_history = generation.is_masked or generation.banned or penalties(generation.sampling)
+        if not self._drafter or depends_on_history or not self.is_due(span):
+            return []
+        prompt_length = len(generation.prompt.token_ids)
+        guesses = self._drafter.guess(span.seq.key, text.tokens, prompt_length, generation.sampling)
+        text.guesses = guesses[: max(self.context - 1 - span.end, 0)]
+        return text.guesses
 
     def advance(self, seq: Seq, chosen: list[int] | None) -> None:
         text = self._texts[seq.key]

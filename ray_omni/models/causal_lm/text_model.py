@@ -17,7 +17,7 @@ from ray_omni.engines.torch.blocks import blocks_for
 from ray_omni.engines.torch.decoder import FusedDecoder, cache_shape
 from ray_omni.engines.torch.linear import embeddings_and_head
 from ray_omni.engines.torch.long_rope import long_rope_threshold
-from ray_omni.engines.torch.text_engine import TextModel
+from ray_omni.engines.torch.text_model import TextModel
 from ray_omni.engines.torch.transfer import upload
 from ray_omni.kernels import Kernels
 from ray_omni.loading.checkpoint import Checkpoint
