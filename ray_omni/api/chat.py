@@ -197,7 +197,7 @@ class _AudioPieces:
             return b"" if isinstance(event, Done) else encode(event.samples, event.sample_rate, "wav")
         if isinstance(event, Done):
             return self._held + await asyncio.to_thread(self._encoder.push, last=True)
-        data = self._held + await asyncio.to_thread(self._encoder.push, event.samples)
+        data = self._held + await self._encoder.push_async(event.samples)
         # Six bytes are whole samples and need no base64 padding, so a client may join the strings too.
         end = len(data) - len(data) % 6
         self._held = data[end:]

@@ -94,7 +94,7 @@ class ReadAloud:
                     if isinstance(event, WordsDelta):
                         self._words += event.words
                     if isinstance(event, AudioDelta):
-                        data = await asyncio.to_thread(encoder.push, event.samples)
+                        data = await encoder.push_async(event.samples)
                     elif isinstance(event, Done):
                         self.done = event
                         data = await asyncio.to_thread(encoder.end_of_reading)

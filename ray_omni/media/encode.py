@@ -1,5 +1,6 @@
 """Samples to bytes, piece by piece: speed, then rate, then format."""
 
+import asyncio
 import io
 import struct
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ PCM_RATE = 24_000
 #: How long a text with no words takes to read.
 PAUSE_S = 0.1
 _MPEG_RATES = (8_000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)
+_QUICK_SAMPLES = 2**17
 _NOTHING = np.zeros(0, np.float32)
 
 
@@ -85,6 +87,13 @@ class Encoder:
         """The last push. Clients take a reading with no sound for a failure, so one with no words is a pause."""
         pause = round(PAUSE_S * self._rate_in) if self._is_empty else 0
         return self.push(np.zeros(pause), last=True)
+
+    async def push_async(self, samples: np.ndarray) -> bytes:
+        """`push` from an event loop. A few seconds of plain PCM take less time than handing them to a thread would."""
+        is_plain = not (self._tempo or self._resampler or self._muxer)
+        if is_plain and len(samples) <= _QUICK_SAMPLES:
+            return self.push(samples)
+        return await asyncio.to_thread(self.push, samples)
 
     def push(self, samples: np.ndarray = _NOTHING, *, last: bool = False) -> bytes:
         samples = np.ascontiguousarray(samples, np.float32)
