@@ -47,6 +47,8 @@ def routes(service: Service, config: Config) -> APIRouter:
 
 
 class _Responding:
+    """One request's reply, as the events of the Responses API."""
+
     def __init__(self, service: Service, body: ResponsesBody, request: Request) -> None:
         self._service = service
         self._request = request

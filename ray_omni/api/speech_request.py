@@ -23,6 +23,16 @@ SPEECH_NAMES = {"say": "input", "messages": "input", "speak": "model", "max_toke
 _G711_NAMES = {"ulaw": "pcmu", "mulaw": "pcmu", "g711_ulaw": "pcmu", "alaw": "pcma", "g711_alaw": "pcma"}
 #: What vLLM-Omni's clients send as `task_type`, by where the model's voice comes from.
 _TASK_TYPES = {"name": "CustomVoice", "description": "VoiceDesign", "clip": "Base"}
+#: These fields have the same name and meaning in a `Request`.
+_SAME_IN_REQUEST = {
+    "instructions",
+    "language",
+    "ref_text",
+    "x_vector_only_mode",
+    "non_streaming_mode",
+    "seed",
+    "timeout_s",
+}
 
 SpeechFormat = Annotated[
     Literal["wav", "pcm16", "pcm", "mp3", "flac", "opus", "aac", "pcmu", "pcma"],
@@ -44,6 +54,7 @@ class _ExtraParams(_TalkerSampling):
 
 
 class SpeechFields(_TalkerSampling):
+    #: See `Body.unsupported`.
     unsupported: ClassVar = {
         "speaker_embedding": (),
         "references": (),
@@ -79,7 +90,7 @@ class SpeechFields(_TalkerSampling):
     timeout_s: float | None = None
 
     async def request_fields(self, service: Service, limits: Limits) -> dict[str, Any]:
-        """Those of a `Request`, but for its text."""
+        """The arguments of the `Request` that these fields ask for. The caller adds the text."""
         info = service.info
         rates = FORMATS[self.response_format].rates
         check_model(self.model, info)
@@ -89,8 +100,7 @@ class SpeechFields(_TalkerSampling):
         task_type = _TASK_TYPES[info.voice_source]
         if self.task_type not in (None, task_type):
             raise BadRequest(f"task_type: this model's is {task_type}, not {self.task_type}.", "task_type")
-        same = {"instructions", "language", "ref_text", "x_vector_only_mode", "non_streaming_mode", "seed", "timeout_s"}
-        return self.model_dump(include=same) | {
+        return self.model_dump(include=_SAME_IN_REQUEST) | {
             "speak": True,
             "read_code": self.read_code,
             "voice": info.unaliased(self.voice or self.speaker),

@@ -137,8 +137,9 @@ class TalkerStage(FrameStage[TalkerParams, Speech, TalkerModel]):
 def _identity(prompt: Prompt, kept: list[int], states: torch.Tensor) -> list[int]:
     """For the prefix cache: each position's token, or a digest of its hidden state if the talker reads that."""
     identity = {position: prompt.token_ids[position] for position in kept}
-    rows = states.view(torch.uint8).numpy() if prompt.captured_positions else []
-    for position, row in zip(prompt.captured_positions, rows, strict=True):
-        digest = hashlib.sha256(row.data).digest()[:7]
-        identity[position] = -1 - int.from_bytes(digest, "little")  # No token id is negative.
+    if prompt.captured_positions:
+        rows = states.view(torch.uint8).numpy()
+        for position, row in zip(prompt.captured_positions, rows, strict=True):
+            digest = hashlib.sha256(row.data).digest()[:7]
+            identity[position] = -1 - int.from_bytes(digest, "little")  # No token id is negative.
     return list(identity.values())

@@ -8,6 +8,7 @@ from ray_omni.pipeline.protocol.events import SpokenWord
 
 #: A word counts as played if no more than this was left of it, which is about its last consonant.
 _SLACK_S = 0.05
+#: A longer run with no space is taken to be in a script that has none.
 _LONGEST_WORD = 20
 
 

@@ -1,4 +1,4 @@
-"""One connection: its settings, and the client's events in order."""
+"""One realtime call on one connection. It keeps the call's settings, and handles the client's events in order."""
 
 import asyncio
 from collections.abc import Sequence
@@ -218,7 +218,7 @@ class Session:
         return Loader(self._connection.service, self._limits)
 
     async def _load(self, given: dict[str, Any], param: str, loader: Loader, earlier: Sequence[Item] = ()) -> Item:
-        """A result's call is in the conversation, or among the `earlier` items of a response's own input."""
+        """Make an item of what the client gave. A tool's result needs its call, in the conversation or in `earlier`."""
         head = parse(schema.NewItem, given, param)
         if head.type == "message":
             sound = self._connection.settings.audio.input.format

@@ -169,8 +169,9 @@ class Runner:
             if self.scheduler.seqs.get(span.seq.key) is not span.seq:
                 continue  # It ended after this step was launched.
             if step.guesses and number:
-                if chosen[number - 1][0] != step.guesses[number - 1] or not math.isfinite(sums[number - 1]):
-                    break  # This span and the later ones follow a wrong guess.
+                # The span counts only if the one before it was taken, and drew the token that was guessed for it.
+                if span.seq.computed != span.start or chosen[number - 1][0] != step.guesses[number - 1]:
+                    break
                 self.guessed_tokens += 1
             if not math.isfinite(sums[number]):
                 owner.fail(span.seq, NumericalError("The model's state for this request is not a number."))

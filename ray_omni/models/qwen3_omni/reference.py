@@ -32,6 +32,7 @@ class Qwen3Reference(QwenReference):
         return self.model.code2wav, "chunked_decode"
 
     def _forcing_frames(self, frames: Frames, log: list[Choice]) -> AbstractContextManager[object]:
+        """While this is entered, each call of the code predictor is forced along the later codes of the next frame."""
         predictor = self.model.talker.code_predictor
         numbered = enumerate(frames)
         generate = predictor.generate
