@@ -101,15 +101,16 @@ def hearing(setup: Setup) -> Iterator[Comparison]:
 
 
 def parakeet(setup: Setup) -> Iterator[Comparison]:
-    """The int8 listener is timed through Ray and HTTP."""
+    """Both listeners are served through Ray and HTTP, so that they hear the same files, which hold 16 bits."""
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(os.cpu_count() or 1)
     clips = _clips()
-    with servers.ray_omni(PARAKEET, "stages.listener.quantization=int8") as server:
+    with servers.ray_omni(PARAKEET) as server:
         rounded = partial(transcribe_by_http, server.url)
         yield _speed(setup, clips, {"Parakeet, int8": rounded, "transformers": parakeet_reference(PARAKEET)})
         # Its float32 tokens are those of transformers, which is several times slower.
-        with listening(PARAKEET) as exact:
+        with servers.ray_omni(PARAKEET, "stages.listener.quantization=null") as unrounded:
+            exact = partial(transcribe_by_http, unrounded.url)
             yield _word_errors(clips, {"Parakeet, int8": rounded, "float32": exact})
 
 

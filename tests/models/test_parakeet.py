@@ -11,6 +11,8 @@ import torch
 from ray_omni import Audio, BadRequest
 from ray_omni.api.transcript import Transcript
 from ray_omni.engines.torch.graphs import Graphs
+from ray_omni.media.resample import at_rate
+from ray_omni.models.parakeet.recogniser import END_SILENCE_S
 from ray_omni.parts.replica import Replica
 from ray_omni.pipeline.protocol.transcription import Transcription
 from tests.api.harness import refusal, serving_rig
@@ -43,6 +45,18 @@ def words_of(transcript):
     return [word for segment in transcript.segments for word in segment.words]
 
 
+def unrounded(model):
+    return Rig(model, stages={"listener": {"quantization": None}})
+
+
+def by_transformers(model, *audios):
+    """Each clip is followed by silence. No word starts later than the clip's last frame."""
+    transcribe = reference(model)
+    for audio in audios:
+        tokens, starts = transcribe(np.pad(audio.samples, (0, round(END_SILENCE_S * 16_000))))
+        yield tokens, np.minimum(starts, round(audio.seconds - 0.08, 2))
+
+
 def assert_is_transformers(transcript, expected):
     tokens, starts = expected
     words = words_of(transcript)
@@ -52,13 +66,13 @@ def assert_is_transformers(transcript, expected):
 
 
 async def test_tokens_and_times_are_those_of_transformers_alone_and_in_a_batch(tiny):
-    clips = [clip(seconds, seed) for seed, seconds in enumerate([1.3, 2.04, 3.33, 24.9])]
-    expected = list(map(reference(tiny), (own.samples for own in clips)))
-    rig = Rig(tiny)
+    clips = [clip(seconds, seed) for seed, seconds in enumerate([2.04, 2.7, 3.33, 24.9])]
+    expected = list(by_transformers(tiny, *clips))
+    rig = unrounded(tiny)
     for own, tokens in zip(clips, expected, strict=True):
         assert_is_transformers(*await hear(rig, own), tokens)
 
-    rig = Rig(tiny)
+    rig = unrounded(tiny)
     recogniser = rig.stage("listener").recogniser
     encode, decode, encoded, decoded = recogniser.encode, recogniser.decode, [], []
     recogniser.encode = lambda layer, states: encoded.append(len(states)) or encode(layer, states)
@@ -75,7 +89,7 @@ async def test_tokens_and_times_are_those_of_transformers_alone_and_in_a_batch(t
 
 
 async def test_padded_steps_from_graphs_give_the_same_tokens(tiny, monkeypatch):
-    audios = [clip(seconds) for seconds in (1, 2, 3)]
+    audios = [clip(seconds) for seconds in (2, 3, 5)]
     expected = await hear(Rig(tiny), *audios)
     monkeypatch.setattr(Replica, "graphs", lambda replica: Graphs(replica.kernels, run_again))
     rig = Rig(tiny)
@@ -105,7 +119,7 @@ async def test_a_model_that_would_stay_on_one_frame_for_ever_is_moved_on(tiny, t
         tensors["joint.head.bias"][BLANK : BLANK + 2] = torch.tensor([-100, 100])
 
     (heard,) = await hear(Rig(edited_copy(tiny, tmp_path, always_stay)), clip(0.8))
-    assert sum(len(word.tokens) for word in words_of(heard)) == 10 * 10
+    assert sum(len(word.tokens) for word in words_of(heard)) == 14 * 10  # With its silence, it has 14 frames.
 
 
 async def test_languages_rule_out_other_scripts(tiny):
@@ -154,8 +168,8 @@ def test_the_footprint_is_that_of_the_published_weights():
 @pytest.mark.skipif(not speech.INSTALLED, reason=speech.WHY_SKIPPED)
 async def test_the_trained_model_writes_what_transformers_does_and_nothing_for_noise():
     said = speech.read_aloud()[1]
-    expected = reference(PARAKEET)(said.audio.samples)
-    rig = Rig(PARAKEET)
+    (expected,) = by_transformers(PARAKEET, said.audio)
+    rig = unrounded(PARAKEET)
     heard, noise = await hear(rig, said.audio, Audio(np.random.default_rng(0).normal(0, 0.1, 16_000), 16_000))
     assert_is_transformers(heard, expected)
     assert word_error_rate(said.text, heard.text) < 0.2 and noise.text == ""
@@ -168,12 +182,22 @@ async def test_the_trained_model_writes_what_transformers_does_and_nothing_for_n
         await hear(rig, said.audio, translate=True)
 
 
+@pytest.mark.extended
+@pytest.mark.skipif(not speech.INSTALLED, reason=speech.WHY_SKIPPED)
+async def test_the_trained_default_adds_no_word_to_tightly_cut_telephone_speech():
+    said = [speech.prompt(name, telephone=True) for name in ("conf-hasleft", "confbridge-invalid", "vm-msgsaved")]
+    # A client that widens a call to 16 kHz rounds it to 16 bits again.
+    widened = [Audio((at_rate(own.audio, 16_000).numpy() * 32767).round() / 32768, 16_000) for own in said]
+    for own, heard in zip(said, await hear(Rig(PARAKEET), *widened), strict=True):
+        assert word_error_rate(own.text, heard.text) == 0, heard.text
+
+
 async def test_each_window_hears_past_its_cuts_and_keeps_only_its_own_words(tiny):
     rig, lengths = Rig(tiny), []
     recogniser = rig.stage("listener").recogniser
     features = recogniser._features
     recogniser._features = lambda samples: lengths.append(len(samples) / 16_000) or features(samples)
     (heard,) = await hear(rig, clip(40))
-    assert len(lengths) == 2 and 43 <= sum(lengths) <= 46
+    assert len(lengths) == 2 and 43 <= sum(lengths) - END_SILENCE_S <= 46
     assert all(before.end <= after.start + 0.09 for before, after in pairwise(words_of(heard)))
     assert all(word.start < word.end for word in words_of(heard))

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 
 from ray_omni.kernels.operands import Linear, Norm
-from ray_omni.kernels.rounding import TINY
 from ray_omni.models.parakeet.weights import NORM_EPS, LayerReader
 
 
@@ -132,20 +131,11 @@ class _FeedForward:
         self._kernels = reader.kernels
         self._norm: Norm = reader.norm(f"norm_{name}")
         self._up: Linear = reader.linear(f"{name}.linear1")
-        down = reader.tensor(f"{name}.linear2.weight")
-        self._input_scales = None
-        if reader.quantization:
-            # A few inputs have weights far larger than the rest, which would set every output's scale and triple the
-            # error. So each input's size moves from its 8-bit weights to the input itself, which has 16 bits.
-            self._input_scales = down.abs().amax(0).clamp_min(TINY)
-            down = down / self._input_scales
-        self._down: Linear = reader.pack(down, reader.bias(f"{name}.linear2"), gain=0.5)
+        self._down: Linear = reader.linear(f"{name}.linear2", gain=0.5)
 
     def add_to(self, x: torch.Tensor) -> None:
         kernels = self._kernels
         hidden = kernels.linear(kernels.layer_norm(x, self._norm), self._up, silu=True)
-        if self._input_scales is not None:
-            hidden *= self._input_scales
         kernels.linear(hidden, self._down, x)
 
 

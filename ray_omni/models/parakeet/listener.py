@@ -17,7 +17,7 @@ _FEATURE_RATE = 100
 
 class ParakeetSettings(GraphSettings):
     #: How the weights are rounded, on a CPU.
-    quantization: Annotated[Literal["int8"] | None, ReadBy()] = None
+    quantization: Annotated[Literal["int8"] | None, ReadBy()] = "int8"
 
 
 class Parakeet(Listener):

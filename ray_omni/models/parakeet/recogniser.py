@@ -24,6 +24,8 @@ from ray_omni.stages.segments import in_segments
 
 #: The features are normalised over the clip, which takes more than one of them. No word is as short as this.
 _SHORTEST_S = 0.05
+#: Silence to follow a recording. Without it, Parakeet takes a tightly cut sentence to go on, and adds a word.
+END_SILENCE_S = 0.25
 
 
 class _TimedToken(NamedTuple):
@@ -78,7 +80,8 @@ class ParakeetRecogniser(Recogniser):
             return Draft(TranscriptDelta("", []))
         before = _up_to_a_pause(clip.surroundings.before[::-1])[::-1]
         after = _up_to_a_pause(clip.surroundings.after)
-        states = self._subsampling(self._features(np.concatenate([before, clip.samples, after])))
+        ending = after if len(after) else np.zeros(round(END_SILENCE_S * SAMPLE_RATE), np.float32)
+        states = self._subsampling(self._features(np.concatenate([before, clip.samples, ending])))
         for layer in range(len(self._blocks)):
             states = yield EncoderStep(layer, states)
         frames = self._kernels.linear(states, self._to_joint)
@@ -92,6 +95,8 @@ class ParakeetRecogniser(Recogniser):
             # The window on the other side of a cut finds about the same middle, so just one of the two takes the word.
             middle = (start + end) / 2
             if middle >= 0 and (middle < clip.seconds or not len(after)):
+                # A word that is written late, in the silence, is given the clip's last frame.
+                start = min(start, clip.seconds - self._frame_s)
                 start, end = (round(clip.start_s + min(max(time, 0), clip.seconds), 2) for time in (start, end))
                 ids = [timed.token for timed in own]
                 words.append(Word(f" {self.vocabulary.text(ids).strip()}", start, end, ids))
