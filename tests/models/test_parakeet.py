@@ -49,11 +49,11 @@ def unrounded(model):
     return Rig(model, stages={"listener": {"quantization": None}})
 
 
-def by_transformers(model, *audios):
+def by_transformers(model, *audios, silence_s=END_SILENCE_S):
     """Each clip is followed by silence. No word starts later than the clip's last frame."""
     transcribe = reference(model)
     for audio in audios:
-        tokens, starts = transcribe(np.pad(audio.samples, (0, round(END_SILENCE_S * 16_000))))
+        tokens, starts = transcribe(np.pad(audio.samples, (0, round(silence_s * 16_000))))
         yield tokens, np.minimum(starts, round(audio.seconds - 0.08, 2))
 
 
@@ -65,9 +65,11 @@ def assert_is_transformers(transcript, expected):
     np.testing.assert_allclose([word.start for word in words], np.array(starts)[firsts], atol=1e-3)
 
 
-async def test_tokens_and_times_are_those_of_transformers_alone_and_in_a_batch(tiny):
-    clips = [clip(seconds, seed) for seed, seconds in enumerate([2.04, 2.7, 3.33, 24.9])]
-    expected = list(by_transformers(tiny, *clips))
+async def test_tokens_and_times_are_those_of_transformers_alone_and_in_a_batch(tiny, monkeypatch):
+    # Silence flattens the normalised features, of which a random model then writes too little to compare.
+    monkeypatch.setattr("ray_omni.models.parakeet.recogniser.END_SILENCE_S", 0)
+    clips = [clip(seconds, seed) for seed, seconds in enumerate([1.3, 2.04, 3.33, 24.9])]
+    expected = list(by_transformers(tiny, *clips, silence_s=0))
     rig = unrounded(tiny)
     for own, tokens in zip(clips, expected, strict=True):
         assert_is_transformers(*await hear(rig, own), tokens)
