@@ -127,12 +127,17 @@ class Kernels:
     def layer_norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
         return F.layer_norm(x.float(), x.shape[-1:], norm.gain, norm.bias, norm.eps).to(x.dtype)
 
-    def instance_norm(self, x: torch.Tensor, norm: Norm, padding: int = 0) -> torch.Tensor:
-        """Normalise each channel of (time, channels) over all its time, and put `padding` zeros on each side."""
+    def instance_norm(self, x: torch.Tensor, norm: Norm, padding: int = 0, snake: Snake | None = None) -> torch.Tensor:
+        """Normalise each channel of (time, channels) over all its time.
+
+        The result is activated by `snake`, if there is one, and has `padding` zeros on each side.
+        """
         assert norm.bias is not None
         variance, mean = torch.var_mean(x.float(), 0, correction=0)
-        y = (x - mean) * (norm.gain * (variance + norm.eps).rsqrt()) + norm.bias
-        return F.pad(y.to(x.dtype), (0, 0, padding, padding))
+        y = ((x - mean) * (norm.gain * (variance + norm.eps).rsqrt()) + norm.bias).to(x.dtype)
+        if snake:
+            y = self.snake(y.contiguous()[None], snake)[0]
+        return F.pad(y, (0, 0, padding, padding))
 
     def gelu(self, x: torch.Tensor) -> torch.Tensor:
         return F.gelu(x)

@@ -111,7 +111,8 @@ def long_convolution(kernels, make):
 def instance_norm(kernels, make):
     x = make.values(make.choice([make.size(130), 700]), make.size(70)) + make.choice([0, 8])
     norm = Norm(make.floats(x.shape[1]), make.choice([1e-5, 0.1]), make.floats(x.shape[1]))
-    return [kernels.instance_norm(x, norm, make.choice([0, 5]))]
+    snake = make.choice([None, Snake(make.floats(x.shape[1]), make.floats(x.shape[1]))])
+    return [kernels.instance_norm(x, norm, make.choice([0, 5]), snake)]
 
 
 @case

@@ -78,8 +78,8 @@ class CpuKernels(Kernels):
     def layer_norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
         return rows.layer_norm(x, norm)
 
-    def instance_norm(self, x: torch.Tensor, norm: Norm, padding: int = 0) -> torch.Tensor:
-        return instance_norm.instance_norm(x, norm, padding)
+    def instance_norm(self, x: torch.Tensor, norm: Norm, padding: int = 0, snake: Snake | None = None) -> torch.Tensor:
+        return instance_norm.instance_norm(x, norm, padding, snake)
 
     def gelu(self, x: torch.Tensor) -> torch.Tensor:
         return rows.gelu(x)

@@ -6,8 +6,8 @@ import torch
 
 from ray_omni.kernels.cpu.compiler import kernel
 from ray_omni.kernels.cpu.program import empty, launch, require
-from ray_omni.kernels.cpu.vectors import Floats, at
-from ray_omni.kernels.operands import Norm
+from ray_omni.kernels.cpu.vectors import LANES, Floats, address, at, fma, load_first, sin_squared, store_first
+from ray_omni.kernels.operands import Norm, Snake
 
 #: The time steps in one task, which stay in the cache between its two passes over them.
 _STEPS = 128
@@ -54,19 +54,37 @@ def _merge(task: int, moments: Floats, length: int, channels: int, gain: Floats,
 
 
 @kernel
-def _apply(task: int, x: Floats, length: int, channels: int, means: Floats, bias: Floats, out: Floats) -> bool:
+def _apply(
+    task: int,
+    x: Floats,
+    length: int,
+    channels: int,
+    means: Floats,
+    bias: Floats,
+    frequency: Floats,
+    gain: Floats,
+    out: Floats,
+) -> bool:
+    """`frequency` and `gain` are those of a Snake that follows, or null."""
     factors = at(means, channels)
     for time in range(task * _STEPS, min((task + 1) * _STEPS, length)):
         step = at(x, time * channels)
         target = at(out, time * channels)
-        for n in range(channels):
-            target[n] = (step[n] - means[n]) * factors[n] + bias[n]
+        for n in range(0, channels, LANES):
+            left = channels - n
+            distance = load_first(step, n, left) - load_first(means, n, left)
+            y = fma(distance, load_first(factors, n, left), load_first(bias, n, left))
+            if address(frequency):
+                y = fma(sin_squared(y * load_first(frequency, n, left)), load_first(gain, n, left), y)
+            store_first(target, n, y, left)
     return True
 
 
-def instance_norm(x: torch.Tensor, norm: Norm, padding: int) -> torch.Tensor:
+def instance_norm(x: torch.Tensor, norm: Norm, padding: int, snake: Snake | None) -> torch.Tensor:
     length, channels = x.shape
     require(norm.bias is not None and norm.gain.shape == norm.bias.shape == (channels,) and length, "instance_norm")
+    require(snake is None or snake.frequency.shape == snake.gain.shape == (channels,), "instance_norm")
+    activation = (snake.frequency, snake.gain) if snake else (None, None)
     tasks = math.ceil(length / _STEPS)
     moments = empty(tasks, 2, channels)
     merged = empty(2, channels)
@@ -76,5 +94,5 @@ def instance_norm(x: torch.Tensor, norm: Norm, padding: int) -> torch.Tensor:
     cost = 16 * x.numel()
     launch(_measure, tasks, cost, x, length, channels, moments)
     launch(_merge, 1, 0, moments, length, channels, norm.gain, norm.eps, merged)
-    launch(_apply, tasks, cost, x, length, channels, merged, norm.bias, out[padding:])
+    launch(_apply, tasks, cost, x, length, channels, merged, norm.bias, *activation, out[padding:])
     return out

@@ -4,9 +4,9 @@ import torch
 
 from ray_omni.kernels.cpu.compiler import kernel
 from ray_omni.kernels.cpu.inputs import as_multiplied
-from ray_omni.kernels.cpu.panels import BIAS, KIND, OUTPUTS, PANEL_BYTES, PANELS, SCALES, STEP, STRIP, WEIGHT, Panels
+from ray_omni.kernels.cpu.panels import BIAS, KIND, OUTPUTS, PANEL_BYTES, PANELS, SCALES, STEP, WEIGHT, Panels
 from ray_omni.kernels.cpu.program import empty, launch, require
-from ray_omni.kernels.cpu.tile import MOST_ROWS, multiply
+from ray_omni.kernels.cpu.tile import MOST_ROWS, STRIP, multiply
 from ray_omni.kernels.cpu.vectors import (
     LANES,
     Floats,

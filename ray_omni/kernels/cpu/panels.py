@@ -8,13 +8,11 @@ import torch.nn.functional as F
 
 from ray_omni.kernels.cpu.pages import copy_to_large_pages
 from ray_omni.kernels.cpu.program import require
-from ray_omni.kernels.cpu.tile import BFLOAT16, FLOAT32, INT4, INT8
+from ray_omni.kernels.cpu.tile import BFLOAT16, FLOAT32, INT4, INT8, STRIP
 from ray_omni.kernels.cpu.vectors import LANES
 from ray_omni.kernels.operands import Linear
 from ray_omni.kernels.rounding import INPUT_ROUNDING, INT4_GROUP, format_of, round_weights, split_weights
 
-#: The panels in one task.
-STRIP = 4
 #: The fields of `Panels.description`.
 WEIGHT, KIND, PANELS, PANEL_BYTES, STEP, OUTPUTS, SCALES, BIAS = range(8)
 

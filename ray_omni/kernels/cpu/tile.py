@@ -19,10 +19,29 @@ from numba.core import cgutils, codegen
 
 from ray_omni.kernels.cpu import inputs, vectors
 from ray_omni.kernels.cpu.dot import BYTES, I8, I16, SHORTS, dots_for
-from ray_omni.kernels.cpu.vectors import F32, FLOATS, I32, I64, INT64S, LANES, VECTOR, WORDS, call, instruction
+from ray_omni.kernels.cpu.vectors import (
+    F32,
+    FLOATS,
+    I32,
+    I64,
+    INT64S,
+    LANES,
+    VECTOR,
+    WORDS,
+    Floats,
+    address,
+    at,
+    call,
+    helper,
+    instruction,
+    ints_at,
+    stack,
+)
 
 #: The types of weights.
 FLOAT32, BFLOAT16, INT8, INT4 = range(4)
+#: The most panels in a tile, which are called a strip.
+STRIP = 4
 #: The most rows in a tile.
 ROWS = 6
 #: The same for each type of weights. Integers need more registers beside their sums.
@@ -32,7 +51,7 @@ _FEATURES = codegen.get_host_cpu_features()
 _DOTS = dots_for(_FEATURES)
 #: How many vectors of sums fit in the registers, beside the operands.
 _SUMS = 24 if "+avx512f" in _FEATURES else 6
-#: How far ahead weights are asked for, over all panels. The hardware's own prefetching starts afresh on each page.
+#: How far ahead weights are asked for. The hardware's own prefetching starts afresh on each page.
 _PREFETCH_BYTES = 2048
 
 
@@ -71,11 +90,11 @@ def _load_float32(b: Any, place: Any) -> Any:
     return _load(b, VECTOR, place)
 
 
-def _places(b: Any, panels: list[Any], offset: Any) -> list[Any]:
-    """The address of `offset` in each panel. What follows it is prefetched."""
+def _places(b: Any, panels: list[Any], offset: Any, prefetch_bytes: int = _PREFETCH_BYTES) -> list[Any]:
+    """The address of `offset` in each panel. What lies `prefetch_bytes` after it is prefetched."""
     places = [b.gep(panel, [offset]) for panel in panels]
     for place in places:
-        ahead = b.gep(place, [I64(_PREFETCH_BYTES // len(panels))])
+        ahead = b.gep(place, [I64(prefetch_bytes)])
         # The three numbers ask for a read, into every level of the cache, of data and not code.
         call(b, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
     return places
@@ -87,7 +106,9 @@ def _emit_floats(load_weights: Callable[[Any, Any], Any], b: Any, tile: _Tile) -
         numbers = b.gep(tile.runs, [b.mul(run.index, I64(3))])
         x_start, w_start, depth = (_load(b, I64, numbers, n) for n in range(3))
         with cgutils.for_range(b, depth) as k:
-            places = _places(b, tile.panels, b.add(w_start, b.mul(k.index, tile.step)))
+            # Panels of floats are often short or in the cache already, so they share the distance.
+            distance = _PREFETCH_BYTES // len(tile.panels)
+            places = _places(b, tile.panels, b.add(w_start, b.mul(k.index, tile.step)), distance)
             weights = [load_weights(b, place) for place in places]
             for row, x in enumerate(tile.rows):
                 value = vectors.splat(b, _load(b, F32, x, b.add(x_start, k.index)))
@@ -204,3 +225,31 @@ def _multiplier(*kinds: int) -> Any:
 #: With rounded weights, each group is a run. They are all as long as the first, and a panel's are `step` bytes apart.
 multiply = _multiplier(FLOAT32, BFLOAT16, INT8, INT4)
 multiply_floats = _multiplier(FLOAT32)
+
+
+@helper
+def multiply_matrices(
+    left: tuple[Floats, int], right: tuple[Floats, int, int], out: tuple[Floats, int], sizes: tuple[int, int, int]
+) -> None:
+    """The product of two float32 matrices. `sizes` is its rows, the length of each sum, and its columns.
+
+    Each matrix is a pointer and the floats from one row to the next. `right` also has the floats from one vector of
+    columns to the next, so that it may be a plain matrix or panels. The columns must fill whole vectors.
+    """
+    rows, depth, columns = sizes
+    sources = ints_at(stack())
+    panels = ints_at(stack())
+    run = ints_at(stack())
+    run[0] = 0
+    run[1] = 0
+    run[2] = depth
+    for column in range(0, columns, STRIP * LANES):
+        width = min(STRIP, (columns - column) // LANES)
+        for n in range(width):
+            panels[n] = address(at(right[0], (column // LANES + n) * right[2]))
+        for row in range(0, rows, ROWS):
+            count = min(ROWS, rows - row)
+            for n in range(count):
+                sources[n] = address(at(left[0], (row + n) * left[1]))
+            target = at(out[0], row * out[1] + column)
+            multiply_floats(FLOAT32, count, width, sources, panels, run, 1, 4 * right[1], target, out[1])

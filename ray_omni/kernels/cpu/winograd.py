@@ -1,66 +1,75 @@
-"""Convolutions in about half the multiplications, by Winograd's method.
+"""Convolutions in a half to a quarter of the multiplications, by Winograd's method.
 
-Four outputs of four taps take 16 products, or 7 if the inputs and the taps are first turned into the values of their
-polynomials at 7 points. A **tile** is those four outputs. With a dilation they lie that far apart, and tiles
-interleave. A longer filter is cut into pieces of four taps, and each piece reads the next tile.
+A **tile** is a few outputs, and its **span** is the inputs that they read. With a dilation they lie that far apart, and
+tiles interleave. Each tile takes three steps, which are all products of matrices:
 
-An output's rounding depends on its place in its tile. So a signal that is cut into chunks would change its last bits.
+1. The span is turned into a value for each of a few **points**, as the taps were when they were packed.
+2. At each point, the channels are multiplied by that point's weights. Nearly all the work is here.
+3. The products are turned into the outputs.
+
+So twelve outputs of eleven taps take 31 products in place of 132. An output's rounding depends on its place in its
+tile, so a signal that is cut into chunks would change its last bits.
 """
 
+import math
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from ray_omni.kernels.cpu import panels
 from ray_omni.kernels.cpu.compiler import kernel
-from ray_omni.kernels.cpu.panels import STRIP, Panels
+from ray_omni.kernels.cpu.panels import Panels
 from ray_omni.kernels.cpu.program import empty, launch, require
-from ray_omni.kernels.cpu.tile import FLOAT32, ROWS, multiply_floats
-from ray_omni.kernels.cpu.vectors import (
-    LANES,
-    Floats,
-    Int64s,
-    Vector,
-    address,
-    at,
-    floats_at,
-    fma,
-    free,
-    helper,
-    ints_at,
-    load,
-    malloc,
-    splat,
-    stack,
-    store,
-)
+from ray_omni.kernels.cpu.tile import multiply_matrices
+from ray_omni.kernels.cpu.vectors import LANES, Floats, at, floats_at, free, helper, load, malloc, store
 from ray_omni.kernels.operands import Convolution
 
-_TILE = 4
-_POINTS = 7
-#: The tiles in one task.
-_BLOCK = 8 * ROWS
+#: The most tiles in one task.
+_BLOCK = 48
 
 
-def _evaluation(terms: int) -> torch.Tensor:
-    """The matrix that evaluates a polynomial at each point. The last point is infinity, which takes the last term."""
-    finite = torch.tensor([0, 1, -1, 0.5, -0.5, 2], dtype=torch.float64)
-    return torch.cat([torch.vander(finite, terms, increasing=True), torch.eye(terms)[-1:]])
-
-
-_OF_TAPS = _evaluation(_TILE)
-_OF_INPUTS = _evaluation(_POINTS).inverse().T.float().contiguous()
-_TO_OUTPUTS = _OF_TAPS.T.float().contiguous()
+class _Transforms(NamedTuple):
+    #: These are (points, taps), (points, span) and (a tile's outputs, points).
+    of_taps: torch.Tensor
+    of_span: torch.Tensor
+    to_outputs: torch.Tensor
 
 
 @dataclass(frozen=True)
 class Transformed(Convolution):
-    #: It has an expert for each point, whose inputs are the channels of each piece in turn.
+    #: It has an expert for each point.
     linear: Panels
     bias: torch.Tensor
-    #: Where each piece's inputs are, as `multiply` takes them.
-    runs: torch.Tensor
+
+
+def _evaluation(terms: int, roots: int) -> torch.Tensor:
+    """The matrix that evaluates a polynomial at zero, at infinity, and at this even number of roots of unity.
+
+    Powers of those neither grow nor shrink, so float32 loses little. A pair of complex roots takes three real points,
+    which are the value's projections on three directions.
+    """
+    powers = torch.arange(terms, dtype=torch.float64)
+    real = [powers == 0, powers == terms - 1, 1**powers, (-1) ** powers]
+    angles = [2 * math.pi * root / roots for root in range(1, roots // 2)]
+    projections = [torch.cos(angle * powers + third * math.pi / 3) for angle in angles for third in range(3)]
+    return torch.stack(real + projections)
+
+
+@cache
+def _transforms(taps: int) -> _Transforms:
+    roots = 2 * (taps - 1)
+    span = roots + 2
+    tile = span - taps + 1
+    of_taps = _evaluation(taps, roots)
+    to_outputs = _evaluation(tile, roots).T
+    # The third matrix is solved for: by way of all the points, tap t must bring input m + t to output m.
+    through_points = (to_outputs[:, None] * of_taps.T).flatten(0, 1)
+    inputs_wanted = F.one_hot(torch.arange(tile)[:, None] + torch.arange(taps)).flatten(0, 1)
+    of_span = through_points.pinverse() @ inputs_wanted.double()
+    return _Transforms(of_taps, of_span.float().contiguous(), to_outputs.float().contiguous())
 
 
 def suits(weight: torch.Tensor) -> bool:
@@ -70,26 +79,16 @@ def suits(weight: torch.Tensor) -> bool:
 
 
 def pack(weight: torch.Tensor, bias: torch.Tensor | None, dilation: int) -> Transformed:
-    outputs, taps, channels = weight.shape
+    outputs, taps, _ = weight.shape
     require(dilation > 0 and (bias is None or bias.shape == (outputs,)), "convolution")
-    pieces = F.pad(weight.double(), (0, 0, 0, -taps % _TILE)).unflatten(1, (-1, _TILE))
-    by_point = torch.einsum("pt,ontc->ponc", _OF_TAPS, pieces).flatten(2).float()
-    runs = [[n * dilation * channels, 4 * LANES * n * channels, channels] for n in range(pieces.shape[1])]
+    by_point = torch.einsum("pt,otc->poc", _transforms(taps).of_taps, weight.double()).float()
     bias = torch.zeros(outputs) if bias is None else bias.float().contiguous()
-    return Transformed(panels.pack(by_point, None, None, False, None), taps, dilation, bias, torch.tensor(runs))
+    return Transformed(panels.pack(by_point, None, None, False, None), taps, dilation, bias)
 
 
 @helper
-def _first_time(tile: int, dilation: int) -> int:
-    return tile // dilation * dilation * _TILE + tile % dilation
-
-
-@helper
-def _mix(sources: Int64s, index: int, factors: Floats, start: Vector) -> Vector:
-    """Add to `start` a vector from each of the seven sources, times its factor."""
-    for n in range(_POINTS):
-        start = fma(load(floats_at(sources[n]), index), splat(factors[n]), start)
-    return start
+def _first_time(tile: int, tile_outputs: int, dilation: int) -> int:
+    return tile // dilation * dilation * tile_outputs + tile % dilation
 
 
 @kernel
@@ -100,65 +99,67 @@ def _convolve_tiles(
     channels: int,
     weight: Floats,
     bias: Floats,
-    runs: Int64s,
-    pieces: int,
     dilation: int,
-    of_inputs: Floats,
+    of_span: Floats,
+    points: int,
+    span: int,
     to_outputs: Floats,
+    tile_outputs: int,
     out: Floats,
     out_length: int,
     outputs: int,
     tiles: int,
+    blocks: int,
     adds: int,
 ) -> bool:
     """One block of the tiles of one signal."""
-    blocks = -(-tiles // _BLOCK)
     x = at(x, task // blocks * length * channels)
     out = at(out, task // blocks * out_length * outputs)
-    first = task % blocks * _BLOCK
-    count = min(_BLOCK, tiles - first)
-    tiles_read = count + (pieces - 1) * dilation
-    scratch = malloc(4 * (_POINTS * (tiles_read * channels + count * outputs) + channels + LANES))
+    first = task % blocks * tiles // blocks
+    count = (task % blocks + 1) * tiles // blocks - first
+
+    # A tile has a slot for each point, and one in front. A point's products go into the slot before its values, which
+    # has been read by then. The extra vector keeps the tiles from falling on the same lines of the cache.
+    slot = max(channels, outputs)
+    tile_floats = (points + 1) * slot + LANES
+    scratch = malloc(4 * (count * tile_floats + tile_outputs * outputs + LANES))
     if not scratch:
         return False
-    # These are (points, tiles read, channels) and (points, tiles, outputs), from the start of a cache line.
-    values = floats_at(scratch + -scratch % (4 * LANES))
-    products = at(values, _POINTS * tiles_read * channels)
-    zeros = at(products, _POINTS * count * outputs)
-    sources = ints_at(stack())
-    strip = ints_at(stack())
-    for n in range(channels):
-        zeros[n] = 0
-
-    for tile in range(tiles_read):
-        for n in range(_POINTS):
-            time = _first_time(first + tile, dilation) + n * dilation
-            sources[n] = address(at(x, time * channels) if time < length else zeros)
-        for point in range(_POINTS):
-            target = at(values, (point * tiles_read + tile) * channels)
-            for n in range(0, channels, LANES):
-                store(target, n, _mix(sources, n, at(of_inputs, point * _POINTS), splat(0)))
-
-    for point in range(_POINTS):
-        for column in range(0, outputs, STRIP * LANES):
-            width = min(STRIP, (outputs - column) // LANES)
-            for n in range(width):
-                strip[n] = address(at(weight, (point * outputs + column + n * LANES) * pieces * channels))
-            for tile in range(0, count, ROWS):
-                rows = min(ROWS, count - tile)
-                for n in range(rows):
-                    sources[n] = address(at(values, (point * tiles_read + tile + n) * channels))
-                target = at(products, (point * count + tile) * outputs + column)
-                multiply_floats(FLOAT32, rows, width, sources, strip, runs, pieces, 4 * LANES, target, outputs)
+    products = floats_at(scratch + -scratch % (4 * LANES))
+    values = at(products, slot)
+    results = at(products, count * tile_floats)
 
     for tile in range(count):
-        for point in range(_POINTS):
-            sources[point] = address(at(products, (point * count + tile) * outputs))
-        for place in range(_TILE):
-            time = _first_time(first + tile, dilation) + place * dilation
+        time = _first_time(first + tile, tile_outputs, dilation)
+        # Past the signal's end, a span is cut short.
+        depth = min(span, (length - time + dilation - 1) // dilation)
+        multiply_matrices(
+            (of_span, span),
+            (at(x, time * channels), dilation * channels, LANES),
+            (at(values, tile * tile_floats), slot),
+            (points, depth, channels),
+        )
+
+    for point in range(points):
+        multiply_matrices(
+            (at(values, point * slot), tile_floats),
+            (at(weight, point * outputs * channels), LANES, channels * LANES),
+            (at(products, point * slot), tile_floats),
+            (count, channels, outputs),
+        )
+
+    for tile in range(count):
+        multiply_matrices(
+            (to_outputs, points),
+            (at(products, tile * tile_floats), slot, LANES),
+            (results, outputs),
+            (tile_outputs, points, outputs),
+        )
+        for place in range(tile_outputs):
+            time = _first_time(first + tile, tile_outputs, dilation) + place * dilation
             target = at(out, time * outputs)
             for n in range(0, outputs if time < out_length else 0, LANES):
-                y = _mix(sources, n, at(to_outputs, place * _POINTS), load(bias, n))
+                y = load(results, place * outputs + n) + load(bias, n)
                 store(target, n, y + load(target, n) if adds else y)
     free(scratch)
     return True
@@ -167,16 +168,19 @@ def _convolve_tiles(
 def convolve(x: torch.Tensor, conv: Transformed, add_to: torch.Tensor | None) -> torch.Tensor:
     rows, length, channels = x.shape
     layer = conv.linear
-    pieces = len(conv.runs)
-    require(channels * pieces == layer.inputs and length >= conv.reach, "convolution")
+    require(channels == layer.inputs and length >= conv.reach, "convolution")
     out_length = length - conv.reach
     shape = (rows, out_length, layer.outputs)
     out = empty(*shape) if add_to is None else add_to
     require(out.shape == shape, "convolution")
 
-    tiles = -(-out_length // (_TILE * conv.dilation)) * conv.dilation
-    weights = (layer.weight, conv.bias, conv.runs, pieces, conv.dilation, _OF_INPUTS, _TO_OUTPUTS)
-    results = (out, out_length, layer.outputs, tiles, add_to is not None)
-    cost = layer.cost(rows * tiles * _POINTS)
-    launch(_convolve_tiles, rows * -(-tiles // _BLOCK), cost, x, length, channels, *weights, *results)
+    _, of_span, to_outputs = _transforms(conv.taps)
+    tile_outputs, points = to_outputs.shape
+    tiles = math.ceil(out_length / (tile_outputs * conv.dilation)) * conv.dilation
+    # Every thread gets as many blocks.
+    threads = torch.get_num_threads()
+    blocks = math.ceil(tiles / (_BLOCK * threads)) * threads
+    weights = (layer.weight, conv.bias, conv.dilation, of_span, *of_span.shape, to_outputs, tile_outputs)
+    results = (out, out_length, layer.outputs, tiles, blocks, add_to is not None)
+    launch(_convolve_tiles, rows * blocks, layer.cost(rows * tiles * points), x, length, channels, *weights, *results)
     return out

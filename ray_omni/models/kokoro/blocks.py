@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from ray_omni.kernels import Kernels
-from ray_omni.kernels.operands import Convolution, Norm
+from ray_omni.kernels.operands import Convolution, Norm, Snake
 from ray_omni.models.kokoro.weights import OnnxWeights
 
 NORM_EPS = 1e-5
@@ -26,10 +26,12 @@ class AdaptiveInstanceNorm:
         self._kernels = weights.kernels
         self._from_style = weights.named_linear(f"{name}.fc")
 
-    def __call__(self, x: torch.Tensor, style: torch.Tensor, padding: int = 0) -> torch.Tensor:
-        """The result has `padding` zeros on each side. A long signal is slow to copy, so it is written between them."""
+    def __call__(
+        self, x: torch.Tensor, style: torch.Tensor, padding: int = 0, snake: Snake | None = None
+    ) -> torch.Tensor:
+        """A long signal is slow to copy, so the same pass applies `snake` and leaves `padding` zeros on each side."""
         gain, shift = self._kernels.linear(style, self._from_style)[0].float().chunk(2)
-        return self._kernels.instance_norm(x.contiguous(), Norm(1 + gain, NORM_EPS, shift), padding)
+        return self._kernels.instance_norm(x.contiguous(), Norm(1 + gain, NORM_EPS, shift), padding, snake)
 
 
 class StyledBlock:

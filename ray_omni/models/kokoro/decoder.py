@@ -51,9 +51,8 @@ class _SnakeBlock:
         self, number: int, x: torch.Tensor, style: torch.Tensor, add_to: torch.Tensor | None = None
     ) -> torch.Tensor:
         norm, snake, conv = self._steps[number]
-        # The activation leaves zeros as they are, so the convolution's padding can go in before it.
-        activated = self._kernels.snake(norm(x, style, padding=conv.reach // 2)[None], snake)
-        return self._kernels.convolution(activated, conv, add_to)[0]
+        activated = norm(x, style, conv.reach // 2, snake)
+        return self._kernels.convolution(activated[None], conv, add_to)[0]
 
 
 class _HarmonicSource:
