@@ -5,6 +5,7 @@ import logging
 import signal
 import socket
 import sys
+import threading
 import time
 
 import torch
@@ -20,7 +21,9 @@ from ray_omni.cluster.logs import configure_logging
 from ray_omni.common.errors import ConfigError
 from ray_omni.config import Config, IngressSettings
 from ray_omni.engines.torch import heap
+from ray_omni.kernels import load_kernels
 from ray_omni.media.items import Audio
+from ray_omni.models.registry import open_family
 from ray_omni.parts.family import Family
 from ray_omni.pipeline.control.frontend import Frontend
 from ray_omni.pipeline.local import LocalPipeline
@@ -31,12 +34,14 @@ logger = logging.getLogger("ray_omni")
 
 #: These keys place replicas or pass tensors between them. Each must be left at its default.
 _CLUSTER_KEYS = {*Placement.model_fields, "gpus", "lame_duck_s", "connector"}
+_CPU = torch.device("cpu")
 _WATCH_PERIOD_S = 0.5
 #: How long the last bytes of a reply get to leave, once its request has ended.
 _FLUSH_S = 0.5
 
 
-def serve_in_process(family: Family, config: Config, bound: socket.socket) -> None:
+def serve_in_process(config: Config, bound: socket.socket) -> None:
+    family = open_family(config)
     refuse_cluster_keys(family, config)
     family = family.with_gpus({pool.id: 0 for pool in family.pools.values()})
     family.check()
@@ -44,6 +49,8 @@ def serve_in_process(family: Family, config: Config, bound: socket.socket) -> No
     warn_of_refusals(config.ingress.host, config)
     say("All stages run in this process, on the CPU. If one crashes, the server stops and its requests are lost.")
     say(FETCHING)
+    # A first start compiles the kernels while it waits for the weights.
+    threading.Thread(target=load_kernels, args=(_CPU, torch.float32), daemon=True).start()
     family.download()
     say(f"Loading the stages: {', '.join(family.pools)}...")
     configure_logging()
@@ -75,7 +82,7 @@ def _load(family: Family, pool: str) -> Stage:
     started = time.monotonic()
     threads = family.pools[pool].threads_here()
     torch.set_num_threads(threads)
-    stage = family.build_stage(pool, torch.device("cpu"), threads)
+    stage = family.build_stage(pool, _CPU, threads)
     logger.info("The %s is ready on cpu, and took %.0f s to load.", pool, time.monotonic() - started)
     return stage
 

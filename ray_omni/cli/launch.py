@@ -21,7 +21,7 @@ from ray_omni.cluster.attach import advertised
 from ray_omni.cluster.launcher import APP_NAME, start_cluster
 from ray_omni.cluster.survey import this_machine
 from ray_omni.config import Config
-from ray_omni.models.registry import open_family, pin_revisions
+from ray_omni.models.registry import open_family
 from ray_omni.parts.family import Family
 from ray_omni.placement.plan_table import plan_table
 from ray_omni.placement.planner import plan_on
@@ -33,9 +33,8 @@ _FLUSH_S = 0.5
 def serve_until_stopped(
     args: Mapping[str, Any], config: Config, host: str, port: int, metrics_port: int | None
 ) -> None:
-    """`config` is what `args` were parsed into."""
+    """`config` is what `args` were parsed into, with its revisions pinned."""
     warn_of_refusals(host, config)
-    config = pin_revisions(config)
     family = _plan_for_this_machine(config)
     handle: Any = None
     try:

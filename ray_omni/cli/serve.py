@@ -48,15 +48,15 @@ def run(options: argparse.Namespace) -> None:
     # The imports are late because they take seconds, and Ray reads the environment as it is imported.
     # A model that is not served is refused first, so that the user need not wait for Ray's.
     from ray_omni.config import parse_config
-    from ray_omni.models.registry import open_family
+    from ray_omni.models.registry import pin_revisions
 
     config = parse_config(args)
     say(f"Reading {config.model}...")
-    family = open_family(config)
+    config = pin_revisions(config)
     if options.in_process:
         from ray_omni.cli.in_process import serve_in_process
 
-        serve_in_process(family, config, bound)
+        serve_in_process(config, bound)
         return
     from ray_omni.cli.launch import serve_until_stopped
 

@@ -47,7 +47,11 @@ class Checkpoint:
             if not path.is_file():
                 raise MissingFile(f"model: {self.name} has no {filename}")
             return path
-        return fetch_file(self.name, filename, self.revision)
+        path = fetch_file(self.name, filename, self.revision)
+        # The hub's cache keeps a commit's files in a folder that is named after it. Later files come from that commit
+        # too, and the hub is not asked again about those that are cached.
+        self.revision = path.parents[filename.count("/")].name
+        return path
 
     def folder(self, name: str) -> Path:
         """A folder of the model, with all of its files fetched. It does not exist if the model has no such folder."""
@@ -56,12 +60,12 @@ class Checkpoint:
         return fetch_folder(self.name, self._subfolder + name, self.revision)
 
     def commit(self, filename: str = "config.json") -> dict[str, str]:
-        """The commit that the revision is at now, by hub id, going by one of its files. A folder has none."""
+        """The commit that the files come from, by hub id, going by one of its files. A folder has none."""
         if self.is_folder:
             return {}
-        # The hub's cache keeps a commit's files in a folder that is named after it.
-        snapshot = self.path(filename).parents[filename.count("/")]
-        return {self.name: snapshot.name}
+        self.path(filename)
+        assert self.revision
+        return {self.name: self.revision}
 
     def json(self, filename: str, *, optional: bool = False) -> dict[str, Any]:
         try:

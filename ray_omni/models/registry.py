@@ -61,7 +61,7 @@ def open_family(settings: Settings) -> Family:
 
 def pin_revisions(settings: S) -> S:
     """Settings under which every replica, whenever it starts, loads the files that the hub has now."""
-    return settings.model_copy(update={"revisions": open_family(settings).commits()})
+    return settings.model_copy(update={"revisions": settings.revisions | open_family(settings).commits()})
 
 
 def _members_in(settings: Settings, stage: str, role: type[Listener] | type[Voice], default: str) -> list[Member]:

@@ -5,13 +5,11 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, get_args
 
 import numba
-import torch
 from filelock import FileLock
 from numba import types
 from numba.extending import intrinsic
@@ -22,30 +20,40 @@ from ray_omni.kernels.cpu.vectors import F32, I32, INT64S, Int64s
 _BODIES: dict[str, Callable[..., bool]] = {}
 
 
-@dataclass(frozen=True)
 class Kernel:
-    #: A C function. It takes a task's number and the address of the arguments as int64s, and returns success.
-    function: Any
-    #: For each argument: `int`, `float`, or the type of tensor that it points into.
-    kinds: tuple[type | torch.dtype, ...]
-
-
-def kernel(body: Callable[..., bool]) -> Kernel:
-    """Compile a function into a kernel.
+    """A function that any thread can run without Python. It is compiled, or loaded from the cache, when first needed.
 
     `body(task, ...)` does one of a launch's tasks, which may run in any order and at once.
     It returns False, and touches nothing, if an index that it reads from a tensor is out of range.
     """
-    name = f"{body.__module__.rpartition('.')[2]}_{body.__name__}"
-    _BODIES[name] = body
 
-    # Numba's cache tells closures apart by their contents, so this one holds a name rather than a function.
-    def entry(task: int, arguments: Int64s) -> int:
-        return _call_body(name, task, arguments)
+    def __init__(self, body: Callable[..., bool]) -> None:
+        self._name = f"{body.__module__.rpartition('.')[2]}_{body.__name__}"
+        _BODIES[self._name] = body
+        #: For each argument: `int`, `float`, or the type of tensor that it points into.
+        self.kinds = tuple(get_args(kind)[2] if get_args(kind) else kind for kind in _annotations(body))
 
-    entry.__name__ = entry.__qualname__ = name
-    kinds = tuple(get_args(kind)[2] if get_args(kind) else kind for kind in _annotations(body))
-    return Kernel(compile_function(entry, types.int64(types.int64, INT64S)), kinds)
+    @cached_property
+    def function(self) -> Any:
+        """A C function. It takes a task's number and the address of the arguments as int64s, and returns success."""
+        name = self._name
+
+        # Numba's cache tells closures apart by their contents, so this one holds a name rather than a function.
+        def entry(task: int, arguments: Int64s) -> int:
+            return _call_body(name, task, arguments)
+
+        entry.__name__ = entry.__qualname__ = name
+        return compile_function(entry, types.int64(types.int64, INT64S))
+
+    def compile(self) -> None:
+        _ = self.function
+
+
+def kernel(body: Callable[..., bool]) -> Kernel:
+    """A kernel that is compiled at import, so that no request waits for it."""
+    made = Kernel(body)
+    made.compile()
+    return made
 
 
 def compile_function(function: Callable[..., Any], signature: Any) -> Any:

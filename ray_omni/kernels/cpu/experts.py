@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from ray_omni.kernels.cpu.compiler import kernel
+from ray_omni.kernels.cpu.compiler import Kernel, kernel
 from ray_omni.kernels.cpu.inputs import as_multiplied
 from ray_omni.kernels.cpu.linear import BLOCK_ROWS, GATED, linear, project
 from ray_omni.kernels.cpu.panels import Panels
@@ -80,7 +80,8 @@ def _group(task: int, chosen: Int64s, choices: int, experts: int, ends: Int64s, 
     return True
 
 
-@kernel
+# It takes seconds to compile and few models use it, so that is left to the warm-up of an engine with experts.
+@Kernel
 def _project_groups(
     task: int,
     layer: Int64s,

@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 
 from ray_omni.kernels.cpu import panels
-from ray_omni.kernels.cpu.compiler import kernel
+from ray_omni.kernels.cpu.compiler import Kernel
 from ray_omni.kernels.cpu.panels import Panels
 from ray_omni.kernels.cpu.program import empty, launch, require
 from ray_omni.kernels.cpu.tile import multiply_matrices
@@ -81,6 +81,7 @@ def suits(weight: torch.Tensor) -> bool:
 def pack(weight: torch.Tensor, bias: torch.Tensor | None, dilation: int) -> Transformed:
     outputs, taps, _ = weight.shape
     require(dilation > 0 and (bias is None or bias.shape == (outputs,)), "convolution")
+    _convolve_tiles.compile()
     by_point = torch.einsum("pt,otc->poc", _transforms(taps).of_taps, weight.double()).float()
     bias = torch.zeros(outputs) if bias is None else bias.float().contiguous()
     return Transformed(panels.pack(by_point, None, None, False, None), taps, dilation, bias)
@@ -91,7 +92,8 @@ def _first_time(tile: int, tile_outputs: int, dilation: int) -> int:
     return tile // dilation * dilation * tile_outputs + tile % dilation
 
 
-@kernel
+# It takes seconds to compile and few models use it, so `pack` compiles it.
+@Kernel
 def _convolve_tiles(
     task: int,
     x: Floats,

@@ -84,15 +84,14 @@ class WhisperRecogniser(Recogniser):
 
     def __init__(self, checkpoint: Checkpoint, graphs: Graphs, quantization: str | None, fits_window: bool) -> None:
         # The import is late because it takes seconds, and every replica of a cascade imports this file.
-        from transformers import WhisperForConditionalGeneration, WhisperProcessor
+        from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration, WhisperTokenizer
 
-        processor = checkpoint.pretrained(WhisperProcessor)
         model = checkpoint.pretrained_model(WhisperForConditionalGeneration, dtype=graphs.kernels.dtype)
         if model.config.activation_function != "gelu":
             raise ConfigError(f"model: {checkpoint.name} has another activation than Whisper's GELU")
-        self._extractor = processor.feature_extractor
+        self._extractor = checkpoint.pretrained(WhisperFeatureExtractor)
         self._fits_window = fits_window
-        self.vocabulary = Vocabulary(processor.tokenizer, model)
+        self.vocabulary = Vocabulary(checkpoint.pretrained(WhisperTokenizer), model)
         self.network = Network(graphs, model, self.rows, quantization)
         self._picker = Picker(graphs, self.network.head, self.vocabulary, self.rows)
         self._warm_up()
