@@ -86,6 +86,21 @@ def test_a_replica_that_starts_later_gets_the_same_commit_and_needs_no_hub(hub):
     assert start(config) != 0.123
 
 
+def test_a_checkpoints_files_come_from_one_commit_and_the_hub_is_asked_once(hub):
+    Checkpoint(NAME).json("generation_config.json")
+    checkpoint = Checkpoint(NAME)
+    checkpoint.json("config.json")
+    hub.refs["main"] = SECOND
+    hub.asked.clear()
+    assert checkpoint.json("generation_config.json").get("temperature") != 0.123
+    assert checkpoint.commit() == {NAME: FIRST} and not hub.asked
+
+
+def test_pinning_keeps_the_revision_of_the_turn_model(hub):
+    config = pin_revisions(parse_config({"model": NAME, "turn_model": "my/turns", "revisions": {"my/turns": "v2"}}))
+    assert config.revisions == {NAME: FIRST, "my/turns": "v2"}
+
+
 def test_a_revision_is_honoured(hub):
     config = pin_revisions(parse_config({"model": NAME, "revision": "next"}))
     assert config.revisions == {NAME: SECOND} and open_family(config).thinker.generation.sampling.temperature == 0.123
