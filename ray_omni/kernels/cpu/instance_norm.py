@@ -5,7 +5,7 @@ import math
 import torch
 
 from ray_omni.kernels.cpu.compiler import kernel
-from ray_omni.kernels.cpu.program import empty, launch, require
+from ray_omni.kernels.cpu.program import empty, launch_in_turn, require
 from ray_omni.kernels.cpu.vectors import LANES, Floats, address, at, fma, load_first, sin_squared, store_first
 from ray_omni.kernels.operands import Norm, Snake
 
@@ -92,7 +92,9 @@ def instance_norm(x: torch.Tensor, norm: Norm, padding: int, snake: Snake | None
     out[:padding] = 0
     out[padding + length :] = 0
     cost = 16 * x.numel()
-    launch(_measure, tasks, cost, x, length, channels, moments)
-    launch(_merge, 1, 0, moments, length, channels, norm.gain, norm.eps, merged)
-    launch(_apply, tasks, cost, x, length, channels, merged, norm.bias, *activation, out[padding:])
+    launch_in_turn(
+        (_measure, tasks, cost, x, length, channels, moments),
+        (_merge, 1, 0, moments, length, channels, norm.gain, norm.eps, merged),
+        (_apply, tasks, cost, x, length, channels, merged, norm.bias, *activation, out[padding:]),
+    )
     return out

@@ -163,6 +163,15 @@ def launch(kernel: Kernel, tasks: int, cost: int, *arguments: Any) -> None:
         program.run()
 
 
+def launch_in_turn(*launches: tuple[Any, ...]) -> None:
+    """As `launch` for each of these arguments, but the other threads are woken only once."""
+    program = _thread.recording or _Program()
+    for kernel, tasks, cost, *arguments in launches:
+        program.add(kernel, tasks, cost, tuple(arguments))
+    if not _thread.recording:
+        program.run()
+
+
 def empty(*shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
     dtype = dtype or torch.float32
     return _thread.recording.empty(shape, dtype) if _thread.recording else torch.empty(shape, dtype=dtype)

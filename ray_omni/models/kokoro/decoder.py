@@ -5,8 +5,8 @@ import math
 import torch
 import torch.nn.functional as F
 
-from ray_omni.kernels.operands import Snake
-from ray_omni.models.kokoro.blocks import AdaptiveInstanceNorm, StyledBlock, convolve
+from ray_omni.kernels.operands import Norm, Snake
+from ray_omni.models.kokoro.blocks import AdaptiveNorms, StyledBlock, convolve
 from ray_omni.models.kokoro.frames import FRAME_SAMPLES, SAMPLE_RATE
 from ray_omni.models.kokoro.weights import OnnxWeights, StoredConvolution
 
@@ -22,8 +22,9 @@ _BLOCKS_PER_LEVEL = 3
 
 
 def _strided(x: torch.Tensor, conv: StoredConvolution) -> torch.Tensor:
-    """The kernels have no stride, and these few convolutions are small."""
-    return F.conv1d(x.T, conv.weight, conv.bias, conv.stride, conv.padding).T.contiguous()
+    """The kernels have no stride. These few convolutions have short windows, so each is one product of those."""
+    windows = F.pad(x, (0, 0, conv.padding, conv.padding)).unfold(0, conv.weight.shape[2], conv.stride)
+    return F.linear(windows.flatten(1), conv.weight.flatten(1), conv.bias)
 
 
 class _SnakeBlock:
@@ -32,26 +33,26 @@ class _SnakeBlock:
     def __init__(self, weights: OnnxWeights, block: str) -> None:
         self._kernels = weights.kernels
         name = f"{_NAME}.generator.{block}"
-        #: Each step is a norm, an activation and a convolution. Two steps make a pair.
+        #: Each step is the name of a norm, an activation and a convolution. Two steps make a pair.
         self._steps = []
         for pair in range(3):
             for half in (1, 2):
                 alpha = weights.tensor(f"{name}.alpha{half}.{pair}").flatten()
-                norm = AdaptiveInstanceNorm(weights, f"{name}.adain{half}.{pair}")
                 conv = weights.convolution(f"{_PATH}/generator/{block}/convs{half}.{pair}", takes_long_signals=True)
-                self._steps.append((norm, Snake(alpha, 1 / alpha), conv))
+                self._steps.append((f"{name}.adain{half}.{pair}", Snake(alpha, 1 / alpha), conv))
+        self.norm_names = [norm_name for norm_name, _, _ in self._steps]
 
-    def __call__(self, x: torch.Tensor, style: torch.Tensor) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, norms: dict[str, Norm]) -> torch.Tensor:
         x = x.clone()
         for first in range(0, len(self._steps), 2):
-            self._step(first + 1, self._step(first, x, style), style, add_to=x[None])
+            self._step(first + 1, self._step(first, x, norms), norms, add_to=x[None])
         return x
 
     def _step(
-        self, number: int, x: torch.Tensor, style: torch.Tensor, add_to: torch.Tensor | None = None
+        self, number: int, x: torch.Tensor, norms: dict[str, Norm], add_to: torch.Tensor | None = None
     ) -> torch.Tensor:
-        norm, snake, conv = self._steps[number]
-        activated = norm(x, style, conv.reach // 2, snake)
+        norm_name, snake, conv = self._steps[number]
+        activated = self._kernels.instance_norm(x, norms[norm_name], conv.reach // 2, snake)
         return self._kernels.convolution(activated[None], conv, add_to)[0]
 
 
@@ -87,17 +88,18 @@ class _GeneratorLevel:
         self._source_block = _SnakeBlock(weights, f"noise_res.{level}")
         first = level * _BLOCKS_PER_LEVEL
         self._blocks = [_SnakeBlock(weights, f"resblocks.{first + number}") for number in range(_BLOCKS_PER_LEVEL)]
+        self.norm_names = [name for block in (self._source_block, *self._blocks) for name in block.norm_names]
 
-    def __call__(self, x: torch.Tensor, source: torch.Tensor, style: torch.Tensor) -> torch.Tensor:
-        shaped = self._source_block(_strided(source, self._source_input), style)
+    def __call__(self, x: torch.Tensor, source: torch.Tensor, norms: dict[str, Norm]) -> torch.Tensor:
+        shaped = self._source_block(_strided(source, self._source_input), norms)
         x = self._upsample(F.leaky_relu(x, 0.1)[None])[0]
         if len(shaped) > len(x):
             # A spectrum has a hop more than its sound, so the last level reflects one moment at its start.
             x = torch.cat([x[1:2], x])
         x = shaped.add_(x)
-        total = self._blocks[0](x, style)
+        total = self._blocks[0](x, norms)
         for block in self._blocks[1:]:
-            total += block(x, style)
+            total += block(x, norms)
         return total.div_(len(self._blocks))
 
 
@@ -111,6 +113,8 @@ class KokoroDecoder:
         self._blocks = [StyledBlock(weights, f"{_PATH}/decode.{n}", f"{_NAME}.decode.{n}") for n in range(4)]
         self._source = _HarmonicSource(weights)
         self._levels = [_GeneratorLevel(weights, level) for level in range(2)]
+        styled = (self._first_block, *self._blocks, *self._levels)
+        self._norms = AdaptiveNorms(weights, [name for part in styled for name in part.norm_names])
         self._to_spectrum = weights.convolution(f"{_PATH}/generator/conv_post")
         self._inverse_basis = weights.tensor(f"{_NAME}.generator.stft.istft.stft.inverse_basis") * (_FFT_SIZE / _HOP)
         self.phoneme_width = self._phoneme_summary.linear.inputs
@@ -119,18 +123,19 @@ class KokoroDecoder:
         self, phonemes: torch.Tensor, pitch: torch.Tensor, energy: torch.Tensor, style: torch.Tensor
     ) -> torch.Tensor:
         """The sound of a whole utterance. See `Prosody`. `style` is the half of a voice's style that is for timbre."""
+        norms = self._norms(style)
         contours = [
             _strided(pitch.reshape(-1, 1), self._pitch_input),
             _strided(energy.reshape(-1, 1), self._energy_input),
         ]
         summary = convolve(self._kernels, phonemes, self._phoneme_summary)
-        x = self._first_block(torch.cat([phonemes, *contours], 1), style)
+        x = self._first_block(torch.cat([phonemes, *contours], 1), norms)
         for block in self._blocks:
-            x = block(torch.cat([x, summary, *contours], 1), style)
+            x = block(torch.cat([x, summary, *contours], 1), norms)
 
         source = self._source.spectrum(pitch.flatten())
         for level in self._levels:
-            x = level(x, source, style)
+            x = level(x, source, norms)
 
         log_magnitudes, angles = convolve(self._kernels, F.leaky_relu_(x), self._to_spectrum).T.chunk(2)
         bins = torch.polar(log_magnitudes.exp(), angles.sin())

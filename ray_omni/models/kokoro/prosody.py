@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from ray_omni.kernels.operands import Norm
-from ray_omni.models.kokoro.blocks import LEAKY_SLOPE, NORM_EPS, StyledBlock, convolve
+from ray_omni.models.kokoro.blocks import LEAKY_SLOPE, NORM_EPS, AdaptiveNorms, StyledBlock, convolve
 from ray_omni.models.kokoro.weights import OnnxWeights
 
 #: The file's config has no sizes, and these are the ones that its tensors do not show.
@@ -94,11 +94,13 @@ class _Contour:
     def __init__(self, weights: OnnxWeights, name: str) -> None:
         self._kernels = weights.kernels
         self._blocks = [StyledBlock(weights, f"/encoder/{name}.{n}", f"encoder.predictor.{name}.{n}") for n in range(3)]
+        self._norms = AdaptiveNorms(weights, [name for block in self._blocks for name in block.norm_names])
         self._output = weights.convolution(f"/encoder/{name}_proj")
 
     def __call__(self, x: torch.Tensor, style: torch.Tensor) -> torch.Tensor:
+        norms = self._norms(style)
         for block in self._blocks:
-            x = block(x, style)
+            x = block(x, norms)
         return convolve(self._kernels, x, self._output).view(-1, 2)
 
 
