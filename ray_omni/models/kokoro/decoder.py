@@ -113,7 +113,7 @@ class KokoroDecoder:
         self._blocks = [StyledBlock(weights, f"{_PATH}/decode.{n}", f"{_NAME}.decode.{n}") for n in range(4)]
         self._source = _HarmonicSource(weights)
         self._levels = [_GeneratorLevel(weights, level) for level in range(2)]
-        styled = (self._first_block, *self._blocks, *self._levels)
+        styled: list[StyledBlock | _GeneratorLevel] = [self._first_block, *self._blocks, *self._levels]
         self._norms = AdaptiveNorms(weights, [name for part in styled for name in part.norm_names])
         self._to_spectrum = weights.convolution(f"{_PATH}/generator/conv_post")
         self._inverse_basis = weights.tensor(f"{_NAME}.generator.stft.istft.stft.inverse_basis") * (_FFT_SIZE / _HOP)
