@@ -190,6 +190,14 @@ def _emit_tile(b: Any, kind: int, rows: int, width: int, first: Any, arguments: 
     _EMITTERS[kind](b, _Tile(row_starts, panel_starts, results, runs, run_count, step))
 
 
+def _panels_at_once(kind: int, rows: int) -> int:
+    """Few rows need several panels to keep the multipliers busy, but their sums must fit in the registers."""
+    if STRIP * rows > _SUMS:
+        return 2 if rows == 2 else 1
+    # int4 needs registers to split its bytes too, and a prompt is a seventh faster with half a strip.
+    return 2 if kind == INT4 and rows > 2 else STRIP
+
+
 def _multiplier(*kinds: int) -> Any:
     """An instruction that has a loop of its own for each of these types of weights and each number of rows."""
     number = types.int64
@@ -203,8 +211,7 @@ def _multiplier(*kinds: int) -> Any:
             case = b.append_basic_block()
             switch.add_case(I64(known_kind * (ROWS + 1) + known_rows), case)
             b.position_at_end(case)
-            # Few rows need several panels at once to keep the multipliers busy.
-            width = 4 if 4 * known_rows <= _SUMS else 2 if known_rows == 2 else 1
+            width = _panels_at_once(known_kind, known_rows)
             whole = b.and_(panel_count, I64(-width))
             with cgutils.for_range_slice(b, I64(0), whole, I64(width)) as (first, _):
                 _emit_tile(b, known_kind, known_rows, width, first, arguments)
