@@ -49,8 +49,8 @@ MOST_ROWS = (ROWS, ROWS, 4, 4)
 
 _FEATURES = codegen.get_host_cpu_features()
 _DOTS = dots_for(_FEATURES)
-#: How many vectors of sums fit in the registers, beside the operands.
-_SUMS = 24 if "+avx512f" in _FEATURES else 6
+#: With it, 24 vectors of sums fit in the registers beside the operands. Without it, 6 do.
+_HAS_AVX512 = "+avx512f" in _FEATURES
 #: How far ahead weights are asked for. The hardware's own prefetching starts afresh on each page.
 _PREFETCH_BYTES = 2048
 
@@ -192,10 +192,13 @@ def _emit_tile(b: Any, kind: int, rows: int, width: int, first: Any, arguments: 
 
 def _panels_at_once(kind: int, rows: int) -> int:
     """Few rows need several panels to keep the multipliers busy, but their sums must fit in the registers."""
-    if STRIP * rows > _SUMS:
-        return 2 if rows == 2 else 1
-    # int4 needs registers to split its bytes too, and a prompt is a seventh faster with half a strip.
-    return 2 if kind == INT4 and rows > 2 else STRIP
+    if not _HAS_AVX512:
+        return {1: STRIP, 2: 2}.get(rows, 1)
+    if kind in (INT8, INT4) and rows <= 2:
+        # These wait for memory, which is fastest when it is read as one stream.
+        return 1
+    # int4 needs registers to split its bytes too, and a prompt is a ninth faster with half a strip.
+    return 2 if kind == INT4 else STRIP
 
 
 def _multiplier(*kinds: int) -> Any:
