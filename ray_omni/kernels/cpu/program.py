@@ -157,10 +157,7 @@ _thread = _ThisThread()
 
 def launch(kernel: Kernel, tasks: int, cost: int, *arguments: Any) -> None:
     """`cost` is about how many multiplications it takes. The caller has checked the tensors' shapes."""
-    program = _thread.recording or _Program()
-    program.add(kernel, tasks, cost, arguments)
-    if not _thread.recording:
-        program.run()
+    launch_in_turn((kernel, tasks, cost, *arguments))
 
 
 def launch_in_turn(*launches: tuple[Any, ...]) -> None:
