@@ -1,7 +1,6 @@
 """The servers under test, each a child process on loopback that ends with its `with` block."""
 
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,8 @@ from typing import Any
 
 import httpx
 import psutil
+
+from tests.support.ports import free_port
 
 THIS_CHECKOUT = Path(__file__).parents[1]
 
@@ -64,8 +65,7 @@ def running(
     command: Sequence[object], is_ready: Callable[[str, str], bool], timeout_s: float = 600, **options: Any
 ) -> Iterator[Server]:
     """`is_ready` is given the URL and the log so far. `options` are for `Popen`."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     url = f"http://127.0.0.1:{port}"
     deadline = time.monotonic() + timeout_s
     arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]

@@ -16,7 +16,8 @@ from ray_omni.cli.options import CommandError
 from ray_omni.common.errors import ConfigError
 from ray_omni.config import parse_config
 from tests.api.raw_call import raw_call
-from tests.support.cluster import ROOT, free_port, wait_until
+from tests.support.cluster import ROOT, wait_until
+from tests.support.ports import free_port
 from tests.support.rig import Rig, family_of
 
 

@@ -18,9 +18,10 @@ from ray_omni.cluster import transport
 from ray_omni.cluster.ray_internals import replica_names
 from tests.api.harness import refusal
 from tests.api.raw_call import handshake_refusal, raw_call
-from tests.support.cluster import free_port, wait_until
+from tests.support.cluster import wait_until
 from tests.support.collector import TRACEPARENT, Collector
 from tests.support.connectors import failed_starts
+from tests.support.ports import free_port
 from tests.support.toy import assert_woven
 
 pytestmark = pytest.mark.slow

@@ -12,8 +12,8 @@ from ray_omni.common.errors import ConfigError
 from ray_omni.models.registry import MODELS
 from ray_omni.parts.family import Family
 from ray_omni.parts.part import ModelPart
-from tests.support.cluster import free_port
 from tests.support.hearing import CPU_DEFAULT
+from tests.support.ports import free_port
 from tests.support.rig import family_of
 
 SERVED = "These are served: Qwen3-Omni, Qwen2.5-Omni, Qwen3-TTS, Whisper, Parakeet TDT, SmolVLM, Kokoro, Piper voices"

@@ -9,7 +9,8 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from tests.ops.helm import EVERYTHING, PRESETS, Refused, Release, need, run, tool
-from tests.support.cluster import free_port, wait_until
+from tests.support.cluster import wait_until
+from tests.support.ports import free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
 

@@ -8,9 +8,10 @@ from ray.serve.schema import ServeDeploySchema
 
 from ray_omni.cluster.launcher import APP_NAME
 from tests.ops.helm import Release
-from tests.support.cluster import Service, free_port, wait_until
+from tests.support.cluster import Service, wait_until
 from tests.support.equality import assert_equal, assert_matches_reference
 from tests.support.hanging import HANGING
+from tests.support.ports import free_port
 from tests.support.samples import endless, greedy
 from tests.support.wire import ask
 

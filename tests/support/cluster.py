@@ -31,6 +31,7 @@ from ray_omni.cluster.devices import PRETEND_VARIABLE
 from ray_omni.cluster.launcher import APP_NAME, start_cluster
 from ray_omni.proxy import PROXY_ENVIRONMENT
 from tests.support.hanging import hanging
+from tests.support.ports import free_port
 from tests.support.startup import fork_server
 from tests.support.wire import ask
 
@@ -38,11 +39,6 @@ ROOT = Path(__file__).parents[2]
 #: The GPUs exist in name only, which is enough to test placement.
 HEAD = {"num_cpus": 2, "num_gpus": 0, "resources": {"near": 100}}
 WORKER = {"num_cpus": 2, "num_gpus": 3, "resources": {"far": 100, "accelerator_type:T4": 1}}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def wait_until(condition, seconds=240):

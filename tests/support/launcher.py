@@ -5,9 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.cluster import ROOT, free_port, wait_until
+from tests.support.cluster import ROOT, wait_until
 from tests.support.hearing import CPU_DEFAULT, whisper
 from tests.support.packages import installed
+from tests.support.ports import free_port
 from tests.support.rig import family_of
 
 

@@ -15,8 +15,9 @@ import pytest
 from ray_omni import BadRequest, Message, OmniError, Request, Sampling, TextDelta, Tool
 from ray_omni.engines.vllm.engine import _CPU_ENVIRONMENT
 from tests.support.answers import SCHEMAS
-from tests.support.cluster import ROOT, free_port, wait_until
+from tests.support.cluster import ROOT, wait_until
 from tests.support.hearing import CPU_DEFAULT
+from tests.support.ports import free_port
 from tests.support.rig import Rig, family_of
 from tests.support.vllm_cpu_engines import thinker
 
