@@ -106,7 +106,8 @@ class _TextLayer(_WhisperLayer):
 
     def sound_keys(self, row: Row, head: int) -> torch.Tensor:
         keys, _ = self._kernels.keys_and_values(self._cache)
-        return keys[row.sound_blocks.start : row.sound_blocks.stop, :, head].flatten(0, 1)[: row.window.dense]
+        dense_blocks = row.sound_blocks[: blocks_for(row.window.dense)]
+        return keys[dense_blocks.start : dense_blocks.stop, :, head].flatten(0, 1)[: row.window.dense]
 
     def __call__(self, x: torch.Tensor, text: Batch, sound: Batch, window: int) -> torch.Tensor:
         """Adds to `x` in place. Gives its queries for the sound, (tokens, heads, dim)."""
@@ -156,7 +157,7 @@ class Network:
             blocks = range(start, start + row_blocks)
             self.rows.append(Row(blocks[:sound_blocks], blocks[sound_blocks:], Window.full(self.max_positions)))
 
-        # The encoder waits for arithmetic and not for memory, so smaller weights would gain it nothing.
+        # The encoder's weights stay whole. In int8 a clip takes a seventh less time, but Spanish has more word errors.
         self._encoding = [_SoundLayer(kernels, encoder.layers.pop(0), None) for _ in range(config.encoder_layers)]
         self._decoding = [
             _TextLayer(kernels, decoder.layers.pop(0), quantization, rows * row_blocks)
