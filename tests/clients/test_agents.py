@@ -3,6 +3,7 @@
 import json
 import re
 
+import httpx
 import jiwer
 import numpy as np
 import pytest
@@ -30,6 +31,13 @@ def assert_last_answer_sounds_like_its_text(url, folder, call, said):
         is_written_back
         or jiwer.cer(letters_heard(clip(url, said[-1], 24_000, read_code=call == "realtime")), heard) < 0.2
     ), (said, heard)
+
+
+def test_the_server_of_these_calls_speaks_the_same_each_time(launcher):
+    url = f"{launcher.running().url}/v1"
+    unseeded = {"input": "It is Paris.", "response_format": "pcm", "sample_rate": 24_000}
+    sound = httpx.post(f"{url}/audio/speech", json=unseeded, timeout=120).raise_for_status().content
+    assert sound == clip(url, "It is Paris.", 24_000)
 
 
 @pytest.mark.parametrize("library", LIBRARIES)

@@ -10,6 +10,7 @@ from tests.support.hearing import CPU_DEFAULT, whisper
 from tests.support.packages import installed
 from tests.support.ports import free_port
 from tests.support.rig import family_of
+from tests.support.startup import fixed_seed
 
 
 class Launcher:
@@ -23,6 +24,7 @@ class Launcher:
         # The Ray Data example runs on its cluster.
         path = os.pathsep.join([os.environ["PYTHONPATH"], str(installed("ray-data"))])
         self.environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": path, "HOME": str(folder)}
+        self.environment[fixed_seed.VARIABLE] = "1"
         del self.environment["RAY_worker_niceness"]
         # The server does not need this. If it ever starts Ray's dashboard again, a test fails and nothing is contacted.
         (folder / "ray_bootstrap_config.yaml").write_text("{}\n")

@@ -4,8 +4,13 @@ import gc
 import os
 import sys
 
+import fixed_seed
+
 # By default a replica spends a quarter of its imports' time in collections that find nothing.
 gc.set_threshold(30_000)
+
+if fixed_seed.VARIABLE in os.environ:
+    fixed_seed.install()
 
 if "".join(sys.orig_argv[1:2]).endswith("default_worker.py"):
     import fork_server
