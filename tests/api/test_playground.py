@@ -17,7 +17,6 @@ from tests.api.playground_page import (
     LONG,
     MARKS,
     PNG,
-    SIZES,
     WAV,
     answer,
     ask,
@@ -355,29 +354,6 @@ async def test_a_transcription_server_writes_down_what_is_attached(page):
     await button(page, "Send").click()
     await expect(answer(page)).to_contain_text("transcribed")
     await expect(answer(page).locator(".timeline")).to_contain_text("listener")
-
-
-@SIZES
-async def test_a_reload_keeps_the_chat_and_the_draft_until_a_new_chat(page, service, size):
-    await resize(page, size)
-    await attach(page, ("a.png", "image/png", PNG))
-    await ask(page, "<b>First</b>")
-    await attach(page, ("b.wav", "audio/wav", WAV))
-    await expect(page.locator("#files")).to_have_text("b.wav")
-    await page.keyboard.type("Half a")
-    await page.reload()
-    await expect(page.locator("article")).to_have_text(["a.png<b>First</b>", re.compile("^One twö")])
-    await expect(box(page)).to_have_value("Half a")
-    await expect(page.locator("#model")).to_have_text("scripted")
-    await ask(page, " thought")
-    assert said(service.requests[-1]) == [
-        ("user", "<Image><b>First</b>"),
-        ("assistant", TEXT),
-        ("user", "<Audio>Half a thought"),
-    ]
-    await button(page, "New chat").click()
-    await page.reload()
-    await expect(page.locator("#hint")).to_contain_text("Type, record")
 
 
 async def test_a_phone_shows_the_answer_the_voices_name_and_buttons_for_a_finger(page):

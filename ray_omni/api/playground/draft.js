@@ -1,6 +1,7 @@
 // The message that is being written. Its parts are `{ text }` and `{ kind, file }`.
 
 import { kindOf } from "./file-kind.js";
+import { store } from "./file-store.js";
 import { $, add, addButton, changed, dismiss, notify } from "./page.js";
 import { model } from "./server.js";
 
@@ -32,10 +33,14 @@ export function attach(files) {
   attaching = attaching.then(async () => {
     const problems = [];
     for (const file of files) {
-      await toPart(file).then(
-        part => show([...attachments, part]),
-        error => problems.push(`${file.name} was not attached. ${error.message}`),
-      );
+      try {
+        const part = await toPart(file);
+        // The file is stored first, so that a reload cannot lose what is on screen.
+        await store(file);
+        show([...attachments, part]);
+      } catch (error) {
+        problems.push(`${file.name} was not attached. ${error.message}`);
+      }
     }
     if (problems.length) notify(problems.join("\n"));
   });

@@ -4,42 +4,26 @@
 import { Answer } from "./answer.js";
 import { messages } from "./conversation.js";
 import * as draft from "./draft.js";
+import * as fileStore from "./file-store.js";
 import { changed } from "./page.js";
 import { Question } from "./question.js";
 
 const NAME = "ray-omni-playground";
-/** A file of a tab that was closed is removed once it is this old. */
-const KEPT_MS = 24 * 3600 * 1000;
-
-/** The key of each file that this tab has stored. A key begins with the time, so the oldest sort first. */
-const keys = new Map();
-let database = null;
-
-const result = request =>
-  new Promise((resolve, reject) => Object.assign(request, { onsuccess: () => resolve(request.result), onerror: reject }));
-const files = () => database?.transaction("files", "readwrite").objectStore("files");
-
-async function openDatabase() {
-  const opening = indexedDB.open(NAME);
-  opening.onupgradeneeded = () => opening.result.createObjectStore("files");
-  database = await result(opening);
-}
 
 function toRecord({ text, kind, file, heard, isTranscribed, refused }) {
   if (!file) return { text };
-  if (!keys.has(file)) {
-    keys.set(file, [Date.now(), Math.random()]);
-    files()?.put(file, keys.get(file));
-  }
-  return { kind, key: keys.get(file), name: file.name, heard, isTranscribed, refused };
+  return { kind, key: fileStore.keyOf(file), name: file.name, heard, isTranscribed, refused };
 }
 
 async function fromRecord({ key, name, ...part }) {
-  if (!key) return part;
-  const file = database && (await result(files().get(key)).catch(() => null));
-  if (!file) return { text: part.heard ?? `[${name}]` };
-  keys.set(file, key);
-  return { ...part, file };
+  if (name === undefined) return part;
+  const file = key && (await fileStore.retrieve(key));
+  return file ? { ...part, file } : { text: part.heard ?? `[${name}]` };
+}
+
+function removeUnusedFiles() {
+  const parts = [...draft.peek(), ...[...messages].flatMap(message => message.parts)];
+  fileStore.keepOnly(new Set(parts.map(part => part.file)));
 }
 
 function save() {
@@ -48,12 +32,8 @@ function save() {
     draft: draft.peek().map(toRecord),
     messages: shown.map(({ role, text, parts, forgotten }) => ({ role, text, forgotten, parts: parts.map(toRecord) })),
   };
-  const inUse = new Set([...draft.peek(), ...shown.flatMap(message => message.parts)].map(part => part.file));
-  for (const [file, key] of keys) {
-    if (inUse.has(file)) continue;
-    files()?.delete(key);
-    keys.delete(file);
-  }
+  // A file on its way between the draft and the chat is in neither for a moment, so this waits for it to arrive.
+  setTimeout(removeUnusedFiles);
   try {
     sessionStorage.setItem(NAME, JSON.stringify(state));
   } catch {
@@ -77,9 +57,8 @@ async function load() {
 
 /** Brings back what the tab had, and keeps it from then on. */
 export async function restore() {
-  await openDatabase().catch(() => {});
   await load().catch(() => {});
-  files()?.delete(IDBKeyRange.upperBound([Date.now() - KEPT_MS]));
+  fileStore.removeOld();
   for (const type of ["statechange", "input", "pagehide"]) addEventListener(type, save);
   changed();
 }
