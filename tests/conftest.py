@@ -23,19 +23,12 @@ os.environ["RAY_SERVE_CONTROL_LOOP_INTERVAL_S"] = "0.25"
 # Nothing here reads Ray's task events, or its statistics of each process, and gathering them takes as much again.
 os.environ["RAY_task_events_report_interval_ms"] = "0"  # noqa: SIM112
 os.environ["REPORTER_UPDATE_INTERVAL_MS"] = "120000"
-os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [str(Path(__file__).parent / "support/startup"), os.environ.get("PYTHONPATH")])
-)
+# Every process that the tests start runs this folder's sitecustomize.py. The engine gives vLLM our `sys.path`.
+_STARTUP = str(Path(__file__).parent / "support/startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
+sys.path.append(_STARTUP)
 
-#: These start first, so that no process is left working alone at the end.
-_LONGEST_GROUPS = (
-    "cluster",
-    "launcher",
-    "vllm",
-    "tests.test_gpu_commands",
-    "tests.test_gpu_check",
-    "models.test_parity",
-)
+pytest_plugins = ["tests.support.groups"]
 _near_ties_by_worker = []
 
 
@@ -49,26 +42,6 @@ def pytest_configure():
         import_module("tests.support.triton_interpreter").speed_up()
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_collection_modifyitems(items):
-    """Under xdist, tests that share something costly stay in one process."""
-
-    def group(item):
-        if "cluster" in item.fixturenames or item.get_closest_marker("ray"):
-            return "cluster"
-        if "launcher" in item.fixturenames:
-            return "launcher"
-        return "vllm" if item.path.parent.name == "vllm" else f"{item.path.parent.name}.{item.path.stem}"
-
-    for item in items:
-        item.add_marker(pytest.mark.xdist_group(group(item)))
-    result = yield
-    ranks = {name: rank for rank, name in enumerate(_LONGEST_GROUPS)}
-    # test_launcher.py ends by stopping the server that its group shares.
-    items.sort(key=lambda item: (ranks.get(group(item), len(ranks)), item.path.name == "test_launcher.py"))
-    return result
-
-
 @pytest.fixture(scope="session", autouse=True)
 def _tuned_like_a_replica():
     import torch
@@ -78,6 +51,12 @@ def _tuned_like_a_replica():
     # Tiny tensors gain nothing from more, and stages that spin for the same cores lose much.
     torch.set_num_threads(1)
     heap.after_loading()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """What is alive between two modules is mostly imported code, which later collections need not walk again."""
+    gc.collect()
     gc.freeze()
 
 
@@ -169,10 +148,9 @@ def published(tmp_path_factory):
 @pytest.fixture(scope="session")
 def cluster():
     from tests.support.cluster import SharedCluster
+    from tests.support.groups import shared_by
 
-    shared = SharedCluster()
-    yield shared
-    shared.close()
+    return shared_by["cluster"].enter_context(closing(SharedCluster()))
 
 
 @pytest.fixture(scope="session")
@@ -183,10 +161,10 @@ def deploy(cluster):
 
 @pytest.fixture(scope="session")
 def launcher(tmp_path_factory):
+    from tests.support.groups import shared_by
     from tests.support.launcher import Launcher
 
-    with closing(Launcher(tmp_path_factory.mktemp("serve"))) as shared:
-        yield shared
+    return shared_by["launcher"].enter_context(closing(Launcher(tmp_path_factory.mktemp("serve"))))
 
 
 def _own_near_ties():

@@ -12,13 +12,20 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shuti
 #: A person reading, from Debian's pocketsphinx-testdata.
 READING = Path("/usr/share/pocketsphinx/test/data/librivox/sense_and_sensibility_01_austen_64kb-0870.wav")
 
+#: Chromium reads only the last such list, so this takes the place of Playwright's.
+_DISABLED_FEATURES = [
+    # These would announce this machine's addresses to the local network, look for devices on it, or call out.
+    *("WebRtcHideLocalIpsWithMdns", "MediaRouter", "OptimizationHints", "NetworkTimeServiceQuerying"),
+    # Each window would load its address bar's suggestions as a page, which costs more than the playground does.
+    *("WebUIOmniboxPopup", "WebUIOmniboxAimPopup"),
+]
 _FLAGS = [
     *("--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"),
     *("--disable-gpu", "--disable-quic"),
     # Names under .test stand in for other sites. They lead to this machine, and no other name leads anywhere.
     "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-    # WebRTC would otherwise announce this machine's addresses to the local network.
-    *("--disable-features=WebRtcHideLocalIpsWithMdns", "--allow-loopback-in-peer-connection"),
+    f"--disable-features={','.join(_DISABLED_FEATURES)}",
+    "--allow-loopback-in-peer-connection",
     *("--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"),
 ]
 # Notes the sounds that the page starts and stops, the microphones that it opens, and its WebSocket events.

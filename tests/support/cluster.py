@@ -3,14 +3,10 @@
 import os
 import re
 import signal
-import socket
-import subprocess
-import sys
-import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -18,7 +14,6 @@ from unittest import mock
 import httpx
 import psutil
 import ray
-import torch
 from ray import serve
 from ray._private.internal_api import memory_summary
 from ray._private.state import actors
@@ -30,6 +25,7 @@ from ray_omni.client import Client
 from ray_omni.cluster.devices import PRETEND_VARIABLE
 from ray_omni.cluster.launcher import APP_NAME, start_cluster
 from ray_omni.proxy import PROXY_ENVIRONMENT
+from tests.support.forks import forking
 from tests.support.hanging import hanging
 from tests.support.ports import free_port
 from tests.support.startup import fork_server
@@ -126,25 +122,14 @@ class Service:
         return settled and self.http.get("/health").status_code == 200
 
 
-def start_fork_server(path):
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-        listener.bind(path)
-        listener.listen()
-        command = [sys.executable, fork_server.__file__, str(listener.fileno())]
-        as_in_a_worker = os.environ | {"RAY_RAYLET_PID": "", "OMP_NUM_THREADS": "1"}
-        return subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], env=as_in_a_worker)
-
-
 class SharedCluster:
     def __init__(self):
         # Workers import test connectors and the like from here.
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        self._forks, self._environment = None, dict(PROXY_ENVIRONMENT)
-        # A fork is not safe elsewhere, nor once CUDA has been looked for and found.
-        if sys.platform == "linux" and not torch.cuda.is_available():
-            self._folder = tempfile.TemporaryDirectory()
-            self._environment[fork_server.VARIABLE] = f"{self._folder.name}/socket"
-            self._forks = start_fork_server(self._environment[fork_server.VARIABLE])
+        self._forks = ExitStack()
+        self._environment = dict(PROXY_ENVIRONMENT)
+        for kind in fork_server.RAY, fork_server.VLLM:
+            self._environment |= self._forks.enter_context(forking(kind))
         # By default Ray takes half a minute to give a node up.
         patience = {"health_check_period_ms": 1000, "health_check_initial_delay_ms": 0}
         self.port, self.metrics_port = free_port(), free_port()
@@ -193,6 +178,4 @@ class SharedCluster:
         serve.shutdown()
         ray.shutdown()
         self.nodes.shutdown()
-        if self._forks:
-            self._forks.communicate()
-            self._folder.cleanup()
+        self._forks.close()

@@ -1,12 +1,17 @@
 """vLLM takes 15 seconds to start, so this folder's tests share four engines, which start side by side."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 
 from ray_omni.models.registry import open_family
 from ray_omni.pipeline.settings import Settings
+from tests.support.forks import forking
+from tests.support.groups import shared_by
+from tests.support.startup import fork_server
 from tests.support.vllm_cpu_engines import start
 
 
@@ -30,14 +35,27 @@ class Model:
         return self.starts[1].result()
 
 
-@pytest.fixture(scope="package")
-def models(qwen3, qwen25):
-    with ThreadPoolExecutor(4) as threads:
+@pytest.fixture(scope="session")
+def forks():
+    """The environment variables under which vLLM's processes start as forks."""
+    return shared_by["vllm"].enter_context(forking(fork_server.VLLM))
+
+
+@pytest.fixture
+def forked(forks):
+    with mock.patch.dict(os.environ, forks):
+        yield
+
+
+@pytest.fixture(scope="session")
+def models(qwen3, qwen25, forks):
+    with mock.patch.dict(os.environ, forks), ThreadPoolExecutor(4) as threads:
         made = {"qwen3": Model(qwen3, threads, gpus=2), "qwen25": Model(qwen25, threads, prefix_caching=False)}
-        yield made
-        for started in (started for model in made.values() for started in model.starts):
+    for model in made.values():
+        for started in model.starts:
             if not started.exception():
-                threads.submit(started.result().close)
+                shared_by["vllm"].callback(started.result().close)
+    return made
 
 
 @pytest.fixture(params=["qwen3", "qwen25"])

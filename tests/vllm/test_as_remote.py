@@ -28,15 +28,20 @@ QUESTION = Request([Message("user", "What is the capital of France?")], thinker=
 
 
 @pytest.fixture(scope="module")
-def endpoint(tmp_path_factory):
+def endpoint(forks, tmp_path_factory):
     family_of(CPU_DEFAULT).download()
     port, log = free_port(), tmp_path_factory.mktemp("vllm") / "log"
     command = [Path(sys.executable).with_name("vllm"), "serve", CPU_DEFAULT, "--host=127.0.0.1", f"--port={port}"]
     command += ["--api-key", KEY, "--dtype=float32", "--max-model-len=512", "--enforce-eager", "--max-num-seqs=4"]
     command += ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
+    # It warms up with its largest batch.
+    command.append("--max-num-batched-tokens=64")
     for name, value in thinker()["vllm_args"].items():
         command.append(f"--{name.replace('_', '-')}={json.dumps(value) if isinstance(value, dict) else value}")
-    environment = os.environ | _CPU_ENVIRONMENT | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)}
+    path = os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])
+    environment = os.environ | _CPU_ENVIRONMENT | forks | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": path}
+    # On a CPU, vLLM would otherwise start one more process for the model.
+    environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     url = f"http://127.0.0.1:{port}"
 
     def is_ready():

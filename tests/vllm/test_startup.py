@@ -60,7 +60,7 @@ def test_without_vllm_the_error_says_how_to_install_it(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.extended
-def test_wrong_hidden_states_are_refused(qwen3):
+def test_wrong_hidden_states_are_refused(qwen3, forked):
     children = set(psutil.Process().children())
     with pytest.raises(ConfigError, match=r"cuda_graphs: .* away from an eager pass"):
         start(qwen3, capture_layer=2, worker="StaleWorker")
@@ -102,7 +102,7 @@ def test_a_plain_chat_model_runs_split_until_vllm_dies(qwen3, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.extended
-def test_a_context_that_would_give_short_requests_the_long_rotation_is_refused(qwen3, tmp_path):
+def test_a_context_that_would_give_short_requests_the_long_rotation_is_refused(qwen3, forked, tmp_path):
     write_chat_model(tmp_path, "phi3", long_rope("phi3"))
     AutoTokenizer.from_pretrained(qwen3).save_pretrained(tmp_path)
     arguments = thinker()["vllm_args"] | {"max_model_len": SHORT_ROPE_TOKENS + 1}

@@ -7,13 +7,12 @@ import sys
 import fixed_seed
 
 # By default a replica spends a quarter of its imports' time in collections that find nothing.
-gc.set_threshold(30_000)
+gc.set_threshold(200_000)
 
 if fixed_seed.VARIABLE in os.environ:
     fixed_seed.install()
 
-if "".join(sys.orig_argv[1:2]).endswith("default_worker.py"):
+if sys.platform == "linux":
     import fork_server
 
-    if path := os.environ.get(fork_server.VARIABLE):
-        fork_server.stand_in(path)
+    fork_server.stand_in_if_served()
