@@ -24,8 +24,7 @@ def nodes(cluster):
     made = {"small": cluster.add_worker([22], num_gpus=1), "mixed": cluster.add_worker([8, 79], num_gpus=2)}
     yield {node.node_id: name for name, node in made.items()}
     cluster.undeploy()
-    for node in made.values():
-        cluster.remove_worker(node)
+    cluster.remove_workers(*made.values())
 
 
 def test_replicas_land_where_the_plan_says_and_leave_no_room_for_another_application(cluster, nodes, toy, caplog):

@@ -112,10 +112,9 @@ def test_the_split_lands_on_its_groups_answers_rolls_and_outlives_a_node(cluster
         # The node that it left stands in for the pod that would replace the lost one.
         request = endless("turns", 40, 60)
         with service.sounding(running_replicas()["vocoder"][0][0], request) as reply:
-            cluster.remove_worker(nodes.pop("spare"))
+            cluster.remove_workers(nodes.pop("spare"))
         assert service.failovers() == 1
         assert_equal(qwen3, request, reply.result(), ask(service.url, request))
     finally:
         cluster.undeploy()
-        for node in nodes.values():
-            cluster.remove_worker(node)
+        cluster.remove_workers(*nodes.values())

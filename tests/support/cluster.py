@@ -153,12 +153,17 @@ class SharedCluster:
         forks = [psutil.Process(actor["Pid"]) for actor in alive if actor["Address"]["NodeID"] == self.worker.node_id]
         return [raylet, *raylet.children(recursive=True), *forks]
 
-    def remove_worker(self, node=None):
-        node = node or self.worker
-        node_id = node.node_id
-        self.nodes.remove_node(node, allow_graceful=False)
-        wait_until(lambda: not any(known["Alive"] for known in ray.nodes() if known["NodeID"] == node_id))
-        self.worker = None if node is self.worker else self.worker
+    def remove_worker(self):
+        self.remove_workers(self.worker)
+
+    def remove_workers(self, *nodes):
+        """Kill these nodes, and wait the seconds that Ray takes to give them up."""
+        ids = {node.node_id for node in nodes}
+        for node in nodes:
+            self.nodes.remove_node(node, allow_graceful=False)
+        wait_until(lambda: not any(known["Alive"] for known in ray.nodes() if known["NodeID"] in ids))
+        if self.worker in nodes:
+            self.worker = None
 
     def deploy(self, model, **args) -> Service:
         """Keeps the running application if it is the same, since starting one takes many seconds."""

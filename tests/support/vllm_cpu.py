@@ -5,11 +5,9 @@ run on a GPU. Only vLLM's own processes import this.
 """
 
 import gc
-from functools import partialmethod
 
 import torch
 import torch.nn.functional as F
-from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
 from vllm.triton_utils.dispatcher import register_kernels
 from vllm.v1.attention.backend import AttentionMetadataBuilder
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionBackendImpl
@@ -23,8 +21,6 @@ triton_interpreter.speed_up()
 # vLLM collects garbage several times as it starts and stops, which takes seconds if it must walk all that was imported.
 gc.freeze()
 gc.unfreeze = lambda: None
-# Its workers would spin for a second after each message, on the cores that the test needs.
-SpinCondition.__init__ = partialmethod(SpinCondition.__init__, busy_loop_s=0.1)
 
 
 class Builder(AttentionMetadataBuilder):
